@@ -1,0 +1,81 @@
+// A hash map from non-zero addresses to small values. Unlike std::unordered_map it does not call malloc for each
+// entry, which would double the cost of an allocation. Not thread-safe.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace inductor_mem {
+
+template <typename Value>
+class AddressMap {
+ public:
+  // The pointer is valid until the next insert or erase.
+  Value* find(uint64_t address) {
+    Slot& slot = slots_[probe(address)];
+    return slot.address == 0 ? nullptr : &slot.value;
+  }
+
+  void insert_or_assign(uint64_t address, const Value& value) {
+    if (2 * (size_ + 1) > slots_.size()) grow();
+    Slot& slot = slots_[probe(address)];
+    size_ += slot.address == 0;
+    slot = {address, value};
+  }
+
+  void erase(uint64_t address) {
+    size_t hole = probe(address);
+    if (slots_[hole].address == 0) return;
+    // Pull back each later entry whose probe path crosses the hole, so that no tombstones pile up.
+    for (size_t i = next(hole); slots_[i].address != 0; i = next(i)) {
+      if (((i - home(slots_[i].address)) & mask()) >= ((i - hole) & mask())) {
+        slots_[hole] = slots_[i];
+        hole = i;
+      }
+    }
+    slots_[hole].address = 0;
+    --size_;
+  }
+
+  template <typename Visit>
+  void for_each(Visit visit) const {
+    for (const Slot& slot : slots_) {
+      if (slot.address != 0) visit(slot.address, slot.value);
+    }
+  }
+
+  size_t size() const { return size_; }
+
+ private:
+  struct Slot {
+    uint64_t address = 0;
+    Value value{};
+  };
+
+  size_t mask() const { return slots_.size() - 1; }
+  size_t next(size_t index) const { return (index + 1) & mask(); }
+
+  // Fibonacci hashing: aligned addresses differ only in their middle bits.
+  size_t home(uint64_t address) const { return (address * 0x9E3779B97F4A7C15ULL) >> std::countl_zero(mask()); }
+
+  size_t probe(uint64_t address) const {
+    size_t index = home(address);
+    while (slots_[index].address != 0 && slots_[index].address != address) index = next(index);
+    return index;
+  }
+
+  void grow() {
+    std::vector<Slot> old(2 * slots_.size());
+    old.swap(slots_);
+    for (const Slot& slot : old) {
+      if (slot.address != 0) slots_[probe(slot.address)] = slot;
+    }
+  }
+
+  std::vector<Slot> slots_ = std::vector<Slot>(256);
+  size_t size_ = 0;
+};
+
+}  // namespace inductor_mem

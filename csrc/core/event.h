@@ -1,0 +1,46 @@
+// One row of a recording. inductor_mem/recording/schema.py describes the same layout, and a test holds them equal.
+#pragma once
+
+#include <cstdint>
+
+namespace inductor_mem {
+
+// The numbers are part of the recording format. Zero marks a row that was never written.
+enum class Action : uint8_t {
+  kAlloc = 1,
+  kFreeRequested = 2,
+  kFree = 3,
+  kSegmentAlloc = 4,
+  kSegmentFree = 5,
+  kSegmentMap = 6,
+  kSegmentUnmap = 7,
+  kOutOfMemory = 8,
+  kExistingBlock = 9,
+  kExistingSegment = 10,
+  kRelabel = 11,  // the block holds something else from now on
+  kRefine = 12,   // a more exact site for what the block has held all along
+  kClaim = 13,    // `site` is the owner of what the block has held all along
+};
+
+constexpr int8_t kCpuDevice = -1;
+
+// Ids into tables that Python keeps. Zero is "none".
+struct Label {
+  uint32_t site = 0;
+  uint32_t context = 0;
+  uint32_t tag = 0;
+};
+
+struct Event {
+  uint64_t time_ns = 0;
+  uint64_t address = 0;
+  uint64_t size = 0;
+  uint64_t stream = 0;
+  Label label;
+  int16_t pool = 0;
+  int8_t device = kCpuDevice;
+  Action action{};
+};
+static_assert(sizeof(Event) == 48);
+
+}  // namespace inductor_mem

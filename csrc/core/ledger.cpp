@@ -1,0 +1,219 @@
+#include "core/ledger.h"
+
+#include <time.h>
+
+#include <algorithm>
+
+namespace inductor_mem {
+namespace {
+
+uint64_t monotonic_ns() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return uint64_t{1'000'000'000} * now.tv_sec + now.tv_nsec;
+}
+
+Event event_of(Action action, uint64_t address, const Ledger::Block& block) {
+  const Label label = action == Action::kClaim ? Label{.site = block.owner} : block.label;
+  return {0, address, block.size, block.stream, label, block.pool, block.device, action};
+}
+
+}  // namespace
+
+void Ledger::set_tracking(bool on) {
+  std::lock_guard lock(mutex_);
+  if (on == tracking()) return;
+  blocks_ = {};
+  segments_.clear();
+  if (on) {
+    recent_.clear();
+    recent_.reserve(kRecentEvents);
+    logged_ = 0;
+  }
+  tracking_ = on;
+}
+
+void Ledger::observe(Event event) {
+  std::lock_guard lock(mutex_);
+  if (!tracking()) return;
+  if (touched_while_catching_up_) {
+    if (event.action == Action::kExistingBlock || event.action == Action::kExistingSegment) {
+      // A block and its segment may start at one address; the low bit keeps them apart.
+      if (touched_while_catching_up_->contains(event.address | (event.action == Action::kExistingSegment))) return;
+    } else if (event.action != Action::kFreeRequested) {
+      const bool is_block = event.action == Action::kAlloc || event.action == Action::kFree;
+      touched_while_catching_up_->insert(event.address | !is_block);
+    }
+  }
+  if (apply(event)) log(event);
+}
+
+// Returns whether the event belongs in the log.
+bool Ledger::apply(const Event& event) {
+  const uint64_t end = event.address + event.size;
+  switch (event.action) {
+    case Action::kExistingBlock:
+    case Action::kAlloc:
+      if (const Block* stale = blocks_.find(event.address)) {
+        if (event.action == Action::kExistingBlock) return false;
+        log(event_of(Action::kFree, event.address, *stale));
+      }
+      blocks_.insert_or_assign(event.address, {event.size, event.stream, event.label, 0, event.pool, event.device});
+      return true;
+    case Action::kFreeRequested: return blocks_.find(event.address) != nullptr;
+    case Action::kFree:
+      if (const Block* block = blocks_.find(event.address)) {
+        // The size is the one that was counted in, whatever the caller knows of it.
+        Event freed = event;
+        freed.size = block->size;
+        blocks_.erase(event.address);
+        log(freed);
+      }
+      return false;
+    case Action::kExistingSegment:
+    case Action::kSegmentAlloc:
+    case Action::kSegmentMap:
+      if (overlaps_segment(event.address, end)) return false;
+      segments_[event.address] = event;
+      return true;
+    case Action::kSegmentFree:
+    case Action::kSegmentUnmap:
+      if (!overlaps_segment(event.address, end)) return false;
+      remove_segments(event.address, end);
+      return true;
+    default: return true;
+  }
+}
+
+bool Ledger::overlaps_segment(uint64_t begin, uint64_t end) const {
+  auto after = segments_.lower_bound(end);
+  if (after == segments_.begin()) return false;
+  const Event& last = std::prev(after)->second;
+  return last.address + last.size > begin;
+}
+
+// An expandable segment is unmapped in ranges that need not match those it was mapped in.
+void Ledger::remove_segments(uint64_t begin, uint64_t end) {
+  while (overlaps_segment(begin, end)) {
+    const Event segment = segments_.extract(std::prev(segments_.lower_bound(end))).mapped();
+    const auto keep = [&](uint64_t from, uint64_t to) {
+      if (from >= to) return;
+      Event& part = segments_[from] = segment;
+      part.address = from;
+      part.size = to - from;
+    };
+    keep(segment.address, begin);
+    keep(end, segment.address + segment.size);
+  }
+}
+
+void Ledger::begin_catch_up() {
+  std::lock_guard lock(mutex_);
+  touched_while_catching_up_.emplace();
+}
+
+void Ledger::end_catch_up() {
+  std::lock_guard lock(mutex_);
+  touched_while_catching_up_.reset();
+}
+
+void Ledger::relabel(uint64_t address, Label label) {
+  std::lock_guard lock(mutex_);
+  if (Block* block = blocks_.find(address)) {
+    block->label = label;
+    block->owner = 0;
+    log(event_of(Action::kRelabel, address, *block));
+  }
+}
+
+void Ledger::refine(uint64_t address, uint32_t call_site, uint32_t site) {
+  std::lock_guard lock(mutex_);
+  Block* block = blocks_.find(address);
+  if (block != nullptr && block->label.site == call_site) {
+    block->label.site = site;
+    log(event_of(Action::kRefine, address, *block));
+  }
+}
+
+void Ledger::claim(uint64_t address, uint64_t size, uint32_t owner) {
+  std::lock_guard lock(mutex_);
+  Block* block = blocks_.find(address);
+  if (block != nullptr && block->size == size && block->owner != owner) {
+    block->owner = owner;
+    log(event_of(Action::kClaim, address, *block));
+  }
+}
+
+std::optional<Ledger::Block> Ledger::find(uint64_t address) {
+  std::lock_guard lock(mutex_);
+  const Block* block = blocks_.find(address);
+  return block == nullptr ? std::nullopt : std::optional(*block);
+}
+
+std::vector<Event> Ledger::live() {
+  std::lock_guard lock(mutex_);
+  return live_locked();
+}
+
+std::vector<Event> Ledger::live_locked() const {
+  std::vector<Event> events;
+  for (const auto& [address, segment] : segments_) {
+    events.push_back(segment);
+    events.back().action = Action::kExistingSegment;
+  }
+  blocks_.for_each([&](uint64_t address, const Block& block) {
+    events.push_back(event_of(Action::kExistingBlock, address, block));
+    if (block.owner != 0) events.push_back(event_of(Action::kClaim, address, block));
+  });
+  const uint64_t now = monotonic_ns();
+  for (Event& event : events) event.time_ns = now;
+  return events;
+}
+
+std::vector<Event> Ledger::recent() {
+  std::lock_guard lock(mutex_);
+  std::vector<Event> events = recent_;
+  if (logged_ > kRecentEvents) std::rotate(events.begin(), events.begin() + logged_ % kRecentEvents, events.end());
+  return events;
+}
+
+int Ledger::start_recording(uint64_t key, int folder_fd, size_t chunk_events) {
+  auto file = std::make_unique<EventFile>(folder_fd, chunk_events);
+  if (file->error() != 0) return file->error();
+  std::lock_guard lock(mutex_);
+  for (const Event& event : live_locked()) file->append(event);
+  files_[key] = std::move(file);
+  return 0;
+}
+
+Ledger::RecordingResult Ledger::stop_recording(uint64_t key) {
+  std::unique_lock lock(mutex_);
+  const auto entry = files_.extract(key);
+  lock.unlock();
+  if (entry.empty()) return {};
+  EventFile& file = *entry.mapped();
+  file.finish();
+  return {file.written(), file.error()};
+}
+
+void Ledger::before_fork() { mutex_.lock(); }
+
+void Ledger::after_fork_in_parent() { mutex_.unlock(); }
+
+void Ledger::after_fork_in_child() {
+  files_.clear();
+  mutex_.unlock();
+}
+
+void Ledger::log(Event event) {
+  event.time_ns = monotonic_ns();
+  if (logged_ < kRecentEvents) {
+    recent_.push_back(event);
+  } else {
+    recent_[logged_ % kRecentEvents] = event;
+  }
+  ++logged_;
+  for (const auto& [key, file] : files_) file->append(event);
+}
+
+}  // namespace inductor_mem

@@ -1,0 +1,93 @@
+// What is alive on every device, under which label, and the events that led there.
+//
+// The ledger only reports the end of a block whose start it reported, so its events always add up. CUDA's unified
+// addressing keeps the addresses of all devices apart, which lets one table serve them all.
+//
+// Locking: every method takes the ledger's own lock, and calls nothing outside. Allocators call in with their lock
+// held, so that the events of one address keep their order.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <unordered_set>
+#include <vector>
+
+#include "core/address_map.h"
+#include "core/event.h"
+#include "core/event_file.h"
+
+namespace inductor_mem {
+
+class Ledger {
+ public:
+  static constexpr size_t kRecentEvents = 1 << 17;
+
+  struct Block {
+    uint64_t size = 0;
+    uint64_t stream = 0;
+    Label label;
+    uint32_t owner = 0;
+    int16_t pool = 0;
+    int8_t device = kCpuDevice;
+  };
+
+  struct RecordingResult {
+    uint64_t events = 0;
+    int error = 0;
+  };
+
+  bool tracking() const { return tracking_.load(std::memory_order_relaxed); }
+
+  // Switching either way forgets the live blocks. Switching on also forgets the recent events.
+  void set_tracking(bool on);
+
+  // Takes what an allocator did, or a kExisting* event for what it had before.
+  void observe(Event event);
+
+  // An allocator's state cannot always be read under the lock that its events hold. Between these two calls a
+  // kExisting* event is dropped if its address had an event of its own, since the reading may be out of date.
+  void begin_catch_up();
+  void end_catch_up();
+
+  void relabel(uint64_t address, Label label);
+  // Only a block that `call_site` allocated: the result of a call may be a view of its input.
+  void refine(uint64_t address, uint32_t call_site, uint32_t site);
+  // Only a block of this size: a replayed CUDA graph has tensors at addresses that the allocator gave to others.
+  void claim(uint64_t address, uint64_t size, uint32_t owner);
+
+  std::optional<Block> find(uint64_t address);
+
+  // The state of now, as kExistingSegment, kExistingBlock and kClaim events.
+  std::vector<Event> live();
+  std::vector<Event> recent();
+
+  // Returns an errno value, or 0. The file starts with live(). Several may be open, each under the caller's key.
+  int start_recording(uint64_t key, int folder_fd, size_t chunk_events = EventFile::kDefaultChunkEvents);
+  RecordingResult stop_recording(uint64_t key);
+
+  // The three steps of pthread_atfork. A child goes on tracking, but never writes its parent's files.
+  void before_fork();
+  void after_fork_in_parent();
+  void after_fork_in_child();
+
+ private:
+  bool apply(const Event& event);
+  void remove_segments(uint64_t begin, uint64_t end);
+  bool overlaps_segment(uint64_t begin, uint64_t end) const;
+  std::vector<Event> live_locked() const;
+  void log(Event event);
+
+  std::atomic<bool> tracking_ = false;
+  std::mutex mutex_;
+  AddressMap<Block> blocks_;
+  std::map<uint64_t, Event> segments_;
+  std::optional<std::unordered_set<uint64_t>> touched_while_catching_up_;
+  std::vector<Event> recent_;  // a ring, once it is full
+  uint64_t logged_ = 0;
+  std::map<uint64_t, std::unique_ptr<EventFile>> files_;
+};
+
+}  // namespace inductor_mem
