@@ -1,0 +1,138 @@
+#include "torch/cpu_allocator.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/alignment.h>
+
+#include "torch/process.h"
+#include "torch/user_metadata.h"
+
+namespace inductor_mem::cpu {
+namespace {
+
+static_assert(CachingAllocator::kAlignment % c10::gAlignment == 0);
+
+struct ForeignStorage {
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  size_t size;
+};
+
+struct State {
+  AnonymousPages pages;
+  CachingAllocator cache{pages, ledger()};
+  c10::Allocator* previous = nullptr;
+  c10::DeleterFnPtr previous_deleter = nullptr;
+  std::atomic<bool> active = false;
+
+  std::mutex foreign_mutex;  // taken before the ledger's lock
+  std::map<uint64_t, ForeignStorage> foreign;
+};
+
+State& state() {
+  static auto* const instance = new State;
+  return *instance;
+}
+
+void report_outside_cache(Action action, uint64_t address, size_t size) {
+  if (ledger().tracking()) ledger().observe({.address = address, .size = size, .action = action});
+}
+
+// Also gets the previous allocator's pointers: through raw_deallocate, and from adopted storages.
+void release(void* pointer) {
+  if (pointer == nullptr) return;
+  // First, because another thread may be given this address as soon as it is free.
+  c10::profiledCPUMemoryReporter().Delete(pointer);
+  if (state().cache.release(pointer, release_label())) return;
+  report_outside_cache(Action::kFree, reinterpret_cast<uint64_t>(pointer), 0);
+  state().previous_deleter(pointer);
+}
+
+struct TorchAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override {
+    if (size == 0 || !active()) return state().previous->allocate(size);
+    // A large request may set a peak, which must not count storages that are gone.
+    if (size > CachingAllocator::kLargestSmallBlock) sweep_foreign_storages();
+    void* pointer = state().cache.allocate(size, allocation_label());
+    // The previous allocator either finds room for the exact size, or raises the error that callers know.
+    if (pointer == nullptr) return state().previous->allocate(size);
+    c10::profiledCPUMemoryReporter().New(pointer, size);
+    return {pointer, pointer, &release, c10::Device(c10::DeviceType::CPU)};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+
+  void copy_data(void* destination, const void* source, size_t count) const override {
+    default_copy_data(destination, source, count);
+  }
+};
+
+bool install() {
+  c10::Allocator* previous = c10::GetCPUAllocator();
+  if (previous->raw_deleter() == nullptr) return false;
+  static auto* const ours = new TorchAllocator;
+  state().previous_deleter = previous->raw_deleter();
+  state().previous = previous;
+  c10::SetCPUAllocator(ours);
+  if (c10::GetCPUAllocator() == ours) return true;
+  state().previous = nullptr;
+  return false;
+}
+
+}  // namespace
+
+CachingAllocator& cache() { return state().cache; }
+
+bool set_active(bool on) {
+  if (on && state().previous == nullptr && !install()) return false;
+  state().active = on;
+  cache().set_caching(on);
+  if (on) cache().report_existing();
+  if (!on || !ledger().tracking()) {
+    std::lock_guard lock(state().foreign_mutex);
+    state().foreign.clear();
+  }
+  return true;
+}
+
+bool active() { return state().active.load(std::memory_order_relaxed); }
+
+void adopt(const c10::intrusive_ptr<c10::StorageImpl>& storage, bool foreign_too) {
+  c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
+  const auto address = reinterpret_cast<uint64_t>(data.get());
+  const size_t size = storage->nbytes();
+  if (!active() || !ledger().tracking() || cache().covers(address)) return;
+
+  if (data.get_deleter() == &release || data.compare_exchange_deleter(state().previous_deleter, &release)) {
+    report_outside_cache(Action::kExistingBlock, address, size);
+  } else if (foreign_too) {
+    // Its deleter must stay: torch recognises shared and pinned memory by it.
+    sweep_foreign_storages();
+    std::lock_guard lock(state().foreign_mutex);
+    auto& foreign = state().foreign;
+    const auto after = foreign.lower_bound(address + size);
+    if (after != foreign.begin() && std::prev(after)->first + std::prev(after)->second.size > address) return;
+    foreign.emplace(address, ForeignStorage{c10::weak_intrusive_ptr<c10::StorageImpl>(storage), size});
+    report_outside_cache(Action::kExistingBlock, address, size);
+  }
+}
+
+void sweep_foreign_storages() {
+  std::lock_guard lock(state().foreign_mutex);
+  std::erase_if(state().foreign, [](const auto& entry) {
+    if (!entry.second.storage.expired()) return false;
+    // The address may have gone to one of our segments since, and then the ledger has closed the old block itself.
+    if (!cache().covers(entry.first)) report_outside_cache(Action::kFree, entry.first, 0);
+    return true;
+  });
+}
+
+void before_fork() {
+  state().foreign_mutex.lock();
+  cache().before_fork();
+}
+
+void after_fork() {
+  cache().after_fork();
+  state().foreign_mutex.unlock();
+}
+
+}  // namespace inductor_mem::cpu

@@ -1,0 +1,29 @@
+// The user's metadata for the calling thread. It lives in the state that PyTorch copies from the caller of
+// backward() to autograd's threads, and to no others.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/event.h"
+
+namespace inductor_mem {
+
+struct UserMetadata {
+  uint32_t id;
+  std::string text;
+};
+
+// An id of 0 clears it.
+void set_user_metadata(UserMetadata metadata);
+
+// Null when there is none. Valid until this thread next sets it. Needs no GIL.
+const UserMetadata* user_metadata();
+
+// The label for an allocation made now.
+Label allocation_label();
+
+// The label for a free. It has no metadata: tensors are also freed at thread exit, when that state may be gone.
+Label release_label();
+
+}  // namespace inductor_mem

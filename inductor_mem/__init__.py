@@ -1,0 +1,56 @@
+"""A torch.compile backend that wraps Inductor and says who holds the memory.
+
+Only the names in ``__all__`` are public. Importing the package imports no torch and builds nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from inductor_mem._config import config
+from inductor_mem._problems import InductorMemError, InductorMemWarning
+from inductor_mem._version import __version__
+
+if TYPE_CHECKING:
+    from inductor_mem.tracking.metadata import get_memory_metadata, set_memory_metadata, tag
+    from inductor_mem.tracking.models import name_modules
+    from inductor_mem.tracking.recorder import record
+    from inductor_mem.tracking.snapshots import dump_snapshot, snapshot
+
+__all__ = [
+    "InductorMemError",
+    "InductorMemWarning",
+    "__version__",
+    "config",
+    "dump_snapshot",
+    "get_memory_metadata",
+    "name_modules",
+    "record",
+    "set_memory_metadata",
+    "snapshot",
+    "tag",
+]
+
+_NEEDS_TORCH = {
+    "dump_snapshot": "snapshots",
+    "get_memory_metadata": "metadata",
+    "name_modules": "models",
+    "record": "recorder",
+    "set_memory_metadata": "metadata",
+    "snapshot": "snapshots",
+    "tag": "metadata",
+}
+
+
+def _load(name: str) -> Any:
+    value = globals()[name] = getattr(importlib.import_module(f"inductor_mem.tracking.{_NEEDS_TORCH[name]}"), name)
+    return value
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEEDS_TORCH:
+        raise AttributeError(f"module 'inductor_mem' has no attribute {name!r}")
+    return _load(name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

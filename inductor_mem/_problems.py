@@ -1,0 +1,57 @@
+"""What happens when something of ours fails: one warning and the job goes on, or an error under config.strict."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+
+from inductor_mem._config import config
+
+
+class InductorMemError(RuntimeError):
+    """inductor_mem could not do what was asked."""
+
+
+class InductorMemWarning(UserWarning):
+    """Something is not being observed. The job itself is not affected."""
+
+
+# Messages by topic. Recordings copy them, so that a report can say what it lacks.
+reported: dict[str, str] = {}
+listeners: list[Callable[[str], None]] = []
+
+
+def report_problem(topic: str, message: str, cause: BaseException | None = None) -> None:
+    """Warn, once for each topic."""
+    if config.strict:
+        raise InductorMemError(message) from cause
+    if topic in reported:
+        return
+    reported[topic] = message
+    for listener in listeners:
+        listener(message)
+    warnings.warn(f"inductor_mem: {message}", InductorMemWarning, stacklevel=2)
+
+
+def missing_observations() -> list[str]:
+    """The problems so far, apart from those of other recordings."""
+    return [message for topic, message in reported.items() if not topic.startswith("recording ")]
+
+
+def report_fault(activity: str, error: Exception) -> None:
+    """Report an exception that should not have happened."""
+    if isinstance(error, InductorMemError | InductorMemWarning):
+        raise error
+    report_problem(
+        activity,
+        f"{activity} failed ({type(error).__name__}: {error}). The job goes on, with labels missing. "
+        "Set INDUCTOR_MEM_STRICT=1 for the traceback.",
+        error,
+    )
+
+
+@contextlib.contextmanager
+def contained(activity: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        report_fault(activity, error)

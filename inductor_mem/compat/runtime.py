@@ -1,0 +1,79 @@
+"""Private corners of eager torch. Importing this does not import Dynamo."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+
+without_torch_function = torch._C.DisableTorchFunction
+next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+
+
+def is_nvidia_build() -> bool:
+    return torch.version.cuda is not None
+
+
+def tensor_layout_probe() -> tuple[type, torch.Tensor, int]:
+    # The base class makes an empty tensor without going through any mode that the caller has active.
+    with without_torch_function(), torch.utils._python_dispatch._disable_current_modes():
+        probe = torch.empty(0, device="cpu")
+        return torch._C.TensorBase, probe, probe._cdata
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    """Call now if CUDA is initialised, else when the job initialises it. Doing that ourselves would break fork."""
+    torch.cuda._lazy_call(callback)
+
+
+def cuda_snapshot() -> dict[str, Any]:
+    return torch.cuda.memory._snapshot()  # type: ignore[no-any-return]
+
+
+def running_backward_sequence_number() -> int | None:
+    """The number that the autograd node now running was given in forward."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def running_backward_pass() -> int | None:
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def modules_being_called() -> Iterator[nn.Module]:
+    """The modules whose __call__ is on this thread's stack, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        # Reading f_locals keeps a frame's locals alive until it returns. These are only the call's own arguments.
+        if frame.f_code is _MODULE_CALL:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    return vars(module).get("_modules") or {}
+
+
+def parameters_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    return vars(module).get("_parameters") or {}
+
+
+def buffers_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    return vars(module).get("_buffers") or {}
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The user's module inside a wrapper that torch.compile or data parallelism put around it."""
+    children = children_of(module)
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return children["module"] if "module" in children else None  # noqa: SIM401
+    return children["_orig_mod"] if "_orig_mod" in children else None  # noqa: SIM401

@@ -1,0 +1,1 @@
+"""Builds and loads the C++ half, at first use."""
