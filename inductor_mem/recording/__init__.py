@@ -1,0 +1,1 @@
+"""The recording format: its schema, writer and reader. Nothing here imports torch."""

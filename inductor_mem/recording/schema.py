@@ -1,0 +1,137 @@
+"""Format 1, as docs/recording-format.md describes it. csrc/core/event.h holds the same event layout."""
+
+import enum
+from dataclasses import dataclass, field
+
+import numpy as np
+import numpy.typing as npt
+
+FORMAT_VERSION = 1
+EVENT_FILES = "events-*.npy"
+CPU_DEVICE = -1
+
+EVENT = np.dtype(
+    [
+        ("time_ns", "<u8"),
+        ("address", "<u8"),
+        ("size", "<u8"),
+        ("stream", "<u8"),
+        ("site", "<u4"),
+        ("context", "<u4"),
+        ("tag", "<u4"),
+        ("pool", "<i2"),
+        ("device", "i1"),
+        ("action", "u1"),
+    ]
+)
+Events = npt.NDArray[np.void]
+
+
+class Action(enum.IntEnum):
+    ALLOC = 1
+    FREE_REQUESTED = 2
+    FREE = 3
+    SEGMENT_ALLOC = 4
+    SEGMENT_FREE = 5
+    SEGMENT_MAP = 6
+    SEGMENT_UNMAP = 7
+    OUT_OF_MEMORY = 8
+    EXISTING_BLOCK = 9
+    EXISTING_SEGMENT = 10
+    RELABEL = 11
+    REFINE = 12
+    CLAIM = 13
+
+
+def device_name(device: int) -> str:
+    return "cpu" if device == CPU_DEVICE else f"cuda:{device}"
+
+
+@dataclass(frozen=True)
+class Process:
+    """The first line of the metadata."""
+
+    format: int
+    rank: int
+    pid: int
+    started_unix_ns: int
+    started_monotonic_ns: int
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in compiled code that makes or overwrites a buffer. A context says which module its scope is."""
+
+    id: int
+    role: str
+    buffer: str | None = None
+    op: str | None = None
+    scope: str | None = None
+    source: str | None = None
+    shape: list[int | str] | None = None
+    dtype: str | None = None
+    metadata: str | None = None
+    replaces_metadata: bool = False
+
+
+@dataclass(frozen=True)
+class Context:
+    """One graph, run for one module instance. Its id is odd; the next id means the same while compiling."""
+
+    id: int
+    compile_id: str | None
+    graph: str | None
+    modules: dict[str, int] = field(default_factory=dict)
+
+    def text(self, compiling: bool) -> str | None:
+        return " ".join(filter(None, (self.compile_id, self.graph, compiling and "compiling"))) or None
+
+
+@dataclass(frozen=True)
+class Module:
+    """A later line with the same id corrects this one."""
+
+    id: int
+    model: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Owner:
+    """What a block turned out to be: a parameter, say. Shape and dtype hold only for a block of `size` bytes."""
+
+    id: int
+    role: str
+    module: int | None
+    tensor: str | None = None
+    shape: list[int] | None = None
+    dtype: str | None = None
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class Tag:
+    id: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that was not observed."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class End:
+    """Missing when the process died, or is still running."""
+
+    events: int
+
+
+Definition = Site | Context | Module | Owner | Tag
+Record = Process | Definition | Note | End
+RECORD_TYPES: dict[str, type[Record]] = {
+    kind.__name__.lower(): kind for kind in (Process, Site, Context, Module, Owner, Tag, Note, End)
+}

@@ -1,0 +1,41 @@
+"""Finds what the job made before we looked, by going through the garbage collector's objects."""
+
+import gc
+from typing import TypeVar
+
+from torch import nn
+
+from inductor_mem.native.api import Native
+from inductor_mem.tracking import models, owners
+
+_T = TypeVar("_T")
+
+# A search takes tens of milliseconds. A job that makes new modules in every step must not pay that in every step.
+_SEARCHES_BETWEEN_COMPILES = 3
+_searches_left = _SEARCHES_BETWEEN_COMPILES
+
+
+def instances_of(native: Native, kind: type[_T]) -> list[_T]:
+    return native.instances_of(gc.get_objects, (kind,))
+
+
+def allow_searches() -> None:
+    global _searches_left
+    _searches_left = _SEARCHES_BETWEEN_COMPILES
+
+
+def find_models(native: Native) -> None:
+    global _searches_left
+    if _searches_left > 0:
+        _searches_left -= 1
+        models.register_roots_among(instances_of(native, nn.Module))
+    owners.claim_models(native)
+
+
+def introduce(native: Native, module: nn.Module) -> None:
+    """See that a module has a name: its name in a model if one holds it, else as a model of its own."""
+    if models.lookup(module) is None:
+        find_models(native)
+    if models.lookup(module) is None:
+        models.register(module)
+        owners.claim_models(native)

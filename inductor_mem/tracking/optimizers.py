@@ -1,0 +1,139 @@
+"""Labels optimizer state, and what an optimizer's step allocates along the way."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from inductor_mem._problems import report_fault
+from inductor_mem.native.api import Native
+from inductor_mem.tracking import census, definitions, metadata, models, owners, state
+
+
+class _Labels:
+    """A step's temporaries go to the narrowest module that contains all the parameters."""
+
+    def __init__(self, native: Native, optimizer: Optimizer) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if any(owners.slot_of(parameter) is None for parameter in parameters):
+            census.find_models(native)
+        self.identity = _identity(optimizer)
+        module = models.common_ancestor(slot and slot.known for slot in map(owners.slot_of, parameters))
+        step = {"role": "temporary", "op": f"{type(optimizer).__name__}.step", "scope": ""}
+        self.site = definitions.define_sites(native, [step])
+        self.context = definitions.define_context(native, None, None, {} if module is None else {"": module})
+        self.state_owners: dict[tuple[int, Any], int] = {}
+
+
+_labels: weakref.WeakKeyDictionary[Optimizer, _Labels] = weakref.WeakKeyDictionary()
+_installed = False
+
+
+def install_hooks() -> None:
+    """They stay, idle while tagging is off: a compiled step would recompile each time they came or went."""
+    global _installed
+    if not _installed:
+        register_optimizer_step_pre_hook(before_step)
+        register_optimizer_step_post_hook(after_step)
+        _installed = True
+
+
+def _identity(optimizer: Optimizer) -> tuple[int, ...]:
+    return (models.version, *(len(group["params"]) for group in optimizer.param_groups))
+
+
+def _labels_of(native: Native, optimizer: Optimizer) -> _Labels:
+    labels = _labels.get(optimizer)
+    if labels is None or labels.identity != _identity(optimizer):
+        labels = _labels[optimizer] = _Labels(native, optimizer)
+    return labels
+
+
+def claim_state(native: Native, optimizer: Optimizer) -> None:
+    known_owners = _labels_of(native, optimizer).state_owners
+    tensors, owner_ids, parameters = [], [], []
+    for parameter, entries in list(optimizer.state.items()):
+        for key, value in list(entries.items()) if isinstance(entries, dict) else ():
+            for tensor in value if type(value) is list else (value,):
+                if isinstance(tensor, torch.Tensor):
+                    owner = known_owners.get((id(parameter), key))
+                    if owner is None:
+                        owner = known_owners[id(parameter), key] = _state_owner(parameter, key, tensor)
+                    tensors.append(tensor)
+                    owner_ids.append(owner)
+                    parameters.append(parameter)
+    if not native.claim_state(tensors, owner_ids, False):
+        holders = [("optimizer_state", slot and slot.known) for slot in map(owners.slot_of, parameters)]
+        owners.claim_shared_storages(native, tensors, holders)
+
+
+def _state_owner(parameter: Any, key: Any, tensor: torch.Tensor) -> int:
+    if (slot := owners.slot_of(parameter)) is None:
+        return owners.owner_of("optimizer_state", None, str(key), tensor)
+    return owners.owner_of("optimizer_state", slot.known.label, f"{slot.attribute}.{key}", tensor)
+
+
+class _Step(dict[str, Any]):
+    """The step's keyword arguments. No hook runs when a step raises, but these then go with its frame."""
+
+    def __init__(self, kwargs: dict[str, Any], native: Native, labels: _Labels) -> None:
+        super().__init__(kwargs)
+        self._native = native
+        self._thread = threading.get_ident()
+        self._token: int | None = native.push_context(labels.context, labels.site, False)
+
+    def finish(self) -> None:
+        if self._token is not None and self._thread == threading.get_ident():
+            self._native.pop_context(self._token)
+        self._token = None
+
+    __del__ = finish
+
+
+def _outside_step(native: Native, closure: Callable[[], Any]) -> Callable[[], Any]:
+    """A closure runs the model, whose memory is not the optimizer's."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        token = native.push_context(0, 0, False)
+        try:
+            return closure(*args, **kwargs)
+        finally:
+            native.pop_context(token)
+
+    return call
+
+
+def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_dynamo_compiling() or (native := state.tagging) is None:
+        return None
+    try:
+        metadata.hand_over()
+        labels = _labels_of(native, optimizer)
+        owners.claim_gradients(native)
+        if callable(kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": _outside_step(native, kwargs["closure"])}
+        elif len(args) > 1 and callable(args[1]):
+            args = (args[0], _outside_step(native, args[1]), *args[2:])
+        return args, _Step(kwargs, native, labels)
+    except Exception as error:
+        report_fault("labelling an optimizer's step", error)
+        return None
+
+
+def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if isinstance(kwargs, _Step):
+        kwargs.finish()
+    if (native := state.tagging) is not None:
+        try:
+            claim_state(native, optimizer)
+        except Exception as error:
+            report_fault("labelling optimizer state", error)
+
+
+HOOKS = (before_step, after_step, _Step.finish)

@@ -1,0 +1,126 @@
+"""Claims the blocks that hold parameters, buffers, gradients and inputs."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from inductor_mem.compat import runtime
+from inductor_mem.native.api import Native
+from inductor_mem.tracking import definitions, models
+from inductor_mem.tracking.models import KnownModule
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a module keeps a tensor. A weak reference to the tensor itself would make swap_tensors refuse it."""
+
+    module: weakref.ref[nn.Module]
+    store: Callable[[nn.Module], Mapping[str, torch.Tensor | None]]
+    attribute: str
+    known: KnownModule
+    role: str
+    owner: int
+
+    def tensor(self) -> torch.Tensor | None:
+        module = self.module()
+        return None if module is None else self.store(module).get(self.attribute)
+
+
+class _Slots:
+    """The state of every known module. A tied tensor goes to the first module that has it."""
+
+    def __init__(self) -> None:
+        self.version = models.version
+        self.by_tensor_id: dict[int, Slot] = {}
+        self.parameters: list[Slot] = []
+        self.gradient_owners: list[int] = []
+        for module, known in models.known_modules():
+            for role, store in (("parameter", runtime.parameters_of), ("buffer", runtime.buffers_of)):
+                for attribute, tensor in list(store(module).items()):
+                    if tensor is None or id(tensor) in self.by_tensor_id:
+                        continue
+                    owner = owner_of(role, known.label, attribute, tensor)
+                    slot = self.by_tensor_id[id(tensor)] = Slot(known.module, store, attribute, known, role, owner)
+                    if role == "parameter":
+                        self.parameters.append(slot)
+                        self.gradient_owners.append(owner_of("gradient", known.label, f"{attribute}.grad", tensor))
+
+
+_slots: _Slots | None = None
+
+
+def _current_slots(rebuild: bool = False) -> _Slots:
+    global _slots
+    if _slots is None or _slots.version != models.version or rebuild:
+        with definitions.lock:
+            _slots = _Slots()
+    return _slots
+
+
+def owner_of(role: str, module: int | None, name: str | None, tensor: torch.Tensor) -> int:
+    with runtime.without_torch_function():
+        if tensor.layout != torch.strided or tensor.is_nested or not all(type(size) is int for size in tensor.shape):
+            return definitions.owner_id(role, module, name)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return definitions.owner_id(role, module, name, tuple(tensor.shape), dtype, tensor.numel() * tensor.itemsize)
+
+
+def slot_of(tensor: Any) -> Slot | None:
+    slot = _current_slots().by_tensor_id.get(id(tensor))
+    return slot if slot is not None and slot.tensor() is tensor else None
+
+
+def claim_models(native: Native) -> None:
+    """Look afresh at all the state of all known models."""
+    models.refresh()
+    slots = list(_current_slots(rebuild=True).by_tensor_id.values())
+    tensors = [slot.tensor() for slot in slots]
+    if not native.claim_state(tensors, [slot.owner for slot in slots], False):
+        claim_shared_storages(native, tensors, [(slot.role, slot.known) for slot in slots])
+    claim_gradients(native)
+
+
+def claim_gradients(native: Native) -> None:
+    slots = _current_slots()
+    parameters = [slot.tensor() for slot in slots.parameters]
+    if not native.claim_state(parameters, slots.gradient_owners, True):
+        with runtime.without_torch_function():
+            gradients = [each.grad if each is not None and each.is_leaf else None for each in parameters]
+        claim_shared_storages(native, gradients, [("gradient", slot.known) for slot in slots.parameters])
+
+
+def claim_shared_storages(
+    native: Native, tensors: Sequence[torch.Tensor | None], holders: Sequence[tuple[str, KnownModule | None]]
+) -> None:
+    """Give each storage that these tensors only have a part of to the narrowest module that contains them all."""
+    sharers: dict[int, list[tuple[torch.Tensor, str, KnownModule | None]]] = defaultdict(list)
+    for tensor, (role, known) in zip(tensors, holders, strict=True):
+        if tensor is not None and (address := native.storage_address(tensor)):
+            sharers[address].append((tensor, role, known))
+    for group in sharers.values():
+        if not any(native.fills_storage(tensor) for tensor, _, _ in group):
+            tensor, role, _ = group[0]
+            module = models.common_ancestor(known for _, _, known in group)
+            native.claim_shared_state(tensor, definitions.owner_id(role, module))
+
+
+def claim_arguments(native: Native, arguments: tuple[Any, ...], input_owner: int) -> None:
+    """Name those arguments of a graph that nothing has named yet. In a steady step these are the batch alone."""
+    refreshed = False
+    for tensor in native.unlabelled(arguments):
+        slot = slot_of(tensor)
+        if slot is not None and native.claim_state([tensor], [slot.owner], False):
+            continue
+        if slot is None and not isinstance(tensor, nn.Parameter):
+            native.claim_input(tensor, input_owner)
+            continue
+        if not refreshed:
+            claim_models(native)
+            refreshed = True
+        if slot_of(tensor) is None:  # a parameter of no module
+            native.claim_shared_state(tensor, owner_of("parameter", None, None, tensor))

@@ -1,0 +1,178 @@
+"""The state of now and the recent events, in the schema of torch.cuda.memory._snapshot()."""
+
+import dataclasses
+import functools
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from inductor_mem.compat import runtime
+from inductor_mem.native.api import CpuSegment, Native
+from inductor_mem.recording.labels import Label, LabelIds, Labels
+from inductor_mem.recording.schema import CPU_DEVICE, EVENT, Action, device_name
+from inductor_mem.tracking import definitions, state, switch
+
+Entry = dict[str, Any]
+_Describe = Callable[[LabelIds, int], Entry]
+
+_TRACE_ACTIONS = {
+    Action.ALLOC: "alloc",
+    Action.FREE_REQUESTED: "free_requested",
+    Action.FREE: "free_completed",
+    Action.SEGMENT_ALLOC: "segment_alloc",
+    Action.SEGMENT_FREE: "segment_free",
+    Action.SEGMENT_MAP: "segment_map",
+    Action.SEGMENT_UNMAP: "segment_unmap",
+    Action.OUT_OF_MEMORY: "oom",
+}
+
+
+def snapshot() -> dict[str, Any]:
+    """Segments, blocks and recent events of every tracked device.
+
+    GPUs keep their numbers, and the CPU takes the next; ``"devices"`` names them. Blocks and trace entries also have
+    ``compile_context``, ``user_metadata`` and ``label``.
+    """
+    switch.apply_config()
+    switch.label_existing_memory()
+    on_gpu = torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native"
+    segments: list[Entry] = runtime.cuda_snapshot()["segments"] if on_gpu else []
+    devices = [*range(torch.cuda.device_count() if on_gpu else 0)]
+    traces: dict[int, list[Entry]] = {}
+    if (native := state.native) is not None:
+        live, recent = (np.frombuffer(raw, EVENT).tolist() for raw in (native.live_events(), native.recent_events()))
+        labels = Labels(definitions.everything())
+        describe = functools.cache(lambda ids, size: _label_fields(labels.describe(ids, size)))
+        traces = _traces(recent, describe)
+        blocks = _live_blocks(live)
+        segments += _cpu_segments(native, blocks, len(devices))
+        _label_blocks(segments, blocks, describe)
+    if not devices or CPU_DEVICE in traces or any(segment["device"] == len(devices) for segment in segments):
+        devices.append(CPU_DEVICE)
+    return {
+        "devices": [device_name(device) for device in devices],
+        "segments": segments,
+        "device_traces": [traces.get(device, []) for device in devices],
+    }
+
+
+def dump_snapshot(path: str | os.PathLike[str]) -> None:
+    """Pickle snapshot() for PyTorch's memory viewer. The file is written whole or not at all."""
+    destination = Path(path)
+    unfinished = destination.with_name(f".{destination.name}.{os.getpid()}.tmp")
+    try:
+        # The viewer's unpickler stops at protocol 4.
+        unfinished.write_bytes(pickle.dumps(snapshot(), protocol=4))
+        unfinished.replace(destination)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(destination)) from None
+    finally:
+        if os.path.lexists(unfinished):
+            unfinished.unlink()
+
+
+def _label_fields(label: Label) -> Entry:
+    frames = []  # innermost first, as in a stack
+    if label.role != "unknown":
+        filename, _, line = (label.source or ":0").rpartition(":")
+        what = " ".join(filter(None, (label.role, label.tensor or label.op, label.buffer)))
+        frames.append({"filename": filename or "<inductor_mem>", "line": int(line), "name": what})
+    if label.module is not None:
+        parts = label.module.split(".") if label.module else []
+        names = [".".join(parts[:depth]) for depth in range(len(parts), 0, -1)]
+        frames += [{"filename": "<module>", "line": 0, "name": name} for name in (*names, label.model)]
+    return {
+        "frames": frames,
+        "compile_context": label.compile_context or "N/A",
+        "user_metadata": label.user_metadata or "",
+        "label": dataclasses.asdict(label),
+    }
+
+
+def _traces(events: list[Any], describe: _Describe) -> dict[int, list[Entry]]:
+    """An alloc entry describes the block's first contents; `reused_as` lists the later ones."""
+    to_unix_ns = time.time_ns() - time.monotonic_ns()
+    traces: dict[int, list[Entry]] = {}
+    current: dict[int, tuple[Entry, Entry, LabelIds]] = {}  # address: its alloc entry, latest contents, their ids
+    for time_ns, address, size, stream, site, context, tag, _, device, action in events:
+        ids, time_us = LabelIds(site, context, tag), (time_ns + to_unix_ns) // 1000
+        if action in _TRACE_ACTIONS:
+            entry = {"action": _TRACE_ACTIONS[action], "size": size, "stream": stream, "time_us": time_us}
+            entry["device_free" if action == Action.OUT_OF_MEMORY else "addr"] = address
+            if action == Action.ALLOC:
+                current[address] = (entry, entry, ids)
+            elif action in (Action.FREE, Action.FREE_REQUESTED):
+                ids = (current.pop if action == Action.FREE else current.get)(address, (None, None, LabelIds()))[2]
+            entry.update(describe(ids, size))
+            trace = traces.setdefault(device, [])
+            if action == Action.FREE and device == CPU_DEVICE:
+                trace.append({**entry, "action": "free_requested"})
+            trace.append(entry)
+        elif address in current and action in (Action.RELABEL, Action.REFINE, Action.CLAIM):
+            entry, contents, before = current[address]
+            if action == Action.RELABEL:
+                contents = {"time_us": time_us}
+                entry.setdefault("reused_as", []).append(contents)
+            else:
+                ids = before._replace(site=site) if action == Action.REFINE else before._replace(owner=site)
+            contents.update(describe(ids, size))
+            current[address] = (entry, contents, ids)
+    return traces
+
+
+def _live_blocks(events: list[Any]) -> dict[int, tuple[int, int, LabelIds]]:
+    """Address: device, size and ids."""
+    blocks = {}
+    for _, address, size, _, site, context, tag, _, device, action in events:
+        if action == Action.EXISTING_BLOCK:
+            blocks[address] = (device, size, LabelIds(site, context, tag))
+        elif action == Action.CLAIM:
+            blocks[address] = (device, size, blocks[address][2]._replace(owner=site))
+    return blocks
+
+
+def _cpu_segments(native: Native, live: dict[int, tuple[int, int, LabelIds]], number: int) -> Iterator[Entry]:
+    """A block that is older than the allocator is shown as a segment of its own."""
+    segments: list[CpuSegment] = native.cpu_segments()
+    cached = {address for *_, blocks in segments for address, _, _ in blocks}
+    for address, (device, size, _) in live.items():
+        if device == CPU_DEVICE and address not in cached:
+            segments.append((address, size, False, [(address, size, size)]))
+    for address, total_size, small, blocks in sorted(segments):
+        allocated = sum(size for _, size, requested in blocks if requested)
+        yield {
+            "device": number,
+            "address": address,
+            "total_size": total_size,
+            "allocated_size": allocated,
+            "active_size": allocated,
+            "requested_size": sum(requested for _, _, requested in blocks),
+            "stream": 0,
+            "segment_type": "small" if small else "large",
+            "segment_pool_id": (0, 0),
+            "is_expandable": False,
+            "frames": [],
+            "blocks": [
+                {
+                    "address": start,
+                    "size": size,
+                    "requested_size": requested,
+                    "state": "active_allocated" if requested else "inactive",
+                    "frames": [],
+                }
+                for start, size, requested in blocks
+            ],
+        }
+
+
+def _label_blocks(segments: list[Entry], live: dict[int, tuple[int, int, LabelIds]], describe: _Describe) -> None:
+    for block in (block for segment in segments for block in segment["blocks"] if block["state"] != "inactive"):
+        _, size, ids = live.get(block["address"], (None, None, LabelIds()))
+        fields = describe(ids if size == block["requested_size"] else LabelIds(), block["requested_size"])
+        block.update(fields, frames=fields["frames"] + block.get("frames", []))
