@@ -1,0 +1,77 @@
+"""Compiles with Inductor, and has its wrapper code say what each allocation is."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+import inductor_mem
+from inductor_mem._problems import contained
+from inductor_mem.backend import provenance
+from inductor_mem.backend.region import Region
+from inductor_mem.backend.sites import TABLE_FORMAT, SiteWriter
+from inductor_mem.compat import dynamo, dynamo_metadata, inductor, wrapper
+from inductor_mem.recording.labels import join_metadata
+from inductor_mem.tracking import metadata, optimizers, switch
+
+
+class Backend:
+    __name__ = "inductor_mem"
+
+    def __init__(self) -> None:
+        with contained("teaching Dynamo about tag()"):
+            _prepare_dynamo()
+
+    def __call__(
+        self,
+        graph_module: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Callable[..., Any]:
+        stock = inductor.StockBackend(mode, options, name)
+        switch.apply_config()  # the environment may have asked for tagging
+
+        region = None
+        with contained("reading a graph's modules and lines"):
+            dynamo_metadata.finish_tracing(graph_module)
+            cache_key = f"inductor_mem {TABLE_FORMAT} {provenance.digest(graph_module)}"
+            region = Region(graph_module, example_inputs, stock.untaggable_mode())
+        if region is None:
+            return stock.compile(graph_module, example_inputs)  # type: ignore[no-any-return]
+
+        with region.compiling(None):
+            if region.untaggable_mode is not None:
+                compiled = stock.compile(graph_module, example_inputs)
+            else:
+                inner_compile = functools.partial(_compile_with_sites, region)
+                compiled = stock.compile_with(
+                    graph_module, example_inputs, inner_compile, provenance.keep_through_passes, cache_key
+                )
+        return region.wrap(compiled)
+
+    def reset(self) -> None:
+        inductor.reset_cuda_graphs()
+
+
+def _compile_with_sites(region: Region, graph_module: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Any:
+    """Inductor calls this for forward, and for backward when that first runs."""
+    graph = "backward" if kwargs.get("is_backward") else "inference" if kwargs.get("is_inference") else "forward"
+    sites = None
+    with contained("reading a graph's outputs"):
+        provenance.keep_through_passes(graph_module.graph)
+        sites = SiteWriter(graph, graph_module, region.scopes.parameter_scopes)
+    with region.compiling(graph), wrapper.editing(kwargs.get("graph_id"), sites):
+        return inductor.compile_one_graph(graph_module, example_inputs, **kwargs)
+
+
+def _prepare_dynamo() -> None:
+    # Through the package, so that its lazy names are bound before Dynamo guards on them.
+    functions = (inductor_mem.tag, inductor_mem.set_memory_metadata, inductor_mem.get_memory_metadata)
+    dynamo_metadata.teach_dynamo(dynamo_metadata.MetadataApi(*functions, metadata.render, join_metadata))
+    for function in itertools.chain(metadata.SCOPE_METHODS, optimizers.HOOKS):
+        dynamo.never_compile(function)

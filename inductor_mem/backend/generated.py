@@ -1,0 +1,49 @@
+"""What generated modules import. They are kept in Inductor's cache, so a change here needs a new TABLE_FORMAT."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from inductor_mem._problems import report_fault
+from inductor_mem.backend import region as regions
+from inductor_mem.native.api import Native
+from inductor_mem.tracking import definitions, state
+
+# Until tagging is first switched on, site calls go to the cheapest built-ins that take such arguments.
+_imem_site = _imem_launch = id
+_imem_reuse = operator.is_
+_imem_result = slice
+
+_SITE_FUNCTIONS = ("_imem_site", "_imem_launch", "_imem_reuse", "_imem_result")
+
+
+def _imem_attach(
+    namespace: dict[str, Any], call: Callable[[list[Any]], Any], graph: str, sites: list[dict[str, Any]]
+) -> Callable[[list[Any]], Any]:
+    """Wrap a module's entry point. The region is found now, as the module loads: the code may be from a cache."""
+    region = regions.being_compiled() or regions.Region.anonymous()
+    region.note_graph(graph)
+    bound = False
+
+    def begin(native: Native) -> int:
+        nonlocal bound
+        if not bound:
+            functions = native.site_functions(definitions.define_sites(native, sites))
+            namespace.update(zip(_SITE_FUNCTIONS, functions, strict=True))
+            bound = True
+        return native.push_context(region.begin_graph(native, graph), 0, False)
+
+    def call_with_context(args: list[Any]) -> Any:
+        if (native := state.tagging) is None:
+            return call(args)
+        try:
+            token = begin(native)
+        except Exception as error:
+            report_fault("labelling a compiled graph", error)
+            token = native.push_context(0, 0, False)
+        try:
+            return call(args)
+        finally:
+            native.pop_context(token)
+
+    return call_with_context

@@ -1,0 +1,55 @@
+"""Follows paths such as ``L['self'].blocks.0.heads[2]`` through real objects, without running any of their code."""
+
+import ast
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from inductor_mem.compat import runtime
+
+Step = str | int
+_STEP = re.compile(r"""\.([^.\[]+)|\[(-?\d+|'[^'\\]*'|"[^"\\]*")\]""")
+
+
+def parse(path: str) -> tuple[Step, ...] | None:
+    """The steps from ``{"L": locals, "G": globals}``; None for an expression that is more than a path."""
+    steps: list[Step] = [path[:1]]
+    position = 1
+    while position < len(path):
+        match = _STEP.match(path, position)
+        if match is None:
+            return None
+        steps.append(match[1] if match[1] is not None else ast.literal_eval(match[2]))
+        position = match.end()
+    return tuple(steps)
+
+
+def follow(value: Any, steps: Iterable[Step]) -> Any:
+    """What is at the end of the path, or None."""
+    for step in steps:
+        kind = type(value)
+        if issubclass(kind, nn.Module):
+            value = _member(value, str(step))
+        elif issubclass(kind, dict):
+            value = dict.get(value, step)
+        elif kind in (list, tuple) and isinstance(step, int):
+            value = value[step] if -len(value) <= step < len(value) else None
+        else:
+            value = _own_attributes(value).get(step)
+    return value
+
+
+def _member(module: nn.Module, name: str) -> Any:
+    for store in (runtime.children_of, runtime.parameters_of, runtime.buffers_of):
+        if name in (members := store(module)):
+            return members[name]
+    return vars(module).get(name)
+
+
+def _own_attributes(value: Any) -> dict[Step, Any]:
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}

@@ -1,0 +1,105 @@
+"""Which module, line and op a graph node came from."""
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+import inductor_mem
+from inductor_mem._problems import contained
+from inductor_mem.compat import dynamo, dynamo_metadata, inductor
+
+FRAME_SCOPE = ""
+"""The scope of code that is in no module call: that of the compiled frame itself."""
+
+_INHERITED = "inductor_mem_origin"
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
+_LIBRARY_FOLDERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, inductor_mem))
+
+
+class Origin(NamedTuple):
+    scope: str  # a module's path from the frame's variables, such as L['self'].blocks.0
+    source: str | None
+    metadata: str
+    replaces_metadata: bool
+
+
+def scope_stack(node: Node) -> list[str]:
+    """Outermost first. A backward node has the stack of the forward node that it differentiates."""
+    stack = node.meta.get("fwd_nn_module_stack") or node.meta.get("nn_module_stack") or {}
+    return [path for path, _ in stack.values()]
+
+
+def origin_of(node: Node) -> Origin | None:
+    if _INHERITED in node.meta:
+        return Origin(*node.meta[_INHERITED])
+    stack, trace = scope_stack(node), node.meta.get("stack_trace") or ""
+    # A sum of gradients has the trace of one forward node, but not its modules.
+    if not stack and (not trace or trace.startswith("Gradient addition") or node.meta.get("is_gradient_acc")):
+        return None
+    return Origin(stack[-1] if stack else FRAME_SCOPE, _users_line(trace), *dynamo_metadata.metadata_of(node))
+
+
+def op_of(node: Node) -> str | None:
+    """The aten op before decomposition, without its overload."""
+    while node.target.__class__.__name__ == "builtin_function_or_method" and node.all_input_nodes:  # getitem
+        node = node.all_input_nodes[0]
+    op = node.meta.get("original_aten") or node.target
+    if node.op != "call_function" or not hasattr(op, "namespace"):
+        return None
+    return str(op.overloadpacket) if hasattr(op, "overloadpacket") else f"{op.namespace}.{op.name()}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _users_line(trace: str) -> str | None:
+    """The innermost frame outside torch. Only the file's name: a path would keep machines from sharing a cache."""
+    for path, line in reversed(_FRAME.findall(trace)):
+        if not path.startswith(_LIBRARY_FOLDERS):
+            return f"{os.path.basename(path)}:{line}"
+    return None
+
+
+def all_nodes(graph_module: GraphModule) -> Iterator[Node]:
+    for module in graph_module.modules():
+        if isinstance(module, GraphModule):
+            yield from module.graph.nodes
+
+
+def digest(graph_module: GraphModule) -> str:
+    """Covers all that a site table takes from the user's code, none of which is in Inductor's own cache keys."""
+    facts = [(origin_of(node), dynamo.path_of_input(node)) for node in all_nodes(graph_module)]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+
+def keep_through_passes(graph: Graph) -> None:
+    """Nodes that a pattern puts in, fused attention for one, would otherwise come from nowhere."""
+    inductor.on_node_replaced(graph, _inherit_origin)
+
+
+def _inherit_origin(old: Node, new: str, user: Node) -> None:
+    with contained("following a graph pass"):
+        if (origin := origin_of(old)) is None:
+            return
+        pending = [_neighbour_named(old, new)]
+        while pending:
+            node = pending.pop()
+            if node is not None and node.op == "call_function" and origin_of(node) is None:
+                node.meta[_INHERITED] = tuple(origin)
+                pending += node.all_input_nodes
+
+
+def _neighbour_named(start: Node, name: str) -> Node | None:
+    """Searches outwards, since a replacement is nearly always next to what it replaces."""
+    before, after = start.prev, start.next
+    while before.op != "root" or after.op != "root":
+        for node in (before, after):
+            if node.name == name:
+                return node
+        before = before if before.op == "root" else before.prev
+        after = after if after.op == "root" else after.next
+    return None

@@ -1,0 +1,169 @@
+"""One graph that Dynamo handed us, with its forward and backward: what to push as their compile context."""
+
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from inductor_mem._problems import contained, report_fault, report_problem
+from inductor_mem.backend.provenance import FRAME_SCOPE
+from inductor_mem.backend.scopes import Scopes
+from inductor_mem.compat import dynamo, runtime
+from inductor_mem.native.api import Native
+from inductor_mem.tracking import census, definitions, metadata, models, owners, state, switch
+
+# How many forward calls may await their backward, and how many autograd nodes one of them may make.
+_PENDING_BACKWARDS = 4096
+_NODES_PER_CALL = 16
+
+_being_compiled: contextvars.ContextVar["Region | None"] = contextvars.ContextVar("region", default=None)
+being_compiled = _being_compiled.get
+
+
+class _Binding:
+    """The region as run for one set of module instances."""
+
+    def __init__(self, compile_id: str | None, modules: dict[str, int]) -> None:
+        self._compile_id = compile_id
+        self._modules = modules
+        self._contexts: dict[str | None, int] = {}
+
+    def context(self, native: Native, graph: str | None) -> int:
+        if graph not in self._contexts:
+            self._contexts[graph] = definitions.define_context(native, self._compile_id, graph, self._modules)
+        return self._contexts[graph]
+
+    @functools.cached_property
+    def input_owner(self) -> int:
+        return definitions.owner_id("input", self._modules.get(FRAME_SCOPE))
+
+
+class _ThreadState(threading.local):
+    running: tuple["Region", _Binding] | None = None
+    labelled_backward_pass: int | None = None
+
+
+_thread = _ThreadState()
+
+
+class Region:
+    def __init__(
+        self, graph_module: GraphModule | None, example_inputs: Sequence[Any], untaggable_mode: str | None
+    ) -> None:
+        self.untaggable_mode = untaggable_mode
+        self.scopes = Scopes(graph_module, example_inputs)
+        self._compile_id = dynamo.current_compile_id()
+        self._entry_graph: str | None = None
+        self._on_cpu = graph_module is not None and _runs_on_cpu(graph_module)
+        self._unbound = _Binding(self._compile_id, {})
+        self._bindings: dict[tuple[int | None, ...], _Binding] = {}
+        self._bound_at_version = models.version
+        self._awaiting_backward: dict[int, tuple[int, _Binding]] = {}  # sequence number: thread, binding
+
+        census.allow_searches()
+        if (native := state.tagging) is not None and graph_module is not None:
+            self._bind(native, tuple(example_inputs))  # so that the peak while compiling counts the model
+
+    @classmethod
+    def anonymous(cls) -> "Region":
+        """For generated code that is loaded outside a compile, as a precompiled artifact is."""
+        return cls(None, (), None)
+
+    def note_graph(self, graph: str) -> None:
+        if graph != "backward":
+            self._entry_graph = graph
+
+    @contextlib.contextmanager
+    def compiling(self, graph: str | None) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            undo.callback(_being_compiled.reset, _being_compiled.set(self))
+            if (native := state.tagging) is not None:
+                with contained("labelling a compilation"):
+                    undo.callback(
+                        native.pop_context, native.push_context(self._unbound.context(native, graph), 0, True)
+                    )
+            yield
+
+    def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap what Dynamo will call, whose arguments say which module instances this call is for."""
+
+        def run(*args: Any) -> Any:
+            if (native := state.tagging) is None:
+                return compiled(*args)
+            try:
+                binding = self._bind(native, args)
+                context = binding.context(native, self._entry_graph)
+            except Exception as error:
+                report_fault("finding a graph's modules", error)
+                binding, context = self._unbound, 0
+            outer, _thread.running = _thread.running, (self, binding)
+            first_node = runtime.next_sequence_number()
+            token = native.push_context(context, 0, False)
+            try:
+                return compiled(*args)
+            finally:
+                native.pop_context(token)
+                _thread.running = outer
+                self._expect_backward(first_node, binding)
+
+        vars(run).update(getattr(compiled, "__dict__", {}))  # torch looks here for `serialize` and calling conventions
+        return run
+
+    def begin_graph(self, native: Native, graph: str) -> int:
+        """Return the context for generated code that is about to run."""
+        if graph != "backward":
+            region, binding = _thread.running or (None, self._unbound)
+            return (binding if region is self else self._unbound).context(native, graph)
+
+        backward_pass = runtime.running_backward_pass()
+        if backward_pass is not None and backward_pass != _thread.labelled_backward_pass:
+            _thread.labelled_backward_pass = backward_pass
+            runtime.call_after_backward(_claim_gradients)
+        node = runtime.running_backward_sequence_number()
+        return self._awaiting_backward.get(-1 if node is None else node, (0, self._unbound))[1].context(native, graph)
+
+    def _bind(self, native: Native, args: tuple[Any, ...]) -> _Binding:
+        if self.untaggable_mode is not None:
+            report_problem(
+                self.untaggable_mode,
+                f"under {self.untaggable_mode}, allocations in compiled code have no buffer, op, module or line. "
+                f"Turn {self.untaggable_mode} off to get them.",
+            )
+        if self._on_cpu:
+            switch.note_cpu_work()
+        metadata.hand_over()
+        instances = self.scopes.instances(native, args)
+        if self._bound_at_version != models.version:
+            self._bindings, self._bound_at_version = {}, models.version
+        key = tuple([known and known.label for known in map(models.lookup, instances)])
+        if (binding := self._bindings.get(key)) is None:
+            binding = self._bindings[key] = _Binding(self._compile_id, self.scopes.labels(instances))
+        owners.claim_arguments(native, args, binding.input_owner)
+        return binding
+
+    def _expect_backward(self, first_node: int, binding: _Binding) -> None:
+        pending, thread = self._awaiting_backward, threading.get_ident()
+        for node in range(first_node, min(runtime.next_sequence_number(), first_node + _NODES_PER_CALL)):
+            # Each thread numbers its own nodes. Where two disagree, no module is better than the wrong one.
+            other_thread, other = pending.setdefault(node, (thread, binding))
+            if other is not binding:
+                pending[node] = (thread, binding if other_thread == thread else self._unbound)
+        if len(pending) > 2 * _PENDING_BACKWARDS:
+            self._awaiting_backward = dict(list(pending.items())[-_PENDING_BACKWARDS:])
+
+
+def _claim_gradients() -> None:
+    """Autograd may have copied a gradient, or summed two, since compiled code made it."""
+    if (native := state.tagging) is not None:
+        with contained("labelling gradients"):
+            owners.claim_gradients(native)
+
+
+def _runs_on_cpu(graph_module: GraphModule) -> bool:
+    values = (node.meta.get("example_value") for node in graph_module.graph.nodes)
+    return {value.device.type for value in values if isinstance(value, torch.Tensor) and value.dim() > 0} == {"cpu"}

@@ -1,0 +1,117 @@
+"""Writes the site calls and the site table of one generated module. backend/generated.py is what they call."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from inductor_mem.backend.provenance import op_of, origin_of
+from inductor_mem.compat import aot_outputs, buffers
+from inductor_mem.compat.buffers import Value
+
+TABLE_FORMAT = 1
+"""Part of the cache key. Raise it with any change to what is generated."""
+
+_NO_SITE = 0
+# A buffer can be several outputs at once. It is named for the use that keeps it longest.
+_ROLES_BY_PRECEDENCE = ("gradient", "saved_activation", "output", "unknown", "temporary")
+
+
+class SiteWriter:
+    def __init__(self, graph: str, graph_module: GraphModule, parameter_scopes: Mapping[int, str | None]) -> None:
+        self._graph = graph
+        self._output_uses = aot_outputs.output_uses(graph_module)
+        self._parameter_scopes = parameter_scopes
+        self._rows: list[dict[str, Any]] = []
+        self._extern_calls: dict[object, int] = {}
+        self._current: int | None = None
+
+    def start_of_module(self) -> str:
+        return "from inductor_mem.backend.generated import _imem_attach, _imem_launch, _imem_result, _imem_reuse, _imem_site"  # noqa: E501
+
+    def begin_function(self) -> None:
+        self._current = _NO_SITE
+
+    def before_allocation(self, buffer: Value) -> str | None:
+        return self._enter("_imem_site", self._add_buffer(buffer))
+
+    def before_extern_call(self, key: object, call: Callable[[], Value]) -> str | None:
+        if key not in self._extern_calls:
+            self._extern_calls[key] = self._add(call(), "workspace")
+        return self._enter("_imem_site", self._extern_calls[key])
+
+    def before_triton_launch(self, kernel: Value) -> str | None:
+        """A launch allocates only when it first runs, to autotune."""
+        return self._enter("_imem_launch", self._add(kernel, "compile"))
+
+    def before_other_work(self) -> str | None:
+        return self._enter("_imem_site", _NO_SITE)
+
+    def after_reuse(self, variable: str, buffer: Value) -> str | None:
+        return f"_imem_reuse({self._add_buffer(buffer)}, {variable})"
+
+    def after_extern_result(self, call_key: object, buffer: Value) -> str | None:
+        if call_key not in self._extern_calls:
+            return None
+        return f"_imem_result({self._add_buffer(buffer)}, {self._extern_calls[call_key]}, {buffer.name})"
+
+    def end_of_module(self) -> list[str]:
+        # ascii() keeps users' names and tags text, whatever is in them.
+        rows = [f"    {row!a},  # {number}" for number, row in enumerate(self._rows, start=1)]
+        return ["", f"call = _imem_attach(globals(), call, {self._graph!r}, [", *rows, "])"]
+
+    def _enter(self, function: str, site: int) -> str | None:
+        if site == self._current:
+            return None
+        self._current = site
+        return f"{function}({site})"
+
+    def _add_buffer(self, buffer: Value) -> int:
+        if buffer.is_workspace:
+            return self._add(buffer, "workspace")
+        return self._add(buffer, *self._outputs.get(buffer.name or "", ("temporary", None)))
+
+    def _add(self, value: Value, role: str, scope: str | None = None) -> int:
+        # A buffer fused from several modules belongs to the last: that is where its value comes from.
+        nodes = sorted(value.origins, key=lambda node: -self._order.get(node, -1))
+        nodes = [value.producer, *nodes] if value.producer else nodes
+        origin = next(filter(None, map(origin_of, nodes)), None) or next(
+            filter(None, map(origin_of, _inputs(nodes))), None
+        )
+        row = {"buffer": value.name, "role": role, "op": next(filter(None, map(op_of, nodes)), None)}
+        row |= {"scope": origin and origin.scope, "source": origin and origin.source}
+        fields: dict[str, Any] = {**row, "shape": value.shape, "dtype": value.dtype}
+        if scope is not None:
+            fields["scope"] = scope
+        if origin is not None:
+            fields |= {"metadata": origin.metadata or None, "replaces_metadata": origin.replaces_metadata or None}
+        self._rows.append({key: each for key, each in fields.items() if each is not None})
+        return len(self._rows)
+
+    @functools.cached_property
+    def _order(self) -> dict[Node, int]:
+        return buffers.node_order()
+
+    @functools.cached_property
+    def _outputs(self) -> dict[str, tuple[str, str | None]]:
+        """The role of each buffer that leaves the graph, and for a gradient the scope of its parameter."""
+        behind_outputs = buffers.buffers_behind_outputs()
+        uses = self._output_uses
+        if uses is None or len(uses) != len(behind_outputs):
+            roles = [("output" if self._graph == "inference" else "unknown", None)] * len(behind_outputs)
+            return {name: role for names, role in zip(behind_outputs, roles, strict=True) for name in names}
+        pairs = [(self._role_of(use), names) for use, names in zip(uses, behind_outputs, strict=True)]
+        pairs.sort(key=lambda pair: -_ROLES_BY_PRECEDENCE.index(pair[0][0]))
+        return {name: role for role, names in pairs for name in names}
+
+    def _role_of(self, use: aot_outputs.OutputUse) -> tuple[str, str | None]:
+        if use.kind == "gradient" and use.of_input in self._parameter_scopes:
+            return "gradient", self._parameter_scopes[use.of_input]
+        # An activation's gradient is a temporary, whether or not a graph break makes it cross graphs.
+        return {"saved": "saved_activation", "result": "output"}.get(use.kind, "temporary"), None
+
+
+def _inputs(nodes: list[Node]) -> list[Node]:
+    """A sum of gradients has no origin but that of its terms."""
+    return [each for node in nodes for each in reversed(node.all_input_nodes) if each.op != "placeholder"]

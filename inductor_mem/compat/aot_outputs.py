@@ -1,0 +1,35 @@
+"""What AOTAutograd says each output of a forward or backward graph is for."""
+
+from typing import Any, Literal, NamedTuple
+
+from torch._functorch._aot_autograd import descriptors
+from torch.fx import GraphModule
+
+
+class OutputUse(NamedTuple):
+    kind: Literal["result", "saved", "gradient", "other"]
+    of_input: int | None = None  # for a gradient: its input's place in the graph that Dynamo made
+
+
+_SAVED = (descriptors.SavedForBackwardsAOTOutput, descriptors.SavedForBackwardsNoVcCheckAOTOutput)
+_RESULTS = (descriptors.PlainAOTOutput, descriptors.IntermediateBaseAOTOutput)
+
+
+def output_uses(graph_module: GraphModule) -> list[OutputUse] | None:
+    output = graph_module.graph.output_node()
+    described = output.meta.get("desc")
+    values = output.args[0]
+    if described is None or not isinstance(values, list | tuple) or len(described) != len(values):
+        return None
+    return [_use(each) for each in described]
+
+
+def _use(description: Any) -> OutputUse:
+    while isinstance(description, descriptors.SubclassGetAttrAOTOutput):
+        description = description.base
+    if isinstance(description, descriptors.GradAOTOutput):
+        of = description.grad_of
+        return OutputUse("gradient", of.idx if isinstance(of, descriptors.PlainAOTInput) else None)
+    if isinstance(description, _SAVED):
+        return OutputUse("saved")
+    return OutputUse("result" if isinstance(description, _RESULTS) else "other")

@@ -1,0 +1,78 @@
+"""Facts about the buffers and kernels of the graph that Inductor is generating code for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+
+@dataclass(frozen=True)
+class Value:
+    """A buffer, or a kernel call, which has no shape."""
+
+    name: str | None
+    producer: Node | None = None  # the node whose value it is, where Inductor kept that
+    origins: list[Node] = field(default_factory=list)  # all the nodes fused into it
+    shape: list[int | str] | None = None
+    dtype: str | None = None
+    is_workspace: bool = False
+
+
+def describe_buffer(buffer: Any) -> Value:
+    is_workspace = not isinstance(buffer, ir.IRNode)
+    shape = dtype = None
+    if is_workspace or buffer.has_tensor_output():
+        sizes = [V.graph.sizevars.simplify(size) for size in buffer.get_size()]
+        shape = [int(size) if isinstance(size, int) or size.is_Integer else str(size) for size in sizes]
+        dtype = str(buffer.get_dtype()).removeprefix("torch.")
+    if is_workspace:
+        return Value(buffer.get_name(), shape=shape, dtype=dtype, is_workspace=True)
+    operation = buffer.get_defining_op() or buffer
+    producer = buffer.get_origin_node() or operation.get_origin_node()
+    return Value(buffer.get_name(), producer, [*(buffer.origins or operation.origins)], shape, dtype)
+
+
+def describe_call(scheduled: Any) -> Value:
+    operations = [each.node for each in scheduled.get_nodes() if each.node is not None]
+    producer = operations[-1].get_origin_node() if operations else None
+    return Value(None, producer, [origin for operation in operations for origin in operation.origins])
+
+
+def buffer_named(name: str) -> Any | None:
+    return V.graph.name_to_buffer.get(name)
+
+
+def overwritten_by(scheduled: Any) -> Iterator[tuple[str, Any]]:
+    """For each buffer that a kernel mutates: the variable that holds it, and the buffer for its new contents."""
+    for output in scheduled.get_outputs():
+        for target in output.get_mutations():
+            yield V.graph.scheduler.mutation_real_name.get(target, target), output.node
+
+
+def buffers_behind_outputs() -> list[set[str]]:
+    """For each output of the graph, the buffers that share its memory: itself, its bases, their later versions."""
+    real_names = V.graph.scheduler.mutation_real_name
+    versions: dict[str, list[str]] = {}
+    for version, real_name in real_names.items():
+        versions.setdefault(real_name, []).append(version)
+
+    found = []
+    for output in V.graph.graph_outputs:
+        names: set[str] = set()
+        pending = [output.maybe_get_name() if isinstance(output, ir.IRNode) else None]
+        while pending:
+            name = pending.pop()
+            if name is not None and name not in names:
+                names.add(name)
+                pending += [real_names.get(name), *versions.get(name, ())]
+                if (buffer := buffer_named(name)) is not None:
+                    pending += buffer.get_inputs_that_alias_output()
+        found.append(names)
+    return found
+
+
+def node_order() -> dict[Node, int]:
+    return {node: place for place, node in enumerate(V.graph.module.graph.nodes)}
