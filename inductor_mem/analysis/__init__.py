@@ -1,0 +1,1 @@
+"""Questions about a recording, answered from its events."""

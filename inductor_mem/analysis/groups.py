@@ -1,0 +1,54 @@
+"""Sums the holders of a peak: by one field, or up the module tree."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from inductor_mem.analysis.peaks import Holder
+from inductor_mem.recording.labels import Label
+
+GROUPINGS: dict[str, Callable[[Label], str | None]] = {
+    "module": lambda label: label.module,
+    "role": lambda label: label.role,
+    "op": lambda label: label.op,
+    "line": lambda label: label.source,
+    "tag": lambda label: label.user_metadata,
+    "graph": lambda label: label.compile_context,
+}
+
+
+@dataclass(eq=False)
+class Group:
+    name: str | None
+    by_role: Counter[str] = field(default_factory=Counter)
+    children: dict[str | None, "Group"] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return self.by_role.total()
+
+    def add(self, holder: Holder, path: Iterable[str | None]) -> None:
+        group = self
+        group.by_role[holder.label.role] += holder.size
+        for name in path:
+            group = group.children.setdefault(name, Group(name))
+            group.by_role[holder.label.role] += holder.size
+
+    def largest_first(self) -> list["Group"]:
+        return sorted(self.children.values(), key=lambda group: (-group.size, group.name or ""))
+
+
+def group_by(holders: Iterable[Holder], grouping: str) -> Group:
+    total = Group(None)
+    for holder in holders:
+        total.add(holder, [GROUPINGS[grouping](holder.label)])
+    return total
+
+
+def module_tree(holders: Iterable[Holder]) -> Group:
+    """Models, and None for what has no module; beneath a model, its modules under their full names."""
+    total = Group(None)
+    for holder in holders:
+        parts = holder.label.module.split(".") if holder.label.module else []
+        total.add(holder, [holder.label.model, *(".".join(parts[: depth + 1]) for depth in range(len(parts)))])
+    return total

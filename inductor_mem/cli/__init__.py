@@ -1,0 +1,32 @@
+"""The inductor-mem command. Status 0: fine; 2: bad usage or bad input; `run` returns its script's."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from inductor_mem._problems import InductorMemError
+from inductor_mem._version import __version__
+from inductor_mem.cli import build, report, run
+from inductor_mem.report.text import printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="inductor-mem", description="Say who holds the memory of a torch.compile job.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"inductor-mem {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (run, report, build):
+        command.add_parser(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.handler(arguments)
+        sys.stdout.flush()
+    except InductorMemError as error:
+        print(f"inductor-mem: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # the reader, `head` say, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return status
