@@ -1,8 +1,10 @@
 """Compiles with Inductor, and has its wrapper code say what each allocation is."""
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch.fx import GraphModule
@@ -11,7 +13,7 @@ import inductor_mem
 from inductor_mem._problems import contained
 from inductor_mem.backend import provenance
 from inductor_mem.backend.region import Region
-from inductor_mem.backend.sites import TABLE_FORMAT, SiteWriter
+from inductor_mem.backend.sites import SiteWriter
 from inductor_mem.compat import dynamo, dynamo_metadata, inductor, wrapper
 from inductor_mem.recording.labels import join_metadata
 from inductor_mem.tracking import metadata, optimizers, switch
@@ -39,7 +41,7 @@ class Backend:
         region = None
         with contained("reading a graph's modules and lines"):
             dynamo_metadata.finish_tracing(graph_module)
-            cache_key = f"inductor_mem {TABLE_FORMAT} {provenance.digest(graph_module)}"
+            cache_key = f"inductor_mem {_generator_digest()} {provenance.digest(graph_module)}"
             region = Region(graph_module, example_inputs, stock.untaggable_mode())
         if region is None:
             return stock.compile(graph_module, example_inputs)  # type: ignore[no-any-return]
@@ -67,6 +69,14 @@ def _compile_with_sites(region: Region, graph_module: GraphModule, example_input
         sites = SiteWriter(graph, graph_module, region.scopes.parameter_scopes)
     with region.compiling(graph), wrapper.editing(kwargs.get("graph_id"), sites):
         return inductor.compile_one_graph(graph_module, example_inputs, **kwargs)
+
+
+@functools.cache
+def _generator_digest() -> str:
+    """Of the code that writes site calls and that they call, so that no release runs another's from the cache."""
+    package = Path(inductor_mem.__file__).parent
+    sources = sorted(source for folder in ("backend", "compat") for source in (package / folder).glob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
 def _prepare_dynamo() -> None:

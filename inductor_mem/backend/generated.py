@@ -1,11 +1,12 @@
-"""What generated modules import. They are kept in Inductor's cache, so a change here needs a new TABLE_FORMAT."""
+"""What generated modules import. Inductor caches them under a key that covers this file."""
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from inductor_mem._problems import report_fault
+from inductor_mem._problems import report_fault, report_problem
 from inductor_mem.backend import region as regions
+from inductor_mem.compat.wrapper import EDITING
 from inductor_mem.native.api import Native
 from inductor_mem.tracking import definitions, state
 
@@ -18,9 +19,15 @@ _SITE_FUNCTIONS = ("_imem_site", "_imem_launch", "_imem_reuse", "_imem_result")
 
 
 def _imem_attach(
-    namespace: dict[str, Any], call: Callable[[list[Any]], Any], graph: str, sites: list[dict[str, Any]]
+    namespace: dict[str, Any], call: Callable[[list[Any]], Any], graph: str, sites: list[dict[str, Any]], incomplete: bool = False
 ) -> Callable[[list[Any]], Any]:
     """Wrap a module's entry point. The region is found now, as the module loads: the code may be from a cache."""
+    if incomplete:
+        report_problem(
+            EDITING,
+            "a cached graph lacks labels, because adding them failed when it was compiled. "
+            "Set TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 and INDUCTOR_MEM_STRICT=1 for the traceback.",
+        )
     region = regions.being_compiled() or regions.Region.anonymous()
     region.note_graph(graph)
     bound = False

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import operator
 import os
 import re
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from inductor_mem.compat import dynamo, dynamo_metadata, inductor
 FRAME_SCOPE = ""
 """The scope of code that is in no module call: that of the compiled frame itself."""
 
-_INHERITED = "inductor_mem_origin"
+_PINNED = "inductor_mem_origin"
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _LIBRARY_FOLDERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, inductor_mem))
 
@@ -36,8 +37,14 @@ def scope_stack(node: Node) -> list[str]:
 
 
 def origin_of(node: Node) -> Origin | None:
-    if _INHERITED in node.meta:
-        return Origin(*node.meta[_INHERITED])
+    """For a node that Inductor's passes have been over."""
+    if _PINNED in node.meta:
+        return node.meta[_PINNED] and Origin(*node.meta[_PINNED])  # type: ignore[no-any-return]
+    # A pass may have copied the trace but not the modules, so here an empty stack does not mean the root.
+    return _traced_origin(node) if scope_stack(node) else None
+
+
+def _traced_origin(node: Node) -> Origin | None:
     stack, trace = scope_stack(node), node.meta.get("stack_trace") or ""
     # A sum of gradients has the trace of one forward node, but not its modules.
     if not stack and (not trace or trace.startswith("Gradient addition") or node.meta.get("is_gradient_acc")):
@@ -47,7 +54,7 @@ def origin_of(node: Node) -> Origin | None:
 
 def op_of(node: Node) -> str | None:
     """The aten op before decomposition, without its overload."""
-    while node.target.__class__.__name__ == "builtin_function_or_method" and node.all_input_nodes:  # getitem
+    while node.target is operator.getitem and node.all_input_nodes:
         node = node.all_input_nodes[0]
     op = node.meta.get("original_aten") or node.target
     if node.op != "call_function" or not hasattr(op, "namespace"):
@@ -72,12 +79,17 @@ def all_nodes(graph_module: GraphModule) -> Iterator[Node]:
 
 def digest(graph_module: GraphModule) -> str:
     """Covers all that a site table takes from the user's code, none of which is in Inductor's own cache keys."""
-    facts = [(origin_of(node), dynamo.path_of_input(node)) for node in all_nodes(graph_module)]
+    facts = [(_traced_origin(node), dynamo.path_of_input(node)) for node in all_nodes(graph_module)]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
 def keep_through_passes(graph: Graph) -> None:
-    """Nodes that a pattern puts in, fused attention for one, would otherwise come from nowhere."""
+    """Patterns overwrite the metadata of nodes that they keep, and give little to new ones, such as fused attention."""
+    if not any(_PINNED in node.meta for node in graph.nodes):
+        with contained("following a graph pass"):
+            for node in graph.nodes:
+                origin = _traced_origin(node)
+                node.meta[_PINNED] = origin and tuple(origin)
     inductor.on_node_replaced(graph, _inherit_origin)
 
 
@@ -88,8 +100,8 @@ def _inherit_origin(old: Node, new: str, user: Node) -> None:
         pending = [_neighbour_named(old, new)]
         while pending:
             node = pending.pop()
-            if node is not None and node.op == "call_function" and origin_of(node) is None:
-                node.meta[_INHERITED] = tuple(origin)
+            if node is not None and node.op == "call_function" and _PINNED not in node.meta:
+                node.meta[_PINNED] = tuple(origin)
                 pending += node.all_input_nodes
 
 

@@ -10,9 +10,6 @@ from inductor_mem.backend.provenance import op_of, origin_of
 from inductor_mem.compat import aot_outputs, buffers
 from inductor_mem.compat.buffers import Value
 
-TABLE_FORMAT = 1
-"""Part of the cache key. Raise it with any change to what is generated."""
-
 _NO_SITE = 0
 # A buffer can be several outputs at once. It is named for the use that keeps it longest.
 _ROLES_BY_PRECEDENCE = ("gradient", "saved_activation", "output", "unknown", "temporary")
@@ -26,9 +23,11 @@ class SiteWriter:
         self._rows: list[dict[str, Any]] = []
         self._extern_calls: dict[object, int] = {}
         self._current: int | None = None
+        self._is_incomplete = False
 
     def start_of_module(self) -> str:
-        return "from inductor_mem.backend.generated import _imem_attach, _imem_launch, _imem_result, _imem_reuse, _imem_site"  # noqa: E501
+        names = "_imem_attach, _imem_launch, _imem_result, _imem_reuse, _imem_site"
+        return f"from inductor_mem.backend.generated import {names}"
 
     def begin_function(self) -> None:
         self._current = _NO_SITE
@@ -56,10 +55,14 @@ class SiteWriter:
             return None
         return f"_imem_result({self._add_buffer(buffer)}, {self._extern_calls[call_key]}, {buffer.name})"
 
+    def note_failure(self) -> None:
+        self._is_incomplete = True
+
     def end_of_module(self) -> list[str]:
         # ascii() keeps users' names and tags text, whatever is in them.
         rows = [f"    {row!a},  # {number}" for number, row in enumerate(self._rows, start=1)]
-        return ["", f"call = _imem_attach(globals(), call, {self._graph!r}, [", *rows, "])"]
+        end = "], incomplete=True)" if self._is_incomplete else "])"
+        return ["", f"call = _imem_attach(globals(), call, {self._graph!r}, [", *rows, end]
 
     def _enter(self, function: str, site: int) -> str | None:
         if site == self._current:

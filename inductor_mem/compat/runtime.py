@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+_DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 without_torch_function = torch._C.DisableTorchFunction
 next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
@@ -60,20 +61,23 @@ def modules_being_called() -> Iterator[nn.Module]:
 
 
 def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
-    return vars(module).get("_modules") or {}
+    return _registry(module, "_modules")
 
 
 def parameters_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
-    return vars(module).get("_parameters") or {}
+    return _registry(module, "_parameters")
 
 
 def buffers_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
-    return vars(module).get("_buffers") or {}
+    return _registry(module, "_buffers")
+
+
+def _registry(module: nn.Module, name: str) -> dict[str, Any]:
+    """A half-made module has none yet, and a scripted one has something that is not quite a dict."""
+    members = vars(module).get(name, {})
+    return members if isinstance(members, dict) else dict(members.items())
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The user's module inside a wrapper that torch.compile or data parallelism put around it."""
-    children = children_of(module)
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return children["module"] if "module" in children else None  # noqa: SIM401
-    return children["_orig_mod"] if "_orig_mod" in children else None  # noqa: SIM401
+    return children_of(module).get("module" if isinstance(module, _DATA_PARALLEL) else "_orig_mod")

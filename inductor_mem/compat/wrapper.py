@@ -13,7 +13,7 @@ from torch._inductor.codegen import wrapper as lines
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
-from inductor_mem._problems import contained
+from inductor_mem._problems import contained, report_fault
 from inductor_mem.compat import buffers
 from inductor_mem.compat.buffers import Value
 
@@ -29,8 +29,11 @@ class Editor(Protocol):
     def before_other_work(self) -> str | None: ...
     def after_reuse(self, variable: str, buffer: Value) -> str | None: ...
     def after_extern_result(self, call_key: object, buffer: Value) -> str | None: ...
+    def note_failure(self) -> None: ...
     def end_of_module(self) -> list[str]: ...
 
+
+EDITING = "adding labels to generated code"
 
 _active: contextvars.ContextVar[tuple[int, Editor] | None] = contextvars.ContextVar("editor", default=None)
 _patch_lock = threading.Lock()
@@ -100,8 +103,11 @@ class _EditedWrapper:
 
         def followed(*args: Any, **kwargs: Any) -> Any:
             result = stock(*args, **kwargs)
-            with contained("adding labels to generated code"):
+            try:
                 afterwards(*args, **kwargs)
+            except Exception as error:
+                self._editor.note_failure()
+                report_fault(EDITING, error)
             return result
 
         setattr(self._wrapper, method, followed)

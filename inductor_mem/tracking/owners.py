@@ -64,7 +64,8 @@ def _current_slots(rebuild: bool = False) -> _Slots:
 
 def owner_of(role: str, module: int | None, name: str | None, tensor: torch.Tensor) -> int:
     with runtime.without_torch_function():
-        if tensor.layout != torch.strided or tensor.is_nested or not all(type(size) is int for size in tensor.shape):
+        is_plain = tensor.layout == torch.strided and not tensor.is_nested and not nn.parameter.is_lazy(tensor)
+        if not is_plain or not all(type(size) is int for size in tensor.shape):
             return definitions.owner_id(role, module, name)
         dtype = str(tensor.dtype).removeprefix("torch.")
         return definitions.owner_id(role, module, name, tuple(tensor.shape), dtype, tensor.numel() * tensor.itemsize)

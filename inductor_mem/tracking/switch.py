@@ -1,6 +1,7 @@
 """Turns tagging on and off, as the config and the open recordings ask."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import torch
@@ -12,6 +13,8 @@ from inductor_mem.native import build
 from inductor_mem.native.api import Native
 from inductor_mem.native.toolchain import BuildError, find_cuda_includes
 from inductor_mem.tracking import census, definitions, metadata, optimizers, state
+
+_CACHING_SWITCHES = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING")
 
 _holders = 0
 _build_error: BuildError | None = None
@@ -114,3 +117,6 @@ def _follow_cuda() -> None:
             reason = "PyTorch's native caching allocator is not in use; remove backend:cudaMallocAsync from the "
             reason += "allocator settings, or the pluggable allocator"
         report_problem("cuda", f"GPU memory is not tagged: {reason}.", error)
+    for variable in _CACHING_SWITCHES:
+        if os.environ.get(variable) == "1":
+            report_problem("cuda", f"GPU memory is not tagged: it bypasses the caching allocator; unset {variable}.")

@@ -1,0 +1,61 @@
+import os
+import tempfile
+
+import pytest
+
+# Before torch is imported, and inherited by the processes that tests start.
+os.environ["INDUCTOR_MEM_STRICT"] = "1"
+# One new Inductor cache for each run: code cached by an earlier version of the backend would hide its faults.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="inductor-mem-tests-", ignore_cleanup_errors=True)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ.get("INDUCTOR_MEM_TEST_CACHE", _cache.name)
+
+import torch
+
+import inductor_mem
+from inductor_mem import _problems
+from inductor_mem.tracking import switch
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate():
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+    inductor_mem.set_memory_metadata("")
+    _problems.reported.clear()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def host_tracked():
+    """Beside a GPU, host memory is left alone until a graph has run on the CPU."""
+    switch.note_cpu_work()
+
+
+@pytest.fixture
+def tagging(host_tracked):
+    with inductor_mem.config.patch(tag_allocations=True):
+        yield
+
+
+@pytest.fixture
+def lenient():
+    with inductor_mem.config.patch(strict=False):
+        yield
+
+
+@pytest.fixture
+def recording(tmp_path, host_tracked):
+    return tmp_path / "run.imem"

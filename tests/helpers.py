@@ -1,0 +1,112 @@
+import functools
+import importlib.util
+import inspect
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+import inductor_mem
+from inductor_mem.analysis.peaks import summarize
+from inductor_mem.recording.reader import process_folders, read_recording
+from inductor_mem.report import as_json
+
+PROJECT = Path(__file__).parent.parent
+FIXTURES = PROJECT / "tests" / "fixtures"
+EXAMPLE = PROJECT / "examples" / "train_transformer.py"
+
+compile_ours = functools.partial(torch.compile, backend="inductor_mem")
+
+
+@functools.cache
+def example():
+    spec = importlib.util.spec_from_file_location("train_transformer", EXAMPLE)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def block_of(tensor):
+    address = tensor.untyped_storage().data_ptr()
+    blocks = (block for segment in inductor_mem.snapshot()["segments"] for block in segment["blocks"])
+    return next(block for block in blocks if block["address"] == address and block["state"] != "inactive")
+
+
+def label_of(tensor):
+    return block_of(tensor)["label"]
+
+
+def pick(label, *keys):
+    return tuple(label[key] for key in keys)
+
+
+def labels_made(device):
+    """Every label that a block has had since tagging began, with its size as "bytes"."""
+    snapshot = inductor_mem.snapshot()
+    trace = snapshot["device_traces"][snapshot["devices"].index(full_name(device))]
+    allocations = [entry for entry in trace if entry["action"] == "alloc"]
+    return [
+        {**contents["label"], "bytes": entry["size"]}
+        for entry in allocations
+        for contents in (entry, *entry.get("reused_as", ()))
+    ]
+
+
+def full_name(device):
+    return "cuda:0" if device == "cuda" else device
+
+
+def report_of(path):
+    summaries = [summarize(read_recording(folder)) for folder in process_folders(Path(path))]
+    return json.loads(json.dumps(as_json.report(summaries)))
+
+
+def device_report(path, device="cpu"):
+    return next(each for each in report_of(path)["devices"] if each["device"] == full_name(device))
+
+
+def bytes_by(rows, *keys):
+    totals = Counter()
+    for row in rows:
+        totals[pick(row, *keys) if len(keys) > 1 else row[keys[0]]] += row["bytes"]
+    return totals
+
+
+def line_with(text, function):
+    """The "file.py:N" of the one line of a function that contains the text."""
+    lines, first = inspect.getsourcelines(function)
+    (offset,) = (index for index, line in enumerate(lines) if text in line)
+    return f"{Path(inspect.getsourcefile(function)).name}:{first + offset}"
+
+
+def python(*args, cwd=None, status=0, **environment):
+    outcome = subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        capture_output=True,
+        text=True,
+        timeout=900,
+        check=False,
+    )
+    assert outcome.returncode == status, outcome.stdout + outcome.stderr
+    return outcome
+
+
+def write_script(folder, source, name="job.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(source).lstrip("\n"))
+    return path
+
+
+def run_script(folder, source, *args, **options):
+    return python(write_script(folder, source), *args, cwd=folder, **options)
+
+
+def cli(*args, **options):
+    return python("-m", "inductor_mem", *args, **options)

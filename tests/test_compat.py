@@ -1,0 +1,111 @@
+"""One small check for each private corner of torch, so that a new release fails here first, and by name.
+
+The code generator's seam and the tracing of tag() cannot be tried in isolation: test_backend.py's generated code and
+test_metadata.py's full graphs are their checks.
+"""
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor.graph import GraphLowering
+
+from inductor_mem.backend import paths, provenance
+from inductor_mem.compat import aot_outputs, dynamo, inductor, runtime, wrapper
+
+
+def test_modules_being_called():
+    class Reports(nn.Module):
+        def forward(self, _):
+            return list(runtime.modules_being_called())
+
+    outer = nn.Sequential(Reports())
+    assert outer(None) == [outer[0], outer]
+
+
+def test_wrappers_are_seen_through():
+    layer = nn.Linear(1, 1)
+    assert runtime.wrapped_by(torch.compile(layer)) is layer
+    assert runtime.wrapped_by(layer) is None
+    assert runtime.wrapped_by(nn.DataParallel(layer)) is layer
+
+
+def test_backward_finds_the_number_of_its_forward_and_can_ask_for_a_callback():
+    seen = []
+
+    class Notes(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            seen.append((runtime.running_backward_sequence_number(), runtime.running_backward_pass() is not None))
+            runtime.call_after_backward(lambda: seen.append(x.grad.item()))
+            return gradient
+
+    x = torch.ones((), requires_grad=True)
+    number = runtime.next_sequence_number()
+    Notes.apply(x).backward()
+    assert seen == [(number, True), 1.0]
+    assert (runtime.running_backward_sequence_number(), runtime.running_backward_pass()) == (None, None)
+
+
+def test_dynamo_gives_paths_that_lead_back_to_the_objects():
+    model, found = nn.ModuleDict({"a b": nn.Sequential(nn.Linear(2, 2, bias=False))}), {}
+
+    def backend(graph_module, example_inputs):
+        def follow(path):
+            return paths.follow(dynamo.frame_variables(), paths.parse(path))
+
+        found["id"] = dynamo.current_compile_id()
+        found["inputs"] = [follow(dynamo.path_of_input(n)) for n in graph_module.graph.find_nodes(op="placeholder")]
+        found["modules"] = [follow(path) for path in provenance.scope_stack(graph_module.graph.output_node().prev)]
+        return graph_module
+
+    x = torch.ones(2)
+    torch.compile(lambda models: models[0]["a b"](x), backend=backend)([model])
+    assert found["id"] == "0/0"
+    assert found["modules"] == [model["a b"], model["a b"][0]]
+    assert set(map(id, found["inputs"])) == {id(x), id(model["a b"][0].weight)}
+    assert (dynamo.current_compile_id(), dynamo.traced_frame()) == (None, None)
+
+
+def test_never_compile():
+    def reports():
+        return torch.ones(1) * torch.compiler.is_dynamo_compiling()
+
+    dynamo.never_compile(reports)
+    call_eagerly = torch.compiler.disable(lambda: reports(), recursive=False)
+    assert torch.compile(lambda: call_eagerly(), backend="eager")() == 0
+
+
+def test_outputs_are_described_and_the_joint_pass_runs():
+    uses, joint_graphs = [], []
+
+    def inner_compile(graph_module, example_inputs, **kwargs):
+        uses.append(aot_outputs.output_uses(graph_module))
+        assert kwargs["graph_id"] is not None
+        return inductor.compile_one_graph(graph_module, example_inputs, **kwargs)
+
+    def backend(graph_module, example_inputs):
+        stock = inductor.StockBackend(None, {"fx_graph_cache": False}, None)
+        return stock.compile_with(graph_module, example_inputs, inner_compile, joint_graphs.append, "test")
+
+    torch.compile(lambda a, b: a @ b, backend=backend)(torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)).sum().backward()
+    assert [use.kind for use in uses[0]] == ["result", "saved"]
+    assert uses[1][1] == ("gradient", 1)
+    assert len(joint_graphs) == 1
+
+
+def test_code_generator_is_put_back():
+    stock = GraphLowering.init_wrapper_code
+    with pytest.raises(KeyError), wrapper.editing(1, None), wrapper.editing(2, None):  # noqa: PT012
+        assert GraphLowering.init_wrapper_code is not stock
+        raise KeyError
+    assert GraphLowering.init_wrapper_code is stock
+
+
+def test_compiling_in_another_process_is_known_to_be_untaggable(monkeypatch):
+    assert inductor.StockBackend(None, None, None).untaggable_mode() is None
+    monkeypatch.setattr(inductor.compile_fx, "fx_compile_mode", inductor.compile_fx.FxCompileMode.SUBPROCESS)
+    assert inductor.StockBackend(None, None, None).untaggable_mode() == "TORCHINDUCTOR_FX_COMPILE_MODE"

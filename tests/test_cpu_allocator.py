@@ -1,0 +1,105 @@
+"""The allocator as torch sees it. Its policy is tested in tests/native."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import block_of, run_script
+
+import inductor_mem
+
+
+def cpu_segments():
+    snapshot = inductor_mem.snapshot()
+    return [each for each in snapshot["segments"] if each["device"] == snapshot["devices"].index("cpu")]
+
+
+def test_freed_memory_is_handed_out_again(tagging):
+    address = torch.empty(50 << 20, dtype=torch.uint8).data_ptr()
+    reserved = sum(segment["total_size"] for segment in cpu_segments())
+    assert torch.empty(50 << 20, dtype=torch.uint8).data_ptr() == address
+    assert sum(segment["total_size"] for segment in cpu_segments()) == reserved
+
+
+def test_large_segments_ask_for_huge_pages(tagging):
+    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
+        pytest.skip("the kernel has no transparent huge pages")
+    tensor = torch.empty(400 << 20, dtype=torch.uint8)
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    (flags,) = (flags for start, end, flags in mappings if int(start, 16) <= tensor.data_ptr() < int(end, 16))
+    assert "hg" in flags.split()
+
+
+def test_tensors_outlive_the_switch_in_both_directions(host_tracked):
+    older = torch.arange(100_000)
+    with inductor_mem.config.patch(tag_allocations=True):
+        assert block_of(older)["requested_size"] == older.nbytes
+        newer = torch.arange(100_000)
+        older.resize_(300_000)
+    newer.resize_(300_000)
+    assert torch.equal(older[:100_000], newer[:100_000])
+    assert older[:100_000].tolist() == list(range(100_000))
+
+
+def test_cache_is_given_back_when_tagging_ends(host_tracked):
+    with inductor_mem.config.patch(tag_allocations=True):
+        torch.empty(123 << 20, dtype=torch.uint8)
+        assert any(segment["active_size"] == 0 for segment in cpu_segments())
+    assert all(segment["active_size"] > 0 for segment in cpu_segments())
+
+
+def test_config_keeps_it_out_or_puts_it_in_without_tagging():
+    def is_ours(tensor):
+        segments = inductor_mem.snapshot()["segments"]
+        return any(each["address"] <= tensor.data_ptr() < each["address"] + each["total_size"] for each in segments)
+
+    with inductor_mem.config.patch(tag_allocations=True, cpu_allocator="never"):
+        assert not is_ours(torch.empty(1000))
+    with inductor_mem.config.patch(cpu_allocator="always"):
+        assert is_ours(torch.empty(1000))
+    assert not is_ours(torch.empty(1000))
+
+
+def test_impossible_request_raises_torchs_own_error(tagging):
+    with pytest.raises(RuntimeError, match="can't allocate memory"):
+        torch.empty(1 << 55, dtype=torch.uint8)
+    assert inductor_mem.snapshot()["device_traces"][-1][-1]["action"] == "oom"
+
+
+def test_onednn_and_shared_memory_give_the_same_results(host_tracked):
+    convolution, image = torch.nn.Conv2d(16, 16, 3), torch.randn(4, 16, 32, 32)
+    expected, older = convolution(image), image.to_mkldnn()
+    with inductor_mem.config.patch(tag_allocations=True):
+        assert torch.equal(convolution(image).detach().share_memory_(), expected)
+        assert torch.equal(older.to_dense(), image)
+        del older  # allocated raw by the previous allocator, and freed through ours
+        newer = image.to_mkldnn()
+    assert torch.equal(newer.to_dense(), image)
+
+
+def test_fork_while_another_thread_allocates(tmp_path):
+    script = """
+        import os, signal, threading, torch, inductor_mem
+        inductor_mem.config.cpu_allocator = "always"
+        stop = threading.Event()
+        def churn():
+            while not stop.is_set():
+                torch.unbind_copy(torch.empty(200, 3))
+        with inductor_mem.record("run.imem"):
+            thread = threading.Thread(target=churn)
+            thread.start()
+            for _ in range(60):
+                if (child := os.fork()) == 0:
+                    signal.alarm(20)
+                    with inductor_mem.tag("only in a child"):
+                        os._exit(int(torch.empty(77_777).fill_(0)[0]))
+                assert os.waitpid(child, 0)[1] == 0
+            stop.set()
+            thread.join()
+        from inductor_mem.recording.reader import read_recording
+        import pathlib
+        folder = pathlib.Path("run.imem/rank-0")
+        print(77_777 * 4 in read_recording(folder).events["size"], "child" in (folder / "metadata.jsonl").read_text())
+    """
+    assert run_script(tmp_path, script, OMP_NUM_THREADS=1).stdout.split() == ["False", "False"]

@@ -1,0 +1,93 @@
+import json
+import signal
+
+import pytest
+from helpers import bytes_by, cli, python, write_script
+
+SHOWS_ITS_SURROUNDINGS = """
+    import atexit, sys
+    print(__name__, __file__, __package__, sys.argv, sys.path[0], {"torch", "numpy"} & set(sys.modules))
+    atexit.register(lambda: print(sys.modules["__main__"].__file__))
+"""
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["tools/job.py", "-o", "x", "--help", "--", "-m"],
+        ["-m", "tools.job", "-o", "x", "--", "y"],
+        ["-m", "tools"],
+    ],
+    ids=["script", "module", "package"],
+)
+def test_program_sees_what_it_would_under_python(tmp_path, words):
+    (tmp_path / "tools").mkdir()
+    for name in ("job.py", "__main__.py"):
+        write_script(tmp_path / "tools", SHOWS_ITS_SURROUNDINGS, name)
+    outcome = cli("run", *words, cwd=tmp_path)
+    assert outcome.stdout == python(*words, cwd=tmp_path).stdout
+    assert "never imported torch" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "status"),
+    [
+        ("raise SystemExit(7)", 7),
+        ("raise SystemExit('words')", 1),
+        ("def f(): 1 / 0\nf()", 1),
+        ("not python at all (", 1),
+    ],
+)
+def test_status_and_error_output_are_the_scripts(tmp_path, source, status):
+    script = write_script(tmp_path, source)
+    expected = python(script, status=status).stderr
+    assert cli("run", script, cwd=tmp_path, status=status).stderr.startswith(expected)
+
+
+def test_interrupted_job_leaves_a_finished_recording(tmp_path):
+    script = write_script(tmp_path, "import torch\nheld = torch.empty(1000)\nraise KeyboardInterrupt")
+    cli("run", script, cwd=tmp_path, status=-signal.SIGINT, INDUCTOR_MEM_CPU_ALLOCATOR="always")
+    report = json.loads(cli("report", tmp_path / "run.imem", "--json").stdout)
+    assert (report["devices"][0]["final_bytes"], report["processes"][0]["complete"]) == (4000, True)
+
+
+def test_unchanged_script_is_compiled_by_us_unless_it_chose_another_backend(tmp_path):
+    script = """
+        import importlib.util, os
+        importlib.util.find_spec("torch")
+        os.environ["OMP_NUM_THREADS"] = "1"
+        import torch
+        os.chdir("/")
+        layers = torch.nn.ModuleDict({name: torch.nn.Linear(8, 37) for name in ("call", "named", "method", "eager")})
+        layers["method"].compile()
+        calls = [torch.compile(layers["call"]), torch.compile(backend="inductor")(layers["named"]), layers["method"]]
+        calls.append(torch.compile(layers["eager"], backend="eager"))
+        results = [call(torch.ones(6000, 8)) for call in calls]
+        print(torch.get_num_threads())
+    """
+    outcome = cli("run", "-o", "my run", write_script(tmp_path, script), cwd=tmp_path)
+    assert outcome.stdout.strip() == "1"
+    assert "inductor-mem report 'my run'" in outcome.stderr
+    rows = json.loads(cli("report", tmp_path / "my run", "--json").stdout)["devices"][0]["at_peak"]
+    assert set(bytes_by([row for row in rows if row["bytes"] == 6000 * 37 * 4], "module", "role")) == {
+        *((name, "output") for name in ("call", "named", "method")),
+        (None, "unknown"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "environment", "message"),
+    [
+        ([], {}, "needs a script"),
+        (["missing.py"], {}, "missing.py: no such script"),
+        (["-m", "missing"], {}, "no module named 'missing'"),
+        (["-o", "job.py", "job.py"], {}, "is not a folder"),
+        (["job.py"], {"INDUCTOR_MEM_STRICT": "very"}, "INDUCTOR_MEM_STRICT must be one of"),
+    ],
+)
+def test_bad_usage_is_one_line_and_the_script_does_not_start(tmp_path, words, environment, message):
+    write_script(tmp_path, "print('started')")
+    outcome = cli("run", *words, cwd=tmp_path, status=2, **environment)
+    assert outcome.stdout == ""
+    (line,) = outcome.stderr.splitlines()
+    assert message in line
