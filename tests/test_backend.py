@@ -201,7 +201,9 @@ def test_cache_shared_between_processes_and_with_stock(tmp_path):
     def run(*args, name="enc", padding="", folder="a"):
         (tmp_path / folder).mkdir(exist_ok=True)
         source = MODEL.format(name=name, padding=padding)
-        return json.loads(run_script(tmp_path / folder, source, *args, TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache").stdout)
+        return json.loads(
+            run_script(tmp_path / folder, source, *args, TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache").stdout
+        )
 
     def ours(hit, module, line, compile_id="0/0"):
         labels = [[f"{compile_id} {graph}", module, f"job.py:{line}"] for graph in ("forward", "backward")]
@@ -244,8 +246,14 @@ def test_generated_code(tmp_path):
     exec(compile(GOLDEN_MODEL.lstrip(), write_script(tmp_path, GOLDEN_MODEL, "net.py"), "exec"), namespace)
     _, sources = step_results(namespace["Net"](), "inductor_mem", (torch.ones(4, 8),))
     # Inductor's arguments, comments and checks differ between releases; what we add, and where, does not.
-    kept = re.findall(r"^ *(_imem_.*|call = _imem.*|\{'.*|buf\d+ = \w+|extern_kernels\.\w+|cpp_fused(?=.*\(\w))", "".join(sources), re.M)
-    assert_expected_inline("\n".join(kept), """\
+    kept = re.findall(
+        r"^ *(_imem_.*|call = _imem.*|\{'.*|buf\d+ = \w+|extern_kernels\.\w+|cpp_fused(?=.*\(\w))",
+        "".join(sources),
+        re.M,
+    )
+    assert_expected_inline(
+        "\n".join(kept),
+        """\
 _imem_site(1)
 buf0 = empty_strided_cpu
 _imem_site(2)
@@ -285,4 +293,5 @@ call = _imem_attach(globals(), call, 'backward', [
 {'role': 'workspace', 'op': 'aten.mm', 'scope': "L['self'].second", 'source': 'net.py:11'},  # 4
 {'buffer': 'buf2', 'role': 'temporary', 'op': 'aten.threshold_backward', 'scope': '', 'source': 'net.py:10', 'shape': [4, 8], 'dtype': 'float32'},  # 5
 {'buffer': 'buf3', 'role': 'gradient', 'op': 'aten.mm', 'scope': "L['self'].first", 'source': 'net.py:10', 'shape': [8, 8], 'dtype': 'float32'},  # 6
-{'role': 'workspace', 'op': 'aten.mm', 'scope': "L['self'].first", 'source': 'net.py:10'},  # 7""")
+{'role': 'workspace', 'op': 'aten.mm', 'scope': "L['self'].first", 'source': 'net.py:10'},  # 7""",
+    )

@@ -91,7 +91,9 @@ def test_outputs_are_described_and_the_joint_pass_runs():
         stock = inductor.StockBackend(None, {"fx_graph_cache": False}, None)
         return stock.compile_with(graph_module, example_inputs, inner_compile, joint_graphs.append, "test")
 
-    torch.compile(lambda a, b: a @ b, backend=backend)(torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)).sum().backward()
+    torch.compile(lambda a, b: a @ b, backend=backend)(
+        torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)
+    ).sum().backward()
     assert [use.kind for use in uses[0]] == ["result", "saved"]
     assert uses[1][1] == ("gradient", 1)
     assert len(joint_graphs) == 1

@@ -74,7 +74,9 @@ def test_training_step_labels_each_use_of_a_buffer(device, tagging):
 
 def test_gradient_is_labelled_while_backward_is_still_running(device, tagging):
     model = Network().to(device)
-    (gradient,) = torch.autograd.grad(compile_ours(model)(torch.randn(ROWS, 8, device=device)).sum(), model.stages[0].up.weight)
+    (gradient,) = torch.autograd.grad(
+        compile_ours(model)(torch.randn(ROWS, 8, device=device)).sum(), model.stages[0].up.weight
+    )
     assert pick(label_of(gradient), "role", "module", "tensor") == ("gradient", "stages.0.up", None)
 
 
@@ -300,3 +302,10 @@ def test_widened_block_comes_first_with_saved_and_temporary_told_apart(device, r
         (f"blocks.{widened}.down", "temporary", "0/0 backward"),
         (f"blocks.{widened}.up", "saved_activation", "0/0 forward"),
     ]
+
+
+def test_weight_copied_into_another_layout_belongs_to_its_layer(tagging):
+    model = nn.Sequential(nn.Conv2d(8, 72, 3, bias=False), nn.Conv2d(72, 88, 3, bias=False))
+    compile_ours(model, options={"force_layout_optimization": True})(torch.randn(2, 8, 9, 9))
+    copies = [e for e in of_size(labels_made("cpu"), model[1].weight.nbytes) if e["role"] == "saved_activation"]
+    assert [pick(label, "module", "op") for label in copies] == [("1", "aten.convolution")]

@@ -21,8 +21,6 @@ def step(model, optimizer, device="cpu"):
     optimizer.step()
 
 
-
-
 def test_state_older_than_the_recording_gets_module_and_role(device, recording):
     model = small_model(device)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -142,6 +140,14 @@ def test_older_parameter_stops_counting_when_it_is_freed(recording, origin):
     sizes = [row["bytes"] for row in device_report(recording)["at_peak"]]
     assert 4_000_001 * 4 in sizes
     assert 3_000_001 * 4 not in sizes
+
+
+def test_reserved_memory_includes_older_tensors(recording):
+    older = torch.empty(200 << 20, dtype=torch.uint8)
+    with inductor_mem.record(recording):
+        pass
+    report = device_report(recording)
+    assert report["peak_reserved_bytes"] >= report["peak_bytes"] >= older.nbytes
 
 
 def test_odd_state_is_passed_over(tagging):

@@ -7,7 +7,7 @@ from helpers import bytes_by, cli, python, write_script
 SHOWS_ITS_SURROUNDINGS = """
     import atexit, sys
     print(__name__, __file__, __package__, sys.argv, sys.path[0], {"torch", "numpy"} & set(sys.modules))
-    atexit.register(lambda: print(sys.modules["__main__"].__file__))
+    atexit.register(lambda: print(sys.modules["__main__"].atexit))
 """
 
 
@@ -58,7 +58,10 @@ def test_unchanged_script_is_compiled_by_us_unless_it_chose_another_backend(tmp_
         os.environ["OMP_NUM_THREADS"] = "1"
         import torch
         os.chdir("/")
-        layers = torch.nn.ModuleDict({name: torch.nn.Linear(8, 37) for name in ("call", "named", "method", "eager")})
+        class Layer(torch.nn.Linear):
+            def forward(self, x):
+                return x @ self.weight.T
+        layers = torch.nn.ModuleDict({name: Layer(8, 37) for name in ("call", "named", "method", "eager")})
         layers["method"].compile()
         calls = [torch.compile(layers["call"]), torch.compile(backend="inductor")(layers["named"]), layers["method"]]
         calls.append(torch.compile(layers["eager"], backend="eager"))

@@ -23,6 +23,8 @@ enum class Action : uint8_t {
 };
 
 constexpr int8_t kCpuDevice = -1;
+// On the CPU, the pool of a block that is in none of our segments.
+constexpr int16_t kOutsideCache = 1;
 
 // Ids into tables that Python keeps. Zero is "none".
 struct Label {

@@ -63,6 +63,8 @@ bool Ledger::apply(const Event& event) {
     case Action::kFreeRequested: return blocks_.find(event.address) != nullptr;
     case Action::kFree:
       if (const Block* block = blocks_.find(event.address)) {
+        // The end of a foreign storage is noticed late, when its address may already be one of our blocks.
+        if (event.device == kCpuDevice && event.pool != block->pool) return false;
         // The size is the one that was counted in, whatever the caller knows of it.
         Event freed = event;
         freed.size = block->size;

@@ -33,7 +33,8 @@ State& state() {
 }
 
 void report_outside_cache(Action action, uint64_t address, size_t size) {
-  if (ledger().tracking()) ledger().observe({.address = address, .size = size, .action = action});
+  if (ledger().tracking())
+    ledger().observe({.address = address, .size = size, .pool = kOutsideCache, .action = action});
 }
 
 // Also gets the previous allocator's pointers: through raw_deallocate, and from adopted storages.
@@ -101,11 +102,11 @@ void adopt(const c10::intrusive_ptr<c10::StorageImpl>& storage, bool foreign_too
   const size_t size = storage->nbytes();
   if (!active() || !ledger().tracking() || cache().covers(address)) return;
 
+  sweep_foreign_storages();  // one of them may have had this address
   if (data.get_deleter() == &release || data.compare_exchange_deleter(state().previous_deleter, &release)) {
     report_outside_cache(Action::kExistingBlock, address, size);
   } else if (foreign_too) {
     // Its deleter must stay: torch recognises shared and pinned memory by it.
-    sweep_foreign_storages();
     std::lock_guard lock(state().foreign_mutex);
     auto& foreign = state().foreign;
     const auto after = foreign.lower_bound(address + size);
@@ -119,8 +120,7 @@ void sweep_foreign_storages() {
   std::lock_guard lock(state().foreign_mutex);
   std::erase_if(state().foreign, [](const auto& entry) {
     if (!entry.second.storage.expired()) return false;
-    // The address may have gone to one of our segments since, and then the ledger has closed the old block itself.
-    if (!cache().covers(entry.first)) report_outside_cache(Action::kFree, entry.first, 0);
+    report_outside_cache(Action::kFree, entry.first, 0);
     return true;
   });
 }

@@ -49,7 +49,8 @@ bool claim(const c10::TensorImpl& tensor, uint32_t owner, Claim kind) {
   if (kind == Claim::kState && !fills_storage(tensor)) return false;
   if (is_on_host(tensor)) {
     if (!cpu::active()) return true;
-    if (!ledger().find(address)) adopt_storage(tensor, kind != Claim::kInput);
+    const auto block = ledger().find(address);
+    if (!block || block->size != size) adopt_storage(tensor, kind != Claim::kInput);
   }
   ledger().claim(address, size, owner);
   return true;

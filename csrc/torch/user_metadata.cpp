@@ -36,13 +36,14 @@ void set_user_metadata(UserMetadata metadata) {
   if (metadata.id != 0) {
     ThreadState::set(state_key(), std::make_shared<StoredMetadata>(std::move(metadata)));
   } else if (ThreadState::contains(state_key())) {
-    ThreadState::erase(state_key());
+    ThreadState::set(state_key(), nullptr);  // torch 2.11 has no erase
   }
 }
 
 const UserMetadata* user_metadata() {
   if (live_metadata_count.load(std::memory_order_relaxed) == 0 || !ThreadState::contains(state_key())) return nullptr;
-  return &static_cast<const StoredMetadata&>(*ThreadState::get(state_key())).value;
+  const auto* stored = static_cast<const StoredMetadata*>(ThreadState::get(state_key()).get());
+  return stored == nullptr ? nullptr : &stored->value;
 }
 
 Label allocation_label() {

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from inductor_mem.recording.labels import LabelIds
-from inductor_mem.recording.schema import Action, Events
+from inductor_mem.recording.schema import CPU_DEVICE, OUTSIDE_CACHE, Action, Events
 
 _BLOCK_STARTS = (Action.ALLOC, Action.EXISTING_BLOCK)
 _SEGMENT_STARTS = (Action.SEGMENT_ALLOC, Action.SEGMENT_MAP, Action.EXISTING_SEGMENT)
@@ -29,10 +29,14 @@ class Timeline:
     def __init__(self, events: Events) -> None:
         self.events = events
         self._action = np.ascontiguousarray(events["action"])
-        self.requested = self._running_total(_BLOCK_STARTS, (Action.FREE,))
+        self.requested = np.cumsum(self._changes(_BLOCK_STARTS, (Action.FREE,)))
 
     def reserved(self) -> npt.NDArray[np.int64]:
-        return self._running_total(_SEGMENT_STARTS, _SEGMENT_ENDS)
+        """Segments, and the CPU blocks that are in none."""
+        changes = self._changes(_SEGMENT_STARTS, _SEGMENT_ENDS)
+        outside = (self.events["device"] == CPU_DEVICE) & (self.events["pool"] == OUTSIDE_CACHE)
+        changes[outside] = self._changes(_BLOCK_STARTS, (Action.FREE,))[outside]
+        return np.cumsum(changes, out=changes)
 
     def rows_with(self, *actions: Action) -> Rows:
         wanted = np.zeros(256, dtype=bool)
@@ -58,12 +62,12 @@ class Timeline:
             ids[address] = ids[address]._replace(owner=site) if is_claim else ids[address]._replace(site=site)
         return [LiveBlock(int(self.events["size"][row]), ids[address]) for address, row in starts.items()]
 
-    def _running_total(self, gains: tuple[Action, ...], losses: tuple[Action, ...]) -> npt.NDArray[np.int64]:
+    def _changes(self, gains: tuple[Action, ...], losses: tuple[Action, ...]) -> npt.NDArray[np.int64]:
         signs = np.zeros(256, dtype=np.int8)
         signs[list(gains)], signs[list(losses)] = 1, -1
         change = self.events["size"].astype(np.int64)
         change *= signs[self._action]
-        return np.cumsum(change, out=change)
+        return change
 
     def _first_row_of_each_address(self, rows: Rows) -> dict[int, int]:
         addresses, first = np.unique(self.events["address"][rows], return_index=True)

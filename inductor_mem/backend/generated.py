@@ -19,7 +19,11 @@ _SITE_FUNCTIONS = ("_imem_site", "_imem_launch", "_imem_reuse", "_imem_result")
 
 
 def _imem_attach(
-    namespace: dict[str, Any], call: Callable[[list[Any]], Any], graph: str, sites: list[dict[str, Any]], incomplete: bool = False
+    namespace: dict[str, Any],
+    call: Callable[[list[Any]], Any],
+    graph: str,
+    sites: list[dict[str, Any]],
+    incomplete: bool = False,
 ) -> Callable[[list[Any]], Any]:
     """Wrap a module's entry point. The region is found now, as the module loads: the code may be from a cache."""
     if incomplete:

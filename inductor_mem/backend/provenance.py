@@ -45,6 +45,8 @@ def origin_of(node: Node) -> Origin | None:
 
 
 def _traced_origin(node: Node) -> Origin | None:
+    if node.op in ("placeholder", "output"):  # an input has the trace of whichever line first touched it
+        return None
     stack, trace = scope_stack(node), node.meta.get("stack_trace") or ""
     # A sum of gradients has the trace of one forward node, but not its modules.
     if not stack and (not trace or trace.startswith("Gradient addition") or node.meta.get("is_gradient_acc")):

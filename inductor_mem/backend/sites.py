@@ -76,21 +76,26 @@ class SiteWriter:
         return self._add(buffer, *self._outputs.get(buffer.name or "", ("temporary", None)))
 
     def _add(self, value: Value, role: str, scope: str | None = None) -> int:
-        # A buffer fused from several modules belongs to the last: that is where its value comes from.
-        nodes = sorted(value.origins, key=lambda node: -self._order.get(node, -1))
-        nodes = [value.producer, *nodes] if value.producer else nodes
-        origin = next(filter(None, map(origin_of, nodes)), None) or next(
-            filter(None, map(origin_of, _inputs(nodes))), None
-        )
-        row = {"buffer": value.name, "role": role, "op": next(filter(None, map(op_of, nodes)), None)}
-        row |= {"scope": origin and origin.scope, "source": origin and origin.source}
-        fields: dict[str, Any] = {**row, "shape": value.shape, "dtype": value.dtype}
+        nodes = self._explaining_nodes(value)
+        origin = next(filter(None, map(origin_of, nodes)), None)
+        fields: dict[str, Any] = {"buffer": value.name, "role": role, "op": next(filter(None, map(op_of, nodes)), None)}
+        fields |= {"scope": origin and origin.scope, "source": origin and origin.source}
+        fields |= {"shape": value.shape, "dtype": value.dtype}
         if scope is not None:
             fields["scope"] = scope
         if origin is not None:
             fields |= {"metadata": origin.metadata or None, "replaces_metadata": origin.replaces_metadata or None}
         self._rows.append({key: each for key, each in fields.items() if each is not None})
         return len(self._rows)
+
+    def _explaining_nodes(self, value: Value) -> list[Node]:
+        """Best first. A buffer fused from several modules belongs to the last, which gives it its value."""
+        own = sorted(value.origins, key=lambda node: -self._order.get(node, -1))
+        own = [value.producer, *own] if value.producer else own
+        # A sum of gradients has no origin but that of its terms, and a re-laid-out input none but that of its user.
+        terms = [term for node in own for term in reversed(node.all_input_nodes) if term.op != "placeholder"]
+        users = [user for node in own if node.op == "placeholder" for user in node.users]
+        return [*own, *terms, *sorted(users, key=lambda node: self._order.get(node, -1))]
 
     @functools.cached_property
     def _order(self) -> dict[Node, int]:
@@ -113,8 +118,3 @@ class SiteWriter:
             return "gradient", self._parameter_scopes[use.of_input]
         # An activation's gradient is a temporary, whether or not a graph break makes it cross graphs.
         return {"saved": "saved_activation", "result": "output"}.get(use.kind, "temporary"), None
-
-
-def _inputs(nodes: list[Node]) -> list[Node]:
-    """A sum of gradients has no origin but that of its terms."""
-    return [each for node in nodes for each in reversed(node.all_input_nodes) if each.op != "placeholder"]

@@ -9,6 +9,7 @@ import numpy.typing as npt
 FORMAT_VERSION = 1
 EVENT_FILES = "events-*.npy"
 CPU_DEVICE = -1
+OUTSIDE_CACHE = 1  # on the CPU, the pool of a block that is in none of our segments
 
 EVENT = np.dtype(
     [

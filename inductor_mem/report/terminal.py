@@ -12,7 +12,7 @@ from rich.text import Text
 from inductor_mem.analysis.groups import Group, group_by, module_tree
 from inductor_mem.analysis.peaks import DeviceSummary, Peak, ProcessSummary
 from inductor_mem.recording.labels import Label
-from inductor_mem.report.text import format_size, printable, unit_for
+from inductor_mem.report.text import format_size, keep_end, printable, unit_for
 
 _GROUP_ROWS = 18
 _CHILDREN_SHOWN = 4
@@ -31,6 +31,8 @@ _ROLE_HEADINGS = {
     "compile": "compile",
     "unknown": "unknown",
 }
+
+_Row = tuple[int, str, Counter[str]]  # depth, name, bytes by role
 
 
 def print_report(console: Console, processes: Sequence[ProcessSummary], grouping: str | None = None) -> None:
@@ -100,11 +102,12 @@ def _groups_table(peak: Peak, grouping: str | None, width: int) -> Table:
     headings = ["total", "%", *(_ROLE_HEADINGS.get(role, role) for role in roles), *["other"] * has_others]
     for heading in headings:
         table.add_column(_plain(heading), justify="right", no_wrap=True)
-    for name, by_role in _tree_rows(total) if grouping is None else _flat_rows(total, grouping):
+    for depth, name, by_role in _tree_rows(total) if grouping is None else _flat_rows(total, grouping):
         sizes = [by_role[role] for role in roles]
         sizes += [by_role.total() - sum(sizes)] * has_others
         figures = [f"{size / scale:.1f}" if size else "-" for size in (by_role.total(), *sizes)]
-        table.add_row(_plain(name), figures[0], f"{by_role.total() / peak.size:.0%}", *figures[1:])
+        shown = "  " * depth + keep_end(printable(name), max(room - 2 * depth, 8))
+        table.add_row(Text(shown), figures[0], f"{by_role.total() / peak.size:.0%}", *figures[1:])
     return table
 
 
@@ -112,37 +115,43 @@ def _sum_of(groups: Sequence[Group]) -> Counter[str]:
     return sum((group.by_role for group in groups), Counter())
 
 
-def _flat_rows(total: Group, grouping: str) -> Iterator[tuple[str, Counter[str]]]:
+def _flat_rows(total: Group, grouping: str) -> Iterator[_Row]:
     groups = total.largest_first()
     for group in groups[:_GROUP_ROWS]:
-        yield f"(no {grouping})" if group.name is None else group.name or "(root)", group.by_role
+        yield 0, f"(no {grouping})" if group.name is None else group.name or "(root)", group.by_role
     if rest := groups[_GROUP_ROWS:]:
-        yield f"({len(rest)} more)", _sum_of(rest)
+        yield 0, f"({len(rest)} more)", _sum_of(rest)
 
 
-def _tree_rows(total: Group) -> Iterator[tuple[str, Counter[str]]]:
+def _tree_rows(total: Group) -> Iterator[_Row]:
     opened = _choose_opened(total)
 
-    def rows(parent: Group, depth: int) -> Iterator[tuple[str, Counter[str]]]:
+    def rows(parent: Group, depth: int) -> Iterator[_Row]:
         shown, rest = _split_children(parent, total.size)
         for group in shown:
-            # A module whose memory is all in one child says nothing that the child does not.
-            while depth and len(group.children) == 1 and group.largest_first()[0].size == group.size:
+            while depth and _is_all_in_one_child(group):
                 group = group.largest_first()[0]
-            yield "  " * depth + (group.name or "(no module)"), group.by_role
+            yield depth, group.name or "(no module)", group.by_role
             if group in opened:
                 yield from rows(group, depth + 1)
         if rest:
-            yield "  " * depth + f"({len(rest)} more)", _sum_of(rest)
+            yield depth, f"({len(rest)} more)", _sum_of(rest)
 
     return rows(total, 0)
+
+
+def _is_all_in_one_child(group: Group) -> bool:
+    """Such a module says nothing that the child does not, and gets no row."""
+    return any(child.size >= (1 - _SMALLEST_SHARE) * group.size for child in group.children.values())
 
 
 def _split_children(parent: Group, peak_size: int) -> tuple[list[Group], list[Group]]:
     children = parent.largest_first()
     count = sum(child.size >= _SMALLEST_SHARE * peak_size for child in children[:_CHILDREN_SHOWN])
-    count += count == len(children) - 1  # a row for "1 more" might as well name it
-    return children[:count], children[count:]
+    shown, rest = children[:count], children[count:]
+    if sum(child.size for child in rest) < _SMALLEST_SHARE * peak_size:
+        return shown, []
+    return (children, []) if len(rest) == 1 else (shown, rest)  # a row for "1 more" might as well name it
 
 
 def _choose_opened(total: Group) -> set[Group]:
@@ -152,9 +161,10 @@ def _choose_opened(total: Group) -> set[Group]:
     waiting, rows = [(0, next(order), total, 0)], 0
     while waiting:
         *_, group, depth = heapq.heappop(waiting)
+        while depth > 1 and _is_all_in_one_child(group):
+            group = group.largest_first()[0]
         shown, rest = _split_children(group, total.size)
-        is_passed_through = depth > 1 and len(group.children) == 1 and shown[0].size == group.size
-        needed = 0 if is_passed_through else len(shown) + bool(rest)
+        needed = len(shown) + bool(rest)
         if shown and rows + needed <= _GROUP_ROWS:
             opened.add(group)
             rows += needed
@@ -178,6 +188,7 @@ def _buffers_table(peak: Peak, width: int) -> Table:
         justify_right = heading == "Largest"
         table.add_column(heading, justify="right" if justify_right else "left", no_wrap=True, max_width=column_width)
     for row in rows:
+        row[2] = keep_end(row[2], widths[2])
         table.add_row(*map(Text, row[: len(headings)]))
     return table
 

@@ -8,6 +8,11 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def keep_end(text: str, width: int) -> str:
+    """Long module names differ at their ends."""
+    return text if len(text) <= width else "…" + text[len(text) - width + 1 :]
+
+
 def unit_for(size: int) -> tuple[str, int]:
     power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     return _UNITS[power], 1024**power

@@ -13,10 +13,10 @@
 
 using namespace inductor_mem;
 
-#define CHECK(condition)                                                       \
-  if (!(condition)) {                                                          \
+#define CHECK(condition)                                                         \
+  if (!(condition)) {                                                            \
     std::fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
-    std::abort();                                                              \
+    std::abort();                                                                \
   }
 
 namespace {
@@ -200,7 +200,10 @@ void write_events(const char* folder) {
 }  // namespace
 
 int main(int count, char** arguments) {
-#define NAMED(check) {#check, check}
+#define NAMED(check) \
+  {                  \
+    #check, check    \
+  }
   const std::map<std::string, void (*)()> checks = {
       NAMED(address_map_matches_the_standard_one),
       NAMED(best_fit_splits_and_coalesces),
