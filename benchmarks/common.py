@@ -55,10 +55,6 @@ def shuffled_rounds(trials: Mapping[str, Callable[[], float]], rounds: int) -> d
     return timings
 
 
-def median_ratio(timings: list[float], peers: list[float]) -> float:
-    return statistics.median(timing / peer for timing, peer in zip(timings, peers, strict=True))
-
-
 def describe_ratio(timings: list[float], peers: list[float]) -> str:
     """The median ratio within a round, and its 95% bootstrap interval."""
     ratios = [timing / peer for timing, peer in zip(timings, peers, strict=True)]

@@ -7,6 +7,7 @@ import itertools
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,8 +17,7 @@ from common import DEVICE, describe_ratio, gpt2, machine, shuffled_rounds, synch
 
 import inductor_mem
 
-STOCK = "stock Inductor"
-BARE_HISTORY = "stock history, no stacks"
+Variant = tuple[Callable[[], None], Callable[[], AbstractContextManager[Any]]]  # a step, and what to run it in
 
 
 @contextlib.contextmanager
@@ -27,34 +27,46 @@ def stock_history(**options: Any) -> Iterator[None]:
     torch.cuda.memory._record_memory_history(None)
 
 
-def seconds_per_step(step: Callable[[], None], around: Callable[[], AbstractContextManager[Any]], steps: int) -> float:
+def seconds_for(step: Callable[[], None]) -> float:
+    started = time.perf_counter()
+    step()
+    synchronize()
+    return time.perf_counter() - started
+
+
+def trial(variant: Variant, steps: int) -> float:
+    step, around = variant
     with around():
-        for _ in range(3):
-            step()
-        synchronize()
-        started = time.perf_counter()
-        for _ in range(steps):
-            step()
-        synchronize()
-        return (time.perf_counter() - started) / steps
+        return statistics.median([seconds_for(step) for _ in range(1 + steps)][1:])
 
 
-def compare(title: str, variants: dict[str, Any], arguments: argparse.Namespace) -> None:
-    trials = {
-        name: functools.partial(seconds_per_step, *variant, arguments.steps) for name, variant in variants.items()
-    }
-    timings = shuffled_rounds(trials, arguments.rounds)
-    print(f"{title}; a stock step takes {statistics.median(timings[STOCK]) * 1e3:.2f} ms")
-    for name in list(timings)[1:]:
-        print(f"  {name:32}{describe_ratio(timings[name], timings[STOCK])}", flush=True)
+def compare(name: str, variant: Variant, stock: Callable[[], None], rounds: int, steps: int) -> float:
+    """Return the time of a stock step."""
+    pair = {name: variant, "stock": (stock, contextlib.nullcontext)}
+    trials = {key: functools.partial(trial, each, steps) for key, each in pair.items()}
+    timings, peers = shuffled_rounds(trials, rounds).values()
+    print(f"{name:32}{describe_ratio(timings, peers)} of {statistics.median(peers) * 1e3:.2f} ms", flush=True)
+    return statistics.median(peers)
+
+
+def seconds_per_allocation() -> float:
+    """Of an allocation and its free, at best."""
+    allocate = functools.partial(torch.UntypedStorage, 4096, device=torch.device("cuda"))
+    return min(timeit.repeat(allocate, number=200, repeat=1000)) / 200
+
+
+def allocations_in(step: Callable[[], None]) -> int:
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    step()
+    return torch.cuda.memory_stats()["allocation.all.allocated"] - before
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=60)
-    parser.add_argument("--steps", type=int, default=10, help="timed together, in each trial")
+    parser.add_argument("--rounds", type=int, default=200, help="pairs of trials")
     parser.add_argument("--adamw", action="store_true", help="add an optimizer step to forward and backward")
     arguments = parser.parse_args()
+    rounds = arguments.rounds
 
     model = gpt2()
     optimizer = torch.optim.AdamW(model.parameters()) if arguments.adamw else None
@@ -63,20 +75,22 @@ def main() -> None:
     ours()
     print(machine())
 
-    plain, bare = contextlib.nullcontext, functools.partial(stock_history, context=None)
-    history = {BARE_HISTORY: (stock, bare), "stock history, default stacks": (stock, stock_history)}
-    variants = {STOCK: (stock, plain), "tagging off": (ours, plain), **(history if DEVICE == "cuda" else {})}
-    compare("Before anything was tagged", variants, arguments)
+    compare("tagging off", (ours, contextlib.nullcontext), stock, 2 * rounds, steps=1)
+    if DEVICE == "cuda":
+        bare_history = functools.partial(stock_history, context=None)
+        compare("stock history, no stacks", (stock, bare_history), stock, rounds // 2, steps=2)
+        compare("stock history, default stacks", (stock, stock_history), stock, rounds // 8, steps=2)
+        untracked = seconds_per_allocation()
 
-    # A CUDA tracker cannot be taken off, so from here on stock pays for an idle one. History pays that either way, so
-    # how far its ratio falls below the one above is how much the idle tracker flatters the ratio for recording.
     with tempfile.TemporaryDirectory() as folder:
         paths = (f"{folder}/{number}" for number in itertools.count())
-        variants = {STOCK: (stock, plain), "recording": (ours, lambda: inductor_mem.record(next(paths)))}
-        if DEVICE == "cuda":
-            variants[BARE_HISTORY] = (stock, bare)
-        seconds_per_step(*variants["recording"], 1)
-        compare("Afterwards", variants, arguments)
+        recording = (ours, lambda: inductor_mem.record(next(paths)))
+        trial(recording, steps=1)
+        stock_seconds = compare("recording", recording, stock, rounds // 2, steps=9)
+    if DEVICE == "cuda":
+        # A tracker cannot be taken off again, so stock paid for an idle one in the last comparison.
+        share = (seconds_per_allocation() - untracked) * allocations_in(stock) / stock_seconds
+        print(f"{'  add, for the idle tracker':32}{share:.3f}")
 
 
 if __name__ == "__main__":

@@ -215,6 +215,14 @@ PyObject* unlabelled(PyObject*, Arguments args) {
   return found;
 }
 
+PyObject* is_claimed_state(PyObject*, Arguments args) {
+  for (PyObject* item : as_items(args[0])) {
+    const c10::TensorImpl* tensor = as_tensor(item);
+    if (tensor != nullptr ? tensors::awaits_state_claim(*tensor) : PyList_Check(item)) Py_RETURN_FALSE;
+  }
+  Py_RETURN_TRUE;
+}
+
 PyObject* fills_storage(PyObject*, Arguments args) {
   const c10::TensorImpl* tensor = as_tensor(args[0]);
   return PyBool_FromLong(tensor != nullptr && tensors::fills_storage(*tensor));
@@ -319,6 +327,7 @@ PyMethodDef methods[] = {
     method<api::claim_one<tensors::Claim::kInput>, 2>("claim_input"),
     method<api::adopt, 1>("adopt"),
     method<api::unlabelled, 1>("unlabelled"),
+    method<api::is_claimed_state, 1>("is_claimed_state"),
     method<api::fills_storage, 1>("fills_storage"),
     method<api::storage_address, 1>("storage_address"),
     method<api::instances_of, 2>("instances_of"),

@@ -70,7 +70,7 @@ class Config:
 
     @contextlib.contextmanager
     def patch(self, settings: Mapping[str, Any] | str = {}, /, *value: Any, **more: Any) -> Iterator[None]:
-        """Change settings for a block or a decorated function: ``patch(a=1)``, ``patch({"a": 1})``, ``patch("a", 1)``."""
+        """For a block or a decorated function: ``patch(a=1)``, ``patch({"a": 1})`` or ``patch("a", 1)``."""
         if len(value) != isinstance(settings, str):
             raise TypeError("config.patch takes keywords, a dict, or one name and one value")
         changes = {**({settings: value[0]} if isinstance(settings, str) else settings), **more}

@@ -29,7 +29,8 @@ def report_problem(topic: str, message: str, cause: BaseException | None = None)
     reported[topic] = message
     for listener in listeners:
         listener(message)
-    warnings.warn(f"inductor_mem: {message}", InductorMemWarning, stacklevel=2)
+    # No line of ours or of the user's is the place to look, so none is shown.
+    warnings.warn_explicit(message, InductorMemWarning, "inductor_mem", 0)
 
 
 def missing_observations() -> list[str]:

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import difflib
 import json
 import re
 
@@ -44,6 +45,13 @@ def without_our_lines(source):
     return re.sub(r"'\d+_(forward|backward|inference)'|graph_\d+_", "", ast.unparse(Strip().visit(ast.parse(source))))
 
 
+def differences(stock_sources, our_sources):
+    stock, ours = (
+        "\n".join(map(without_our_lines, each)).replace("\\n", "\n") for each in (stock_sources, our_sources)
+    )
+    return list(difflib.unified_diff(stock.splitlines(), ours.splitlines(), n=0))
+
+
 def test_same_kernels_and_bitwise_the_same_results(device, tagging):
     model = example().Transformer([64, 96], 64, 32).to(device)
     tokens = torch.arange(64, device=device).view(4, 16)  # all different: atomic adds then have one order
@@ -54,7 +62,7 @@ def test_same_kernels_and_bitwise_the_same_results(device, tagging):
     assert len(our_sources) == 2
     assert all("_imem_site(" in source for source in our_sources)
     assert not any("_imem_" in source for source in stock_sources)
-    assert [without_our_lines(each) for each in our_sources] == [without_our_lines(each) for each in stock_sources]
+    assert differences(stock_sources, our_sources) == []
 
 
 @pytest.mark.parametrize(
@@ -76,7 +84,7 @@ def test_takes_the_arguments_that_inductor_takes(device, tagging, arguments):
     expected, stock_sources = step_results(model, "inductor", inputs, **arguments)
     actual, our_sources = step_results(model, "inductor_mem", inputs, **arguments)
     assert all(torch.equal(a, b) for a, b in zip(actual, expected, strict=True))
-    assert [without_our_lines(each) for each in our_sources] == [without_our_lines(each) for each in stock_sources]
+    assert differences(stock_sources, our_sources) == []
 
 
 @pytest.mark.parametrize(
@@ -168,6 +176,7 @@ def test_code_that_lost_its_labels_says_so_again_when_it_comes_from_the_cache(ta
 
 
 MODEL = """
+import difflib
 import json, sys, torch
 {padding}
 class Net(torch.nn.Module):

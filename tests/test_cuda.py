@@ -33,7 +33,8 @@ def test_stock_snapshot_shows_context_and_metadata_backward_included(tagging, st
     compiled(x, w).sum().backward()
 
     def marks(size):
-        return [pick(e, "compile_context", "user_metadata") for e in stock_history() if e["size"] == size]
+        found = [pick(e, "compile_context", "user_metadata") for e in stock_history() if e["size"] == size]
+        return [mark for mark in found if "compiling" not in mark[0]]
 
     assert marks(w.nbytes)[-2:] == [("0/0 backward", "train/inside"), ("0/0 backward", "inside")]
     first, *eager = marks(13 * 211 * 4)[:4]

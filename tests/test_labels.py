@@ -257,7 +257,8 @@ class HandWrittenAttention(nn.Module):
 
 def test_pattern_matched_attention_keeps_its_module_and_line(device, tagging):
     model = nn.ModuleDict({"attention": HandWrittenAttention(), "state": nn.Linear(1, 1)})
-    inputs = [torch.randn(2, 3, 32, 16, device=device, requires_grad=True) for _ in range(3)]
+    dtype = torch.float16 if device == "cuda" else torch.float32  # on a GPU the pattern leaves float32 alone
+    inputs = [torch.randn(2, 3, 32, 16, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
     compile_ours(lambda *args: model["attention"](*args))(*inputs).sum().backward()
     fused = [label for label in labels_made(device) if "scaled_dot_product" in (label["op"] or "")]
     assert {pick(label, "compile_context", "module", "source") for label in fused} == {

@@ -55,6 +55,7 @@ def test_peak_is_right_and_has_owners(device, recording, make):
 
     gc.collect()
     if device == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()  # those of earlier tests, which nothing could name now
         torch.cuda.reset_peak_memory_stats()
         with inductor_mem.record(recording):
             train(3)
@@ -80,7 +81,7 @@ def test_peak_is_right_and_has_owners(device, recording, make):
     named = [row for row in rows if row["role"] != "unknown" and row["module"] is not None]
     share = sum(row["bytes"] for row in named) / report["running"]["peak_bytes"]
     print(f"{make.__name__} on {device}: peak {report['peak_bytes']}, independent {expected}, named {share:.2%}")
-    assert share >= 0.95
+    assert share >= 0.95, [row for row in rows if row not in named][:5]
 
     ours = [row for row in named if row["model"].startswith(type(model).__name__)]
     assert {row["module"] for row in ours} <= dict(model.named_modules()).keys()

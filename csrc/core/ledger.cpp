@@ -124,6 +124,7 @@ void Ledger::relabel(uint64_t address, Label label) {
   if (Block* block = blocks_.find(address)) {
     block->label = label;
     block->owner = 0;
+    block->is_state = false;
     log(event_of(Action::kRelabel, address, *block));
   }
 }
@@ -137,11 +138,12 @@ void Ledger::refine(uint64_t address, uint32_t call_site, uint32_t site) {
   }
 }
 
-void Ledger::claim(uint64_t address, uint64_t size, uint32_t owner) {
+void Ledger::claim(uint64_t address, uint64_t size, uint32_t owner, bool is_state) {
   std::lock_guard lock(mutex_);
   Block* block = blocks_.find(address);
   if (block != nullptr && block->size == size && block->owner != owner) {
     block->owner = owner;
+    block->is_state = is_state;
     log(event_of(Action::kClaim, address, *block));
   }
 }

@@ -32,6 +32,7 @@ class Ledger {
     uint32_t owner = 0;
     int16_t pool = 0;
     int8_t device = kCpuDevice;
+    bool is_state = false;  // its owner is more than a graph's input
   };
 
   struct RecordingResult {
@@ -56,7 +57,7 @@ class Ledger {
   // Only a block that `call_site` allocated: the result of a call may be a view of its input.
   void refine(uint64_t address, uint32_t call_site, uint32_t site);
   // Only a block of this size: a replayed CUDA graph has tensors at addresses that the allocator gave to others.
-  void claim(uint64_t address, uint64_t size, uint32_t owner);
+  void claim(uint64_t address, uint64_t size, uint32_t owner, bool is_state);
 
   std::optional<Block> find(uint64_t address);
 

@@ -52,7 +52,7 @@ bool claim(const c10::TensorImpl& tensor, uint32_t owner, Claim kind) {
     const auto block = ledger().find(address);
     if (!block || block->size != size) adopt_storage(tensor, kind != Claim::kInput);
   }
-  ledger().claim(address, size, owner);
+  ledger().claim(address, size, owner, kind != Claim::kInput);
   return true;
 }
 
@@ -65,6 +65,13 @@ bool is_unlabelled(const c10::TensorImpl& tensor) {
   if (address == 0) return false;
   if (const auto block = ledger().find(address)) return block->label.site == 0 && block->owner == 0;
   return is_on_host(tensor) && cpu::active();
+}
+
+bool awaits_state_claim(const c10::TensorImpl& tensor) {
+  const uint64_t address = storage_address(tensor);
+  if (address == 0 || (is_on_host(tensor) && !cpu::active())) return false;
+  const auto block = ledger().find(address);
+  return block ? !block->is_state : is_on_host(tensor);
 }
 
 const c10::TensorImpl* gradient_of(const c10::TensorImpl& tensor) {

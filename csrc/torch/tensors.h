@@ -23,6 +23,9 @@ void adopt(const c10::TensorImpl& tensor);
 // Whether its memory is on a tracked device, and has neither site nor owner.
 bool is_unlabelled(const c10::TensorImpl& tensor);
 
+// Whether its memory is on a tracked device, and not yet claimed as state.
+bool awaits_state_claim(const c10::TensorImpl& tensor);
+
 bool fills_storage(const c10::TensorImpl& tensor);
 
 // Where its storage starts, or 0.

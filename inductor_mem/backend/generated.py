@@ -11,7 +11,7 @@ from inductor_mem.native.api import Native
 from inductor_mem.tracking import definitions, state
 
 # Until tagging is first switched on, site calls go to the cheapest built-ins that take such arguments.
-_imem_site = _imem_launch = id
+_imem_site = _imem_launch = abs  # not id(), which raises an audit event
 _imem_reuse = operator.is_
 _imem_result = slice
 

@@ -123,7 +123,7 @@ class Region:
         backward_pass = runtime.running_backward_pass()
         if backward_pass is not None and backward_pass != _thread.labelled_backward_pass:
             _thread.labelled_backward_pass = backward_pass
-            runtime.call_after_backward(_claim_gradients)
+            runtime.call_after_backward(_after_backward)
         node = runtime.running_backward_sequence_number()
         return self._awaiting_backward.get(-1 if node is None else node, (0, self._unbound))[1].context(native, graph)
 
@@ -157,11 +157,12 @@ class Region:
             self._awaiting_backward = dict(list(pending.items())[-_PENDING_BACKWARDS:])
 
 
-def _claim_gradients() -> None:
-    """Autograd may have copied a gradient, or summed two, since compiled code made it."""
+def _after_backward() -> None:
     if (native := state.tagging) is not None:
-        with contained("labelling gradients"):
-            owners.claim_gradients(native)
+        try:
+            owners.after_backward(native)
+        except Exception as error:
+            report_fault("labelling gradients", error)
 
 
 def _runs_on_cpu(graph_module: GraphModule) -> bool:

@@ -1,7 +1,8 @@
 """Private corners of eager torch. Importing this does not import Dynamo."""
 
+import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+_PARAMETERS = operator.attrgetter("_parameters")
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 without_torch_function = torch._C.DisableTorchFunction
@@ -70,6 +72,11 @@ def parameters_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
 
 def buffers_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
     return _registry(module, "_buffers")
+
+
+def parameters_at(modules: Iterable[nn.Module | None], names: Iterable[str]) -> list[torch.Tensor | None]:
+    """One from each module, with no Python frame for each. Raises AttributeError or TypeError for odd modules."""
+    return list(map(dict.get, map(_PARAMETERS, modules), names))
 
 
 def _registry(module: nn.Module, name: str) -> dict[str, Any]:

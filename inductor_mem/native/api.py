@@ -48,6 +48,9 @@ class Native(Protocol):
 
     def unlabelled(self, tensors: Items, /) -> list[Any]: ...
 
+    def is_claimed_state(self, tensors: Items, /) -> bool:
+        """Whether there is nothing to claim. An item that is a list may hide something, so gives False."""
+
     def fills_storage(self, tensor: Any, /) -> bool: ...
 
     def storage_address(self, tensor: Any, /) -> int: ...

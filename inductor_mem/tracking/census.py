@@ -1,22 +1,22 @@
 """Finds what the job made before we looked, by going through the garbage collector's objects."""
 
 import gc
-from typing import TypeVar
+from typing import Any
 
 from torch import nn
 
 from inductor_mem.native.api import Native
 from inductor_mem.tracking import models, owners
 
-_T = TypeVar("_T")
-
 # A search takes tens of milliseconds. A job that makes new modules in every step must not pay that in every step.
 _SEARCHES_BETWEEN_COMPILES = 3
 _searches_left = _SEARCHES_BETWEEN_COMPILES
 
 
-def instances_of(native: Native, kind: type[_T]) -> list[_T]:
-    return native.instances_of(gc.get_objects, (kind,))
+def instances_of(native: Native, *kinds: type) -> list[list[Any]]:
+    """One list for each kind. isinstance() would run the __class__ of proxies."""
+    found = native.instances_of(gc.get_objects, kinds)
+    return [[each for each in found if issubclass(type(each), kind)] for kind in kinds]
 
 
 def allow_searches() -> None:
@@ -28,7 +28,7 @@ def find_models(native: Native) -> None:
     global _searches_left
     if _searches_left > 0:
         _searches_left -= 1
-        models.register_roots_among(instances_of(native, nn.Module))
+        models.register_roots_among(*instances_of(native, nn.Module))
     owners.claim_models(native)
 
 

@@ -30,7 +30,7 @@ _known: dict[int, KnownModule] = {}
 _models: list[Model] = []
 
 version = 0
-"""Changes whenever a module gains a label or changes it."""
+"""Changes whenever a module gains a label, changes it or goes."""
 
 
 def name_modules(model: nn.Module) -> None:
@@ -123,8 +123,12 @@ def register(module: nn.Module, named_by_user: bool = False) -> None:
 
 
 def _reference(module: nn.Module) -> weakref.ref[nn.Module]:
-    key, table = id(module), _known
-    return weakref.ref(module, lambda _: table.pop(key, None))
+    def forget(_: object, key: int = id(module), table: dict[int, KnownModule] = _known) -> None:
+        global version
+        table.pop(key, None)
+        version += 1
+
+    return weakref.ref(module, forget)
 
 
 def _unused_title(class_name: str) -> str:

@@ -1,5 +1,7 @@
 """Labels optimizer state, and what an optimizer's step allocates along the way."""
 
+import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
@@ -54,6 +56,9 @@ def _labels_of(native: Native, optimizer: Optimizer) -> _Labels:
 
 
 def claim_state(native: Native, optimizer: Optimizer) -> None:
+    with contextlib.suppress(TypeError):  # some optimizers keep more than dicts there
+        if native.is_claimed_state(list(itertools.chain.from_iterable(map(dict.values, optimizer.state.values())))):
+            return
     known_owners = _labels_of(native, optimizer).state_owners
     tensors, owner_ids, parameters = [], [], []
     for parameter, entries in list(optimizer.state.items()):
@@ -113,7 +118,7 @@ def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     try:
         metadata.hand_over()
         labels = _labels_of(native, optimizer)
-        owners.claim_gradients(native)
+        owners.before_optimizer_step(native)
         if callable(kwargs.get("closure")):
             kwargs = {**kwargs, "closure": _outside_step(native, kwargs["closure"])}
         elif len(args) > 1 and callable(args[1]):

@@ -49,9 +49,18 @@ class _Slots:
                     if role == "parameter":
                         self.parameters.append(slot)
                         self.gradient_owners.append(owner_of("gradient", known.label, f"{attribute}.grad", tensor))
+        self._parameter_modules = [slot.module for slot in self.parameters]
+        self._parameter_names = [slot.attribute for slot in self.parameters]
+
+    def parameter_tensors(self) -> list[torch.Tensor | None]:
+        try:
+            return runtime.parameters_at(map(weakref.ref.__call__, self._parameter_modules), self._parameter_names)
+        except (AttributeError, TypeError):  # a module has gone, or is scripted
+            return [slot.tensor() for slot in self.parameters]
 
 
 _slots: _Slots | None = None
+_gradients_are_claimed = False
 
 
 def _current_slots(rebuild: bool = False) -> _Slots:
@@ -78,17 +87,34 @@ def slot_of(tensor: Any) -> Slot | None:
 
 def claim_models(native: Native) -> None:
     """Look afresh at all the state of all known models."""
+    global _gradients_are_claimed
     models.refresh()
     slots = list(_current_slots(rebuild=True).by_tensor_id.values())
     tensors = [slot.tensor() for slot in slots]
     if not native.claim_state(tensors, [slot.owner for slot in slots], False):
         claim_shared_storages(native, tensors, [(slot.role, slot.known) for slot in slots])
     claim_gradients(native)
+    _gradients_are_claimed = False
+
+
+def after_backward(native: Native) -> None:
+    """Autograd may have copied a gradient, or summed two, since compiled code made it."""
+    global _gradients_are_claimed
+    claim_gradients(native)
+    _gradients_are_claimed = True
+
+
+def before_optimizer_step(native: Native) -> None:
+    """A backward pass with no compiled code in it has told us nothing."""
+    global _gradients_are_claimed
+    if not _gradients_are_claimed:
+        claim_gradients(native)
+    _gradients_are_claimed = False
 
 
 def claim_gradients(native: Native) -> None:
     slots = _current_slots()
-    parameters = [slot.tensor() for slot in slots.parameters]
+    parameters = slots.parameter_tensors()
     if not native.claim_state(parameters, slots.gradient_owners, True):
         with runtime.without_torch_function():
             gradients = [each.grad if each is not None and each.is_leaf else None for each in parameters]

@@ -12,7 +12,7 @@ from inductor_mem.compat import runtime
 from inductor_mem.native import build
 from inductor_mem.native.api import Native
 from inductor_mem.native.toolchain import BuildError, find_cuda_includes
-from inductor_mem.tracking import census, definitions, metadata, optimizers, state
+from inductor_mem.tracking import census, definitions, metadata, models, optimizers, owners, state
 
 _CACHING_SWITCHES = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING")
 
@@ -68,11 +68,12 @@ def label_existing_memory() -> None:
     if (native := state.tagging) is None:
         return
     with contained("finding existing tensors"):
-        if _cpu_allocator_on:
-            native.adopt(census.instances_of(native, torch.Tensor))
+        tensors, modules, steppers = census.instances_of(native, torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+        native.adopt(tensors)
+        models.register_roots_among(modules)
+        owners.claim_models(native)
         census.allow_searches()
-        census.find_models(native)
-        for optimizer in census.instances_of(native, torch.optim.Optimizer):
+        for optimizer in steppers:
             if {"state", "param_groups"} <= vars(optimizer).keys():  # wrappers and half-made ones have neither
                 optimizers.claim_state(native, optimizer)
 
