@@ -35,9 +35,10 @@ def seconds_for(step: Callable[[], None]) -> float:
 
 
 def trial(variant: Variant, steps: int) -> float:
+    """The median of the later half of the steps; the earlier half warms up."""
     step, around = variant
     with around():
-        return statistics.median([seconds_for(step) for _ in range(1 + steps)][1:])
+        return statistics.median([seconds_for(step) for _ in range(2 * steps)][steps:])
 
 
 def compare(name: str, variant: Variant, stock: Callable[[], None], rounds: int, steps: int) -> float:
@@ -86,7 +87,7 @@ def main() -> None:
         paths = (f"{folder}/{number}" for number in itertools.count())
         recording = (ours, lambda: inductor_mem.record(next(paths)))
         trial(recording, steps=1)
-        stock_seconds = compare("recording", recording, stock, rounds // 2, steps=9)
+        stock_seconds = compare("recording", recording, stock, rounds // 2, steps=7)
     if DEVICE == "cuda":
         # A tracker cannot be taken off again, so stock paid for an idle one in the last comparison.
         share = (seconds_per_allocation() - untracked) * allocations_in(stock) / stock_seconds

@@ -71,14 +71,12 @@ struct WithoutGil {
 
 void before_fork() {
   cpu::before_fork();
-  label_texts().before_fork();
   ledger().before_fork();
 }
 
 template <void (Ledger::*resume_ledger)()>
 void after_fork() {
   (ledger().*resume_ledger)();
-  label_texts().after_fork();
   cpu::after_fork();
 }
 
@@ -112,12 +110,12 @@ PyObject* follow_cuda_allocator(PyObject*, Arguments) {
 }
 
 PyObject* define_context(PyObject*, Arguments args) {
-  label_texts().define_context(as_integer(args[0]), as_text(args[1]));
+  label_texts().contexts.define(as_integer(args[0]), as_text(args[1]));
   Py_RETURN_NONE;
 }
 
 PyObject* define_site_metadata(PyObject*, Arguments args) {
-  label_texts().define_site_metadata(as_integer(args[0]), as_text(args[1]), args[2] == Py_True);
+  label_texts().site_metadata.define(as_integer(args[0]), {as_text(args[1]), args[2] == Py_True});
   Py_RETURN_NONE;
 }
 
@@ -154,25 +152,24 @@ uint32_t site_id(PyObject* first_site, PyObject* index) {
 }
 
 // A call that began before tagging was switched on has pushed no context, and would leave its last site behind.
-bool in_tagged_call() { return current_position.running_context != 0; }
-
 template <bool compiling>
 PyObject* enter_site(PyObject* self, Arguments args) {
-  if (in_tagged_call()) {
-    current_position.site = site_id(self, args[0]);
-    current_position.compiling = compiling;
+  const uint32_t site = site_id(self, args[0]);
+  if (Position& position = current_position; position.running_context != 0) {
+    position.site = site;
+    position.compiling = compiling;
   }
   Py_RETURN_NONE;
 }
 
 PyObject* reuse(PyObject* self, Arguments args) {
-  const c10::TensorImpl* tensor = in_tagged_call() ? as_tensor(args[1]) : nullptr;
+  const c10::TensorImpl* tensor = current_position.running_context != 0 ? as_tensor(args[1]) : nullptr;
   if (tensor != nullptr) tensors::relabel(*tensor, site_id(self, args[0]));
   Py_RETURN_NONE;
 }
 
 PyObject* result(PyObject* self, Arguments args) {
-  const c10::TensorImpl* tensor = in_tagged_call() ? as_tensor(args[2]) : nullptr;
+  const c10::TensorImpl* tensor = current_position.running_context != 0 ? as_tensor(args[2]) : nullptr;
   if (tensor != nullptr) tensors::refine(*tensor, site_id(self, args[1]), site_id(self, args[0]));
   Py_RETURN_NONE;
 }
@@ -221,6 +218,19 @@ PyObject* is_claimed_state(PyObject*, Arguments args) {
     if (tensor != nullptr ? tensors::awaits_state_claim(*tensor) : PyList_Check(item)) Py_RETURN_FALSE;
   }
   Py_RETURN_TRUE;
+}
+
+PyObject* sites_of_unclaimed_gradients(PyObject*, Arguments args) {
+  const Arguments items = as_items(args[0]);
+  PyObject* sites = checked(PyList_New(0));
+  for (PyObject* item : items) {
+    const c10::TensorImpl* tensor = as_tensor(item);
+    const c10::TensorImpl* gradient = tensor == nullptr ? nullptr : tensors::gradient_of(*tensor);
+    if (gradient == nullptr || !tensors::awaits_state_claim(*gradient)) continue;
+    const auto block = ledger().find(tensors::storage_address(*gradient));
+    append_new(sites, PyLong_FromUnsignedLong(block ? block->label.site : 0));
+  }
+  return sites;
 }
 
 PyObject* fills_storage(PyObject*, Arguments args) {
@@ -328,6 +338,7 @@ PyMethodDef methods[] = {
     method<api::adopt, 1>("adopt"),
     method<api::unlabelled, 1>("unlabelled"),
     method<api::is_claimed_state, 1>("is_claimed_state"),
+    method<api::sites_of_unclaimed_gradients, 1>("sites_of_unclaimed_gradients"),
     method<api::fills_storage, 1>("fills_storage"),
     method<api::storage_address, 1>("storage_address"),
     method<api::instances_of, 2>("instances_of"),

@@ -81,8 +81,14 @@ def test_same_kernels_and_bitwise_the_same_results(device, tagging):
 def test_takes_the_arguments_that_inductor_takes(device, tagging, arguments):
     model = nn.Sequential(nn.Linear(8, 37), nn.Tanh(), nn.Dropout()).to(device)
     inputs = (torch.randn(6, 8, device=device),)
-    expected, stock_sources = step_results(model, "inductor", inputs, **arguments)
-    actual, our_sources = step_results(model, "inductor_mem", inputs, **arguments)
+    # With one candidate, the noise of autotuning cannot choose different kernels for the two.
+    candidates = {
+        "test_configs.max_mm_configs": 1,
+        "max_autotune_gemm_backends": "TRITON" if device == "cuda" else "ATEN",
+    }
+    with torch._inductor.config.patch(candidates):
+        expected, stock_sources = step_results(model, "inductor", inputs, **arguments)
+        actual, our_sources = step_results(model, "inductor_mem", inputs, **arguments)
     assert all(torch.equal(a, b) for a, b in zip(actual, expected, strict=True))
     assert differences(stock_sources, our_sources) == []
 
@@ -274,6 +280,7 @@ _imem_site(4)
 buf2 = empty_strided_cpu
 _imem_site(5)
 extern_kernels.mm
+_imem_site(0)
 call = _imem_attach(globals(), call, 'forward', [
 {'buffer': 'buf0', 'role': 'temporary', 'op': 'aten.mm', 'scope': "L['self'].first", 'source': 'net.py:10', 'shape': [4, 8], 'dtype': 'float32'},  # 1
 {'role': 'workspace', 'op': 'aten.mm', 'scope': "L['self'].first", 'source': 'net.py:10'},  # 2
@@ -295,12 +302,13 @@ _imem_site(6)
 buf3 = empty_strided_cpu
 _imem_site(7)
 extern_kernels.mm
+_imem_site(0)
 call = _imem_attach(globals(), call, 'backward', [
-{'buffer': 'buf0', 'role': 'gradient', 'op': 'aten.mm', 'scope': "L['self'].second", 'source': 'net.py:11', 'shape': [8, 8], 'dtype': 'float32'},  # 1
+{'buffer': 'buf0', 'role': 'gradient', 'op': 'aten.mm', 'scope': "L['self'].second", 'source': 'net.py:11', 'shape': [8, 8], 'dtype': 'float32', 'tensor': 'weight.grad'},  # 1
 {'role': 'workspace', 'op': 'aten.mm', 'scope': "L['self'].second", 'source': 'net.py:11'},  # 2
 {'buffer': 'buf1', 'role': 'temporary', 'op': 'aten.mm', 'scope': "L['self'].second", 'source': 'net.py:11', 'shape': [4, 8], 'dtype': 'float32'},  # 3
 {'role': 'workspace', 'op': 'aten.mm', 'scope': "L['self'].second", 'source': 'net.py:11'},  # 4
 {'buffer': 'buf2', 'role': 'temporary', 'op': 'aten.threshold_backward', 'scope': '', 'source': 'net.py:10', 'shape': [4, 8], 'dtype': 'float32'},  # 5
-{'buffer': 'buf3', 'role': 'gradient', 'op': 'aten.mm', 'scope': "L['self'].first", 'source': 'net.py:10', 'shape': [8, 8], 'dtype': 'float32'},  # 6
+{'buffer': 'buf3', 'role': 'gradient', 'op': 'aten.mm', 'scope': "L['self'].first", 'source': 'net.py:10', 'shape': [8, 8], 'dtype': 'float32', 'tensor': 'weight.grad'},  # 6
 {'role': 'workspace', 'op': 'aten.mm', 'scope': "L['self'].first", 'source': 'net.py:10'},  # 7""",
     )

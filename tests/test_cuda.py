@@ -25,7 +25,7 @@ def test_stock_snapshot_shows_context_and_metadata_backward_included(tagging, st
         with tag("inside"):
             return x @ w
 
-    x, w = torch.randn(13, 17, device="cuda"), torch.randn(17, 211, device="cuda", requires_grad=True)
+    x, w = torch.randn(16, 24, device="cuda"), torch.randn(24, 208, device="cuda", requires_grad=True)
     compiled = compile_ours(product)
     with tag("train"):
         compiled(x, w).cos().sum().backward()
@@ -37,7 +37,7 @@ def test_stock_snapshot_shows_context_and_metadata_backward_included(tagging, st
         return [mark for mark in found if "compiling" not in mark[0]]
 
     assert marks(w.nbytes)[-2:] == [("0/0 backward", "train/inside"), ("0/0 backward", "inside")]
-    first, *eager = marks(13 * 211 * 4)[:4]
+    first, *eager = marks(16 * 208 * 4)[:4]
     assert first == ("0/0 forward", "train/inside")
     assert set(eager) == {("N/A", "train")}  # cos, then its gradient on autograd's thread
 

@@ -77,7 +77,7 @@ def test_gradient_is_labelled_while_backward_is_still_running(device, tagging):
     (gradient,) = torch.autograd.grad(
         compile_ours(model)(torch.randn(ROWS, 8, device=device)).sum(), model.stages[0].up.weight
     )
-    assert pick(label_of(gradient), "role", "module", "tensor") == ("gradient", "stages.0.up", None)
+    assert pick(label_of(gradient), "role", "module", "tensor") == ("gradient", "stages.0.up", "weight.grad")
 
 
 def test_inference_reuses_storage_under_a_new_label(device, tagging):
@@ -276,8 +276,9 @@ def test_memory_taken_while_compiling_is_kept_apart(device, recording):
     with inductor_mem.record(recording), torch.no_grad():
         compiled(torch.randn(ROWS, 8, device=device))
     report = device_report(recording, device)
-    assert pick(report["at_peak"][0], "bytes", "role", "compile_context") == (
+    assert pick(report["at_peak"][0], "bytes", "module", "role", "compile_context") == (
         300 << 20,
+        "",
         "compile",
         "0/0 inference compiling",
     )

@@ -172,3 +172,17 @@ def test_tagging_keeps_nothing_alive_and_allows_swapping(tagging):
     del model, optimizer
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+class ScalesEagerly(nn.Linear):
+    def forward(self, x):
+        return compile_ours(torch.mm)(x, self.weight * 2)
+
+
+def test_gradient_that_eager_code_finishes_is_named_in_every_step(tagging):
+    model = ScalesEagerly(41, 8, bias=False)
+    for _ in range(12):
+        model(torch.ones(6, 8)).sum().backward()
+        model.zero_grad()
+    gradients = [label for label in labels_made("cpu") if label["role"] == "gradient"]
+    assert [label["tensor"] for label in gradients] == ["weight.grad"] * 12

@@ -45,14 +45,14 @@ void* CachingAllocator::allocate(size_t requested_size, Label label) {
   return reinterpret_cast<void*>(block->address);
 }
 
-bool CachingAllocator::release(void* pointer, Label label) {
+bool CachingAllocator::release(void* pointer) {
   const auto address = reinterpret_cast<uint64_t>(pointer);
   std::lock_guard lock(mutex_);
   Block** found = in_use_.find(address);
   if (found == nullptr) return false;
   Block* block = *found;
   in_use_.erase(address);
-  report(Action::kFree, address, block->requested_size, label);
+  report(Action::kFree, address, block->requested_size);
   allocated_bytes_ -= block->size;
   block->requested_size = 0;
 

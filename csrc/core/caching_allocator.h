@@ -56,7 +56,7 @@ class CachingAllocator {
   // `size` must not be 0. Returns null when there is no memory.
   void* allocate(size_t size, Label label);
   // Returns false, having done nothing, for a pointer that is not a live block of this allocator.
-  bool release(void* pointer, Label label);
+  bool release(void* pointer);
 
   // With caching off no idle segment is kept.
   void set_caching(bool on);

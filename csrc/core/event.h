@@ -8,7 +8,7 @@ namespace inductor_mem {
 // The numbers are part of the recording format. Zero marks a row that was never written.
 enum class Action : uint8_t {
   kAlloc = 1,
-  kFreeRequested = 2,
+  kFreeRequested = 2,  // only where the free itself has to wait
   kFree = 3,
   kSegmentAlloc = 4,
   kSegmentFree = 5,

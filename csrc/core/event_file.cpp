@@ -60,6 +60,7 @@ void EventFile::append(const Event& event) {
   // The action goes in last: a row that has one is whole, whenever the process dies.
   std::memcpy(static_cast<void*>(row), &event, offsetof(Event, action));
   std::atomic_ref(row->action).store(event.action, std::memory_order_release);
+  __builtin_prefetch(row + 4, /*for writing=*/1);
   ++used_;
   ++written_;
 }
@@ -90,7 +91,7 @@ bool EventFile::open_next_chunk() {
     status = posix_fallocate(chunk_fd_, 0, bytes);
   } while (status == EINTR);
   if (status != 0) return fail(status);
-  void* mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, chunk_fd_, 0);
+  void* mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, chunk_fd_, 0);
   if (mapping == MAP_FAILED) return fail(errno);
   mapping_ = static_cast<char*>(mapping);
   write_npy_header(mapping_, chunk_events_);

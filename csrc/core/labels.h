@@ -1,11 +1,12 @@
 // Where the calling thread is in compiled code, and the texts behind the ids that stock CUDA snapshots must show.
 #pragma once
 
+#include <atomic>
+#include <bit>
 #include <cstdint>
-#include <mutex>
 #include <string>
-#include <unordered_map>
-#include <vector>
+
+#include "core/event.h"
 
 namespace inductor_mem {
 
@@ -22,47 +23,45 @@ struct Position {
 // The top of the thread's compile-context stack. Whoever replaces it keeps the one beneath, and puts it back.
 inline thread_local Position current_position;
 
-// Locking: every method takes the table's own lock, and calls nothing outside.
-class LabelTexts {
+// Values by id, in pages that double in size and never move, so that reading takes no lock. One thread at a time
+// defines an id, before any other is told of it. Nothing is ever freed.
+template <typename Value>
+class IdTable {
  public:
-  void define_context(uint32_t id, std::string text) {
-    std::lock_guard lock(mutex_);
-    if (contexts_.size() <= id) contexts_.resize(id + 1);
-    contexts_[id] = std::move(text);
+  void define(uint32_t id, Value value) {
+    auto& page = pages_[std::bit_width(id)];
+    if (page.load() == nullptr) page.store(new const Value* [std::bit_floor(id | 1u)] {});
+    page.load()[id - std::bit_floor(id)] = new Value(std::move(value));
   }
 
-  // Metadata written inside compiled code, which extends the thread's own or replaces it.
-  void define_site_metadata(uint32_t site, std::string text, bool replaces) {
-    std::lock_guard lock(mutex_);
-    site_metadata_[site] = {std::move(text), replaces};
+  const Value* find(uint32_t id) const {
+    const Value** page = pages_[std::bit_width(id)].load(std::memory_order_acquire);
+    return page == nullptr ? nullptr : page[id - std::bit_floor(id)];
   }
-
-  // Writes what is known of the position over the two strings, and leaves the rest alone.
-  void describe(const Position& position, std::string& context, std::string& metadata) {
-    if (position.context() == 0) return;
-    std::lock_guard lock(mutex_);
-    if (position.context() < contexts_.size() && !contexts_[position.context()].empty()) {
-      context = contexts_[position.context()];
-    }
-    const auto found = site_metadata_.find(position.site);
-    if (found == site_metadata_.end()) return;
-    if (found->second.replaces) metadata.clear();
-    if (!metadata.empty()) metadata += '/';
-    metadata += found->second.text;
-  }
-
-  void before_fork() { mutex_.lock(); }
-  void after_fork() { mutex_.unlock(); }
 
  private:
+  std::atomic<const Value**> pages_[33] = {};
+};
+
+struct LabelTexts {
+  // Metadata written inside compiled code, which extends the thread's own or replaces it.
   struct SiteMetadata {
     std::string text;
     bool replaces = false;
   };
 
-  std::mutex mutex_;
-  std::vector<std::string> contexts_;
-  std::unordered_map<uint32_t, SiteMetadata> site_metadata_;
+  // Writes what is known of the label over the two strings, and leaves the rest alone.
+  void describe(const Label& label, std::string& context, std::string& metadata) const {
+    if (const std::string* text = contexts.find(label.context); text != nullptr && !text->empty()) context = *text;
+    if (const SiteMetadata* inner = site_metadata.find(label.site)) {
+      if (inner->replaces) metadata.clear();
+      if (!metadata.empty()) metadata += '/';
+      metadata += inner->text;
+    }
+  }
+
+  IdTable<std::string> contexts;
+  IdTable<SiteMetadata> site_metadata;
 };
 
 }  // namespace inductor_mem

@@ -1,17 +1,9 @@
 #include "core/ledger.h"
 
-#include <time.h>
-
 #include <algorithm>
 
 namespace inductor_mem {
 namespace {
-
-uint64_t monotonic_ns() {
-  timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return uint64_t{1'000'000'000} * now.tv_sec + now.tv_nsec;
-}
 
 Event event_of(Action action, uint64_t address, const Ledger::Block& block) {
   const Label label = action == Action::kClaim ? Label{.site = block.owner} : block.label;
@@ -26,16 +18,16 @@ void Ledger::set_tracking(bool on) {
   blocks_ = {};
   segments_.clear();
   if (on) {
-    recent_.clear();
-    recent_.reserve(kRecentEvents);
+    recent_.resize(kRecentEvents);
     logged_ = 0;
   }
   tracking_ = on;
 }
 
-void Ledger::observe(Event event) {
+void Ledger::observe(const Event& event, uint64_t ticks) {
   std::lock_guard lock(mutex_);
   if (!tracking()) return;
+  ticks == 0 ? clock_.read() : clock_.at(ticks);
   if (touched_while_catching_up_) {
     if (event.action == Action::kExistingBlock || event.action == Action::kExistingSegment) {
       // A block and its segment may start at one address; the low bit keeps them apart.
@@ -159,7 +151,7 @@ std::vector<Event> Ledger::live() {
   return live_locked();
 }
 
-std::vector<Event> Ledger::live_locked() const {
+std::vector<Event> Ledger::live_locked() {
   std::vector<Event> events;
   for (const auto& [address, segment] : segments_) {
     events.push_back(segment);
@@ -169,14 +161,14 @@ std::vector<Event> Ledger::live_locked() const {
     events.push_back(event_of(Action::kExistingBlock, address, block));
     if (block.owner != 0) events.push_back(event_of(Action::kClaim, address, block));
   });
-  const uint64_t now = monotonic_ns();
+  const uint64_t now = clock_.read();
   for (Event& event : events) event.time_ns = now;
   return events;
 }
 
 std::vector<Event> Ledger::recent() {
   std::lock_guard lock(mutex_);
-  std::vector<Event> events = recent_;
+  std::vector<Event> events(recent_.begin(), recent_.begin() + std::min<uint64_t>(logged_, kRecentEvents));
   if (logged_ > kRecentEvents) std::rotate(events.begin(), events.begin() + logged_ % kRecentEvents, events.end());
   return events;
 }
@@ -210,13 +202,10 @@ void Ledger::after_fork_in_child() {
 }
 
 void Ledger::log(Event event) {
-  event.time_ns = monotonic_ns();
-  if (logged_ < kRecentEvents) {
-    recent_.push_back(event);
-  } else {
-    recent_[logged_ % kRecentEvents] = event;
-  }
-  ++logged_;
+  event.time_ns = clock_.latest();
+  recent_[logged_++ % kRecentEvents] = event;
+  // Otherwise the next unlock waits for this cache line to come from memory.
+  __builtin_prefetch(&recent_[(logged_ + 3) % kRecentEvents], /*for writing=*/1);
   for (const auto& [key, file] : files_) file->append(event);
 }
 

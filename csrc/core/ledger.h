@@ -17,6 +17,7 @@
 
 #include "core/address_map.h"
 #include "core/event.h"
+#include "core/event_clock.h"
 #include "core/event_file.h"
 
 namespace inductor_mem {
@@ -45,14 +46,15 @@ class Ledger {
   // Switching either way forgets the live blocks. Switching on also forgets the recent events.
   void set_tracking(bool on);
 
-  // Takes what an allocator did, or a kExisting* event for what it had before.
-  void observe(Event event);
+  // Takes what an allocator did, or a kExisting* event for what it had before. `ticks` is for EventClock::at.
+  void observe(const Event& event, uint64_t ticks = 0);
 
   // An allocator's state cannot always be read under the lock that its events hold. Between these two calls a
   // kExisting* event is dropped if its address had an event of its own, since the reading may be out of date.
   void begin_catch_up();
   void end_catch_up();
 
+  // These three take the time of the last observed event.
   void relabel(uint64_t address, Label label);
   // Only a block that `call_site` allocated: the result of a call may be a view of its input.
   void refine(uint64_t address, uint32_t call_site, uint32_t site);
@@ -78,15 +80,16 @@ class Ledger {
   bool apply(const Event& event);
   void remove_segments(uint64_t begin, uint64_t end);
   bool overlaps_segment(uint64_t begin, uint64_t end) const;
-  std::vector<Event> live_locked() const;
+  std::vector<Event> live_locked();
   void log(Event event);
 
   std::atomic<bool> tracking_ = false;
   std::mutex mutex_;
+  EventClock clock_;
   AddressMap<Block> blocks_;
   std::map<uint64_t, Event> segments_;
   std::optional<std::unordered_set<uint64_t>> touched_while_catching_up_;
-  std::vector<Event> recent_;  // a ring, once it is full
+  std::vector<Event> recent_;  // a ring
   uint64_t logged_ = 0;
   std::map<uint64_t, std::unique_ptr<EventFile>> files_;
 };

@@ -42,7 +42,7 @@ void release(void* pointer) {
   if (pointer == nullptr) return;
   // First, because another thread may be given this address as soon as it is free.
   c10::profiledCPUMemoryReporter().Delete(pointer);
-  if (state().cache.release(pointer, release_label())) return;
+  if (state().cache.release(pointer)) return;
   report_outside_cache(Action::kFree, reinterpret_cast<uint64_t>(pointer), 0);
   state().previous_deleter(pointer);
 }

@@ -12,6 +12,7 @@ void inductor_mem::cuda::follow_allocator() { throw std::runtime_error("the nati
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "torch/process.h"
 #include "torch/user_metadata.h"
@@ -24,7 +25,6 @@ using c10::CachingDeviceAllocator::TraceEntry;
 std::optional<Action> action_of(TraceEntry::Action action) {
   switch (action) {
     case TraceEntry::ALLOC: return Action::kAlloc;
-    case TraceEntry::FREE_REQUESTED: return Action::kFreeRequested;
     case TraceEntry::FREE_COMPLETED: return Action::kFree;
     case TraceEntry::SEGMENT_ALLOC: return Action::kSegmentAlloc;
     case TraceEntry::SEGMENT_FREE: return Action::kSegmentFree;
@@ -41,16 +41,31 @@ int16_t pool_number(const c10::MempoolId_t& id) {
   return id.first != 0 ? clipped(id.first) : -clipped(id.second);
 }
 
+// Nearly every free completes in the very next event, and is then logged as one. Each device has its own lock.
+struct RequestedFree {
+  uint64_t address = 0;
+  uint64_t size = 0;
+};
+RequestedFree requested_frees[INT8_MAX + 1];
+
 // Runs under the allocator's lock: no GIL, no CUDA call, no exception.
 void on_trace(const TraceEntry& entry) noexcept try {
   if (!ledger().tracking()) return;
+  const RequestedFree waiting = std::exchange(requested_frees[entry.device_], {});
+  if (waiting.address != 0 && (entry.action_ != TraceEntry::FREE_COMPLETED || entry.addr_ != waiting.address)) {
+    ledger().observe(
+        {.address = waiting.address, .size = waiting.size, .device = entry.device_, .action = Action::kFreeRequested});
+  }
+  if (entry.action_ == TraceEntry::FREE_REQUESTED) {
+    requested_frees[entry.device_] = {entry.addr_, entry.size_};
+    return;
+  }
   const std::optional<Action> action = action_of(entry.action_);
   if (!action) return;
-  const bool takes_memory = *action == Action::kAlloc || *action == Action::kSegmentAlloc ||
-                            *action == Action::kSegmentMap || *action == Action::kOutOfMemory;
-  Label label = release_label();
 
-  if (takes_memory) {
+  Label label;
+  if (*action != Action::kFree && *action != Action::kSegmentFree && *action != Action::kSegmentUnmap) {
+    label = {current_position.site, current_position.context()};
     // The allocator shows an entry to its trackers before copying it into its history. Its own pushCompileContext and
     // setUserMetadata are per thread, and nothing of ours runs on autograd's threads between two eager nodes.
     auto& stock = const_cast<TraceEntry&>(entry);
@@ -58,10 +73,11 @@ void on_trace(const TraceEntry& entry) noexcept try {
       label.tag = metadata->id;
       stock.user_metadata_ = metadata->text;
     }
-    label_texts().describe(current_position, stock.compile_context_, stock.user_metadata_);
+    label_texts().describe(label, stock.compile_context_, stock.user_metadata_);
   }
   ledger().observe({0, entry.addr_, entry.size_, reinterpret_cast<uint64_t>(entry.stream_), label,
-                    pool_number(entry.mempool_), entry.device_, *action});
+                    pool_number(entry.mempool_), entry.device_, *action},
+                   entry.time_.approx_t_);
 } catch (const std::bad_alloc&) {
   // The host is out of memory, and the job's own next allocation will say so.
 }

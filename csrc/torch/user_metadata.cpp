@@ -47,11 +47,8 @@ const UserMetadata* user_metadata() {
 }
 
 Label allocation_label() {
-  Label label = release_label();
-  if (const UserMetadata* metadata = user_metadata()) label.tag = metadata->id;
-  return label;
+  const UserMetadata* metadata = user_metadata();
+  return {current_position.site, current_position.context(), metadata == nullptr ? 0 : metadata->id};
 }
-
-Label release_label() { return {current_position.site, current_position.context(), 0}; }
 
 }  // namespace inductor_mem

@@ -20,10 +20,7 @@ void set_user_metadata(UserMetadata metadata);
 // Null when there is none. Valid until this thread next sets it. Needs no GIL.
 const UserMetadata* user_metadata();
 
-// The label for an allocation made now.
+// The label for an allocation made now. Frees have none: they also happen at thread exit, when this state may be gone.
 Label allocation_label();
-
-// The label for a free. It has no metadata: tensors are also freed at thread exit, when that state may be gone.
-Label release_label();
 
 }  // namespace inductor_mem

@@ -66,7 +66,7 @@ def _compile_with_sites(region: Region, graph_module: GraphModule, example_input
     sites = None
     with contained("reading a graph's outputs"):
         provenance.keep_through_passes(graph_module.graph)
-        sites = SiteWriter(graph, graph_module, region.scopes.parameter_scopes)
+        sites = SiteWriter(graph, graph_module, region.scopes.parameter_paths)
     with region.compiling(graph), wrapper.editing(kwargs.get("graph_id"), sites):
         return inductor.compile_one_graph(graph_module, example_inputs, **kwargs)
 

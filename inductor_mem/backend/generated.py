@@ -32,26 +32,26 @@ def _imem_attach(
             "a cached graph lacks labels, because adding them failed when it was compiled. "
             "Set TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 and INDUCTOR_MEM_STRICT=1 for the traceback.",
         )
-    region = regions.being_compiled() or regions.Region.anonymous()
-    region.note_graph(graph)
-    bound = False
 
-    def begin(native: Native) -> int:
-        nonlocal bound
-        if not bound:
-            functions = native.site_functions(definitions.define_sites(native, sites))
-            namespace.update(zip(_SITE_FUNCTIONS, functions, strict=True))
-            bound = True
-        return native.push_context(region.begin_graph(native, graph), 0, False)
+    def connect(native: Native) -> None:
+        functions = native.site_functions(definitions.define_sites(native, sites))
+        namespace.update(zip(_SITE_FUNCTIONS, functions, strict=True))
+
+    compiled_for = regions.being_compiled()
+    region = compiled_for or regions.Region.anonymous()
+    region.add_module(graph, connect)
+    if compiled_for is not None and graph != "backward":
+        return call  # the region's own wrapper pushes its context
 
     def call_with_context(args: list[Any]) -> Any:
         if (native := state.tagging) is None:
             return call(args)
         try:
-            token = begin(native)
+            context = region.begin_graph(native, graph)
         except Exception as error:
             report_fault("labelling a compiled graph", error)
-            token = native.push_context(0, 0, False)
+            context = 0
+        token = native.push_context(context, 0, False)
         try:
             return call(args)
         finally:

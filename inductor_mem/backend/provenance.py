@@ -14,9 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 import inductor_mem
 from inductor_mem._problems import contained
 from inductor_mem.compat import dynamo, dynamo_metadata, inductor
-
-FRAME_SCOPE = ""
-"""The scope of code that is in no module call: that of the compiled frame itself."""
+from inductor_mem.recording.schema import FRAME_SCOPE
 
 _PINNED = "inductor_mem_origin"
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
@@ -58,7 +56,7 @@ def op_of(node: Node) -> str | None:
     """The aten op before decomposition, without its overload."""
     while node.target is operator.getitem and node.all_input_nodes:
         node = node.all_input_nodes[0]
-    op = node.meta.get("original_aten") or node.target
+    op: Any = node.meta.get("original_aten") or node.target
     if node.op != "call_function" or not hasattr(op, "namespace"):
         return None
     return str(op.overloadpacket) if hasattr(op, "overloadpacket") else f"{op.namespace}.{op.name()}"

@@ -11,16 +11,19 @@ import torch
 from torch.fx import GraphModule
 
 from inductor_mem._problems import contained, report_fault, report_problem
-from inductor_mem.backend.provenance import FRAME_SCOPE
-from inductor_mem.backend.scopes import Scopes
+from inductor_mem.backend.scopes import Check, Scopes
 from inductor_mem.compat import dynamo, runtime
 from inductor_mem.native.api import Native
+from inductor_mem.recording.schema import FRAME_SCOPE
 from inductor_mem.tracking import census, definitions, metadata, models, owners, state, switch
 
 # How many forward calls may await their backward, and how many autograd nodes one of them may make.
 _PENDING_BACKWARDS = 4096
 _NODES_PER_CALL = 16
 
+_NOT_SEEN: tuple[int, list[Check], None] = (-1, [], None)
+
+_latest_backward_pass: int | None = None
 _being_compiled: contextvars.ContextVar["Region | None"] = contextvars.ContextVar("region", default=None)
 being_compiled = _being_compiled.get
 
@@ -43,14 +46,6 @@ class _Binding:
         return definitions.owner_id("input", self._modules.get(FRAME_SCOPE))
 
 
-class _ThreadState(threading.local):
-    running: tuple["Region", _Binding] | None = None
-    labelled_backward_pass: int | None = None
-
-
-_thread = _ThreadState()
-
-
 class Region:
     def __init__(
         self, graph_module: GraphModule | None, example_inputs: Sequence[Any], untaggable_mode: str | None
@@ -62,19 +57,24 @@ class Region:
         self._on_cpu = graph_module is not None and _runs_on_cpu(graph_module)
         self._unbound = _Binding(self._compile_id, {})
         self._bindings: dict[tuple[int | None, ...], _Binding] = {}
+        self._by_caller: dict[int, tuple[int, list[Check], _Binding | None]] = {}  # and the version that it is good for
         self._bound_at_version = models.version
-        self._awaiting_backward: dict[int, tuple[int, _Binding]] = {}  # sequence number: thread, binding
+        self._unconnected: list[Callable[[Native], None]] = []
+        self._awaiting_backward: dict[int | None, tuple[int, _Binding]] = {}  # sequence number: thread, binding
 
         census.allow_searches()
         if (native := state.tagging) is not None and graph_module is not None:
-            self._bind(native, tuple(example_inputs))  # so that the peak while compiling counts the model
+            self._bind(native, tuple(example_inputs))  # now, so that the peak while compiling counts the model
 
     @classmethod
     def anonymous(cls) -> "Region":
         """For generated code that is loaded outside a compile, as a precompiled artifact is."""
         return cls(None, (), None)
 
-    def note_graph(self, graph: str) -> None:
+    def add_module(self, graph: str, connect: Callable[[Native], None]) -> None:
+        """`connect` is called before the module first runs with tagging on."""
+        self._unconnected.append(connect)
+        self._by_caller = {}
         if graph != "backward":
             self._entry_graph = graph
 
@@ -84,9 +84,10 @@ class Region:
             undo.callback(_being_compiled.reset, _being_compiled.set(self))
             if (native := state.tagging) is not None:
                 with contained("labelling a compilation"):
-                    undo.callback(
-                        native.pop_context, native.push_context(self._unbound.context(native, graph), 0, True)
-                    )
+                    # What compiling takes is the module's, unless several instances share the graph.
+                    bindings = list(self._bindings.values())
+                    context = (bindings[0] if len(bindings) == 1 else self._unbound).context(native, graph)
+                    undo.callback(native.pop_context, native.push_context(context, 0, True))
             yield
 
     def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,36 +97,54 @@ class Region:
             if (native := state.tagging) is None:
                 return compiled(*args)
             try:
-                binding = self._bind(native, args)
+                binding = self._recall(args) or self._bind(native, args)
+                owners.claim_arguments(native, args, binding.input_owner)
                 context = binding.context(native, self._entry_graph)
             except Exception as error:
                 report_fault("finding a graph's modules", error)
                 binding, context = self._unbound, 0
-            outer, _thread.running = _thread.running, (self, binding)
             first_node = runtime.next_sequence_number()
             token = native.push_context(context, 0, False)
             try:
                 return compiled(*args)
             finally:
                 native.pop_context(token)
-                _thread.running = outer
                 self._expect_backward(first_node, binding)
 
         vars(run).update(getattr(compiled, "__dict__", {}))  # torch looks here for `serialize` and calling conventions
         return run
 
     def begin_graph(self, native: Native, graph: str) -> int:
-        """Return the context for generated code that is about to run."""
+        """Return the context for generated code that wrap() did not call: backward, or that of an anonymous region."""
+        global _latest_backward_pass
+        self._connect_modules(native)
         if graph != "backward":
-            region, binding = _thread.running or (None, self._unbound)
-            return (binding if region is self else self._unbound).context(native, graph)
-
+            return self._unbound.context(native, graph)
         backward_pass = runtime.running_backward_pass()
-        if backward_pass is not None and backward_pass != _thread.labelled_backward_pass:
-            _thread.labelled_backward_pass = backward_pass
-            runtime.call_after_backward(_after_backward)
-        node = runtime.running_backward_sequence_number()
-        return self._awaiting_backward.get(-1 if node is None else node, (0, self._unbound))[1].context(native, graph)
+        if backward_pass is not None and backward_pass != _latest_backward_pass:
+            _latest_backward_pass = backward_pass
+            if owners.gradients_need_a_look():
+                runtime.call_after_backward(_after_backward)
+        expected = self._awaiting_backward.get(runtime.running_backward_sequence_number())
+        return (expected[1] if expected else self._unbound).context(native, graph)
+
+    def _connect_modules(self, native: Native) -> None:
+        while self._unconnected:
+            with definitions.lock:
+                if self._unconnected:
+                    self._unconnected.pop()(native)
+
+    def _recall(self, args: tuple[Any, ...]) -> _Binding | None:
+        """The path of a steady step, where each line runs on a cold cache and counts."""
+        version, checks, binding = self._by_caller.get(id(runtime.calling_module()), _NOT_SEEN)
+        if version != models.version:
+            return None
+        if metadata.has_waited:
+            metadata.hand_over()
+        for index, holder, name in checks:
+            if runtime.state_member(holder(), name) is not args[index]:
+                return None
+        return binding
 
     def _bind(self, native: Native, args: tuple[Any, ...]) -> _Binding:
         if self.untaggable_mode is not None:
@@ -137,18 +156,25 @@ class Region:
         if self._on_cpu:
             switch.note_cpu_work()
         metadata.hand_over()
+        self._connect_modules(native)
         instances = self.scopes.instances(native, args)
         if self._bound_at_version != models.version:
-            self._bindings, self._bound_at_version = {}, models.version
-        key = tuple([known and known.label for known in map(models.lookup, instances)])
+            self._bindings, self._by_caller, self._bound_at_version = {}, {}, models.version
+        key = tuple([known.label if known else None for known in map(models.lookup, instances)])
         if (binding := self._bindings.get(key)) is None:
             binding = self._bindings[key] = _Binding(self._compile_id, self.scopes.labels(instances))
-        owners.claim_arguments(native, args, binding.input_owner)
+
+        # The id of a known module is safe to keep: the version changes when it goes.
+        caller = runtime.calling_module()
+        if (caller is None or models.lookup(caller)) and (
+            checks := self.scopes.recognizer(instances, args)
+        ) is not None:
+            self._by_caller[id(caller)] = (self._bound_at_version, checks, binding)
         return binding
 
     def _expect_backward(self, first_node: int, binding: _Binding) -> None:
         pending, thread = self._awaiting_backward, threading.get_ident()
-        for node in range(first_node, min(runtime.next_sequence_number(), first_node + _NODES_PER_CALL)):
+        for node in range(first_node, runtime.next_sequence_number())[:_NODES_PER_CALL]:
             # Each thread numbers its own nodes. Where two disagree, no module is better than the wrong one.
             other_thread, other = pending.setdefault(node, (thread, binding))
             if other is not binding:
@@ -160,7 +186,7 @@ class Region:
 def _after_backward() -> None:
     if (native := state.tagging) is not None:
         try:
-            owners.after_backward(native)
+            owners.claim_gradients(native)
         except Exception as error:
             report_fault("labelling gradients", error)
 

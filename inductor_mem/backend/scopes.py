@@ -14,12 +14,14 @@ from torch.fx import GraphModule
 
 from inductor_mem.backend import paths, provenance
 from inductor_mem.backend.paths import Step
-from inductor_mem.backend.provenance import FRAME_SCOPE
 from inductor_mem.compat import dynamo, runtime
 from inductor_mem.native.api import Native
+from inductor_mem.recording.schema import FRAME_SCOPE
 from inductor_mem.tracking import census, models
 
 _REMEMBERED_INSTANCES = 1024
+
+Check = tuple[int, weakref.ref[nn.Module], str]  # that this argument is what this module keeps under this name
 
 
 @dataclass
@@ -32,19 +34,21 @@ class _Root:
     # The graph's arguments that are its state, with their paths from it. They tell instances apart.
     anchors: list[tuple[int, tuple[Step, ...]]] = field(default_factory=list)
     by_anchors: dict[tuple[int, ...], weakref.ref[nn.Module] | None] = field(default_factory=dict)
+    searched_at_version: int = -1
 
     def instance(self, native: Native, args: Sequence[Any], caller: nn.Module | None) -> nn.Module | None:
         if self.is_caller and type(caller) is self.kind and self._holds(caller, args, self.anchors[-1:]):
             return caller
+        if self.searched_at_version != models.version or len(self.by_anchors) >= _REMEMBERED_INSTANCES:
+            self.by_anchors.clear()
         key = tuple([id(args[index]) for index, _ in self.anchors])
         if key in self.by_anchors:
             if (reference := self.by_anchors[key]) is None:
                 return None
             if (module := reference()) is not None and self._holds(module, args, self.anchors[-1:]):
                 return module
-        if len(self.by_anchors) >= _REMEMBERED_INSTANCES:
-            self.by_anchors.clear()
         found = self._search(native, args)
+        self.searched_at_version = models.version
         self.by_anchors[key] = None if found is None else weakref.ref(found)
         return found
 
@@ -52,10 +56,16 @@ class _Root:
         first = self.first_seen()
         if self.anchors and first is not None and self._holds(first, args, self.anchors):
             return first
-        census.find_models(native)
-        candidates = [each for each, _ in models.known_modules() if type(each) is self.kind and each is not first]
-        matches = [each for each in (first, *candidates) if each is not None and self._holds(each, args, self.anchors)]
+        matches = self._matches(first, args)
+        # Without anchors, one match proves something only if no other instance is waiting to be found.
+        if (not matches or not self.anchors) and census.may_search():
+            census.find_models(native)
+            matches = self._matches(first, args)
         return matches[0] if len(matches) == 1 else None
+
+    def _matches(self, first: nn.Module | None, args: Sequence[Any]) -> list[nn.Module]:
+        candidates = [each for each, _ in models.known_modules() if type(each) is self.kind and each is not first]
+        return [each for each in (first, *candidates) if each is not None and self._holds(each, args, self.anchors)]
 
     @staticmethod
     def _holds(module: Any, args: Sequence[Any], anchors: list[tuple[int, tuple[Step, ...]]]) -> bool:
@@ -64,7 +74,7 @@ class _Root:
 
 class Scopes:
     def __init__(self, graph_module: GraphModule | None = None, example_inputs: Sequence[Any] = ()) -> None:
-        self.parameter_scopes: dict[int, str | None] = {}  # by the input's place
+        self.parameter_paths: dict[int, str | None] = {}  # by the input's place
         self._roots: dict[tuple[Step, ...], _Root] = {}
         self._located: dict[str, tuple[tuple[Step, ...], tuple[Step, ...]]] = {}  # scope: its root, and the rest
         self._outer: dict[str, str] = {}
@@ -101,11 +111,18 @@ class Scopes:
         for index, (node, example) in enumerate(zip(placeholders, example_inputs, strict=False)):
             path = dynamo.path_of_input(node)
             location = locate(path)
-            if location is not None and paths.follow(variables, (*location[0], *location[1])) is example:
-                self._roots[location[0]].anchors.append((index, location[1]))
+            if (
+                location is not None
+                and location[1]
+                and paths.follow(variables, (*location[0], *location[1])) is example
+            ):
+                anchors = self._roots[location[0]].anchors
+                # The last is the one checked in every call, and a parameter is the least likely to be shared.
+                anchors.insert(len(anchors) if isinstance(example, nn.Parameter) else 0, (index, location[1]))
             if isinstance(example, nn.Parameter):
-                holder = self.parameter_scopes[index] = path.rpartition(".")[0] if path and location else None
-                if holder:
+                self.parameter_paths[index] = None
+                if path and location and (holder := path.rpartition(".")[0]):
+                    self.parameter_paths[index] = path
                     add(holder, FRAME_SCOPE)
 
     def instances(self, native: Native, args: Sequence[Any]) -> tuple[nn.Module | None, ...]:
@@ -122,6 +139,17 @@ class Scopes:
             census.introduce(native, named)
         roots = [root.instance(native, args, innermost) for root in self._roots.values()]
         return (named, *(root if root is not None and _has_name(native, root) else None for root in roots))
+
+    def recognizer(self, instances: tuple[nn.Module | None, ...], args: Sequence[Any]) -> list[Check] | None:
+        """What a later call from the same caller must pass to be for these instances too; None if nothing can tell."""
+        checks = []
+        for root, module in zip(self._roots.values(), instances[1:], strict=True):
+            for index, steps in root.anchors[-1:]:
+                holder, name = paths.follow(module, steps[:-1]), str(steps[-1])
+                if not isinstance(holder, nn.Module) or runtime.state_member(holder, name) is not args[index]:
+                    return None
+                checks.append((index, weakref.ref(holder), name))
+        return checks
 
     def labels(self, instances: tuple[nn.Module | None, ...]) -> dict[str, int]:
         """The label of each scope's module; failing that, of the nearest scope around it."""

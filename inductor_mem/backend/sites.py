@@ -16,10 +16,10 @@ _ROLES_BY_PRECEDENCE = ("gradient", "saved_activation", "output", "unknown", "te
 
 
 class SiteWriter:
-    def __init__(self, graph: str, graph_module: GraphModule, parameter_scopes: Mapping[int, str | None]) -> None:
+    def __init__(self, graph: str, graph_module: GraphModule, parameter_paths: Mapping[int, str | None]) -> None:
         self._graph = graph
         self._output_uses = aot_outputs.output_uses(graph_module)
-        self._parameter_scopes = parameter_scopes
+        self._parameter_paths = parameter_paths
         self._rows: list[dict[str, Any]] = []
         self._extern_calls: dict[object, int] = {}
         self._current: int | None = None
@@ -75,14 +75,15 @@ class SiteWriter:
             return self._add(buffer, "workspace")
         return self._add(buffer, *self._outputs.get(buffer.name or "", ("temporary", None)))
 
-    def _add(self, value: Value, role: str, scope: str | None = None) -> int:
+    def _add(self, value: Value, role: str, parameter: str | None = None) -> int:
         nodes = self._explaining_nodes(value)
         origin = next(filter(None, map(origin_of, nodes)), None)
         fields: dict[str, Any] = {"buffer": value.name, "role": role, "op": next(filter(None, map(op_of, nodes)), None)}
         fields |= {"scope": origin and origin.scope, "source": origin and origin.source}
         fields |= {"shape": value.shape, "dtype": value.dtype}
-        if scope is not None:
-            fields["scope"] = scope
+        if parameter is not None:
+            fields["scope"], _, name = parameter.rpartition(".")
+            fields["tensor"] = f"{name}.grad"
         if origin is not None:
             fields |= {"metadata": origin.metadata or None, "replaces_metadata": origin.replaces_metadata or None}
         self._rows.append({key: each for key, each in fields.items() if each is not None})
@@ -103,7 +104,7 @@ class SiteWriter:
 
     @functools.cached_property
     def _outputs(self) -> dict[str, tuple[str, str | None]]:
-        """The role of each buffer that leaves the graph, and for a gradient the scope of its parameter."""
+        """The role of each buffer that leaves the graph, and for a gradient the path of its parameter."""
         behind_outputs = buffers.buffers_behind_outputs()
         uses = self._output_uses
         if uses is None or len(uses) != len(behind_outputs):
@@ -114,7 +115,7 @@ class SiteWriter:
         return {name: role for role, names in pairs for name in names}
 
     def _role_of(self, use: aot_outputs.OutputUse) -> tuple[str, str | None]:
-        if use.kind == "gradient" and use.of_input in self._parameter_scopes:
-            return "gradient", self._parameter_scopes[use.of_input]
+        if use.kind == "gradient" and use.of_input is not None and use.of_input in self._parameter_paths:
+            return "gradient", self._parameter_paths[use.of_input]
         # An activation's gradient is a temporary, whether or not a graph break makes it cross graphs.
         return {"saved": "saved_activation", "result": "output"}.get(use.kind, "temporary"), None

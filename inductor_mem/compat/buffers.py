@@ -75,4 +75,5 @@ def buffers_behind_outputs() -> list[set[str]]:
 
 
 def node_order() -> dict[Node, int]:
-    return {node: place for place, node in enumerate(V.graph.module.graph.nodes)}
+    graph: Any = V.graph.module.graph
+    return {node: place for place, node in enumerate(graph.nodes)}

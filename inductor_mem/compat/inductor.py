@@ -17,7 +17,7 @@ class StockBackend:
 
     def __init__(self, mode: str | None, options: dict[str, Any] | None, name: str | None) -> None:
         # Only releases that know of `name` ever pass one.
-        self._naming = {} if name is None else {"compile_region_name": name}
+        self._naming: dict[str, Any] = {} if name is None else {"compile_region_name": name}
         self._wrapper = torch._TorchCompileInductorWrapper(mode, options, None, *self._naming.values())
 
     def setting(self, name: str) -> Any:

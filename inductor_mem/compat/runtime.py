@@ -62,6 +62,23 @@ def modules_being_called() -> Iterator[nn.Module]:
         frame = frame.f_back
 
 
+def calling_module() -> nn.Module | None:
+    """The first of modules_being_called(), for less. Called from a backend's callable, which is no module."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]  # type: ignore[return-value]
+
+
+def state_member(module: Any, name: str) -> Any:
+    """A parameter or buffer by name; None for a module that has gone, or is scripted."""
+    try:
+        found = module._parameters.get(name)
+        return module._buffers.get(name) if found is None else found
+    except AttributeError:
+        return None
+
+
 def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
     return _registry(module, "_modules")
 

@@ -131,7 +131,7 @@ class _EditedWrapper:
                 around = [self._before(line, scheduled), line, *self._after(line, scheduled, overwrites)]
                 edited += [each for each in around if each is not None]
             nesting -= isinstance(line, lines.ExitSubgraphLine)
-        if self._is_partition and (reset := self._editor.before_other_work()):
+        if reset := self._editor.before_other_work():
             edited.append(reset)
         self._wrapper.lines[:] = edited
 

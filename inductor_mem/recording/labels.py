@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from inductor_mem.recording.schema import Context, Definition, Module, Owner, Site, Tag
+from inductor_mem.recording.schema import FRAME_SCOPE, Context, Definition, Module, Owner, Site, Tag
 
 _NO_SITE = Site(0, "unknown")
 
@@ -57,7 +57,8 @@ class Labels:
         owner = self._owners.get(ids.owner)
 
         role = "compile" if compiling else site.role
-        module_id = context.modules.get(site.scope) if context and site.scope is not None else None
+        scope = FRAME_SCOPE if compiling and site is _NO_SITE else site.scope
+        module_id = context.modules.get(scope) if context and scope is not None else None
         shape, dtype = site.shape, site.dtype
         if owner is not None:
             role = owner.role
@@ -73,7 +74,7 @@ class Labels:
             op=site.op,
             source=site.source,
             buffer=site.buffer,
-            tensor=owner.tensor if owner else None,
+            tensor=owner.tensor if owner else site.tensor,
             shape=shape,
             dtype=dtype,
             compile_context=context.text(compiling) if context else None,

@@ -99,7 +99,7 @@ def _parse_record(fields: Any, path: Path) -> schema.Record | None:
             "upgrade inductor-mem"
         )
     values = {}
-    for name, expected, required in _fields_of(kind):
+    for name, expected, required in _fields_of(fields["type"]):
         if name in fields and _conforms(fields[name], expected):
             values[name] = fields[name]
         elif name in fields or required:
@@ -108,8 +108,8 @@ def _parse_record(fields: Any, path: Path) -> schema.Record | None:
 
 
 @functools.cache
-def _fields_of(kind: Any) -> list[tuple[str, Any, bool]]:
-    missing = dataclasses.MISSING
+def _fields_of(type_name: str) -> list[tuple[str, Any, bool]]:
+    kind, missing = schema.RECORD_TYPES[type_name], dataclasses.MISSING
     return [(f.name, f.type, f.default is missing and f.default_factory is missing) for f in dataclasses.fields(kind)]
 
 

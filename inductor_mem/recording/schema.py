@@ -9,6 +9,7 @@ import numpy.typing as npt
 FORMAT_VERSION = 1
 EVENT_FILES = "events-*.npy"
 CPU_DEVICE = -1
+FRAME_SCOPE = ""  # the scope of compiled code that is in no module call: that of the compiled frame itself
 OUTSIDE_CACHE = 1  # on the CPU, the pool of a block that is in none of our segments
 
 EVENT = np.dtype(
@@ -70,6 +71,7 @@ class Site:
     op: str | None = None
     scope: str | None = None
     source: str | None = None
+    tensor: str | None = None
     shape: list[int | str] | None = None
     dtype: str | None = None
     metadata: str | None = None
@@ -86,7 +88,7 @@ class Context:
     modules: dict[str, int] = field(default_factory=dict)
 
     def text(self, compiling: bool) -> str | None:
-        return " ".join(filter(None, (self.compile_id, self.graph, compiling and "compiling"))) or None
+        return " ".join(filter(None, (self.compile_id, self.graph, "compiling" if compiling else None))) or None
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def report(processes: Sequence[ProcessSummary], grouping: str | None = None) -> 
 
 
 def _device(device: DeviceSummary, grouping: str | None) -> dict[str, Any]:
-    nothing = {"peak_bytes": 0, "peak_seconds": None, "at_peak": []}
+    nothing: dict[str, Any] = {"peak_bytes": 0, "peak_seconds": None, "at_peak": []}
     return {
         "device": device.device,
         "rank": device.rank,

@@ -24,9 +24,13 @@ def allow_searches() -> None:
     _searches_left = _SEARCHES_BETWEEN_COMPILES
 
 
+def may_search() -> bool:
+    return _searches_left > 0
+
+
 def find_models(native: Native) -> None:
     global _searches_left
-    if _searches_left > 0:
+    if may_search():
         _searches_left -= 1
         models.register_roots_among(*instances_of(native, nn.Module))
     owners.claim_models(native)

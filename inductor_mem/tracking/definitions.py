@@ -15,10 +15,13 @@ lock = threading.RLock()
 """Guards all of tracking's slow paths."""
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
+gradient_sites: set[int] = set()
+"""Those whose blocks need no claim to be known as a module's gradient."""
+
 _definitions: list[Definition] = []
 _sinks: list[Sink] = []
 _next_site = 1
-_context_ids = itertools.count(1, 2)
+_context_ids: dict[tuple[Any, ...], int] = {}
 _module_ids = itertools.count(1)
 _owner_ids: dict[tuple[Any, ...], int] = {}
 _tag_ids = {"": 0}
@@ -61,18 +64,23 @@ def define_sites(native: Native, rows: Sequence[Mapping[str, Any]]) -> int:
         first, _next_site = _next_site, _next_site + len(sites)
         _publish(sites)
     for site in sites:
+        if site.role == "gradient" and site.scope is not None:
+            gradient_sites.add(site.id)
         if site.metadata or site.replaces_metadata:
             native.define_site_metadata(site.id, as_native_text(site.metadata or ""), site.replaces_metadata)
     return first
 
 
 def define_context(native: Native, compile_id: str | None, graph: str | None, modules: dict[str, int]) -> int:
+    key = (compile_id, graph, *modules.items())
     with lock:
-        context = Context(next(_context_ids), compile_id, graph, modules)
-        _publish([context])
-    for compiling in (False, True):
-        native.define_context(context.id + compiling, as_native_text(context.text(compiling) or ""))
-    return context.id
+        if key not in _context_ids:
+            context = Context(2 * len(_context_ids) + 1, compile_id, graph, modules)
+            _publish([context])
+            for compiling in (False, True):
+                native.define_context(context.id + compiling, as_native_text(context.text(compiling) or ""))
+            _context_ids[key] = context.id
+        return _context_ids[key]
 
 
 def define_module(model: str, name: str, correcting: int | None = None) -> int:

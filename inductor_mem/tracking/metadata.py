@@ -27,6 +27,9 @@ class _ThreadState(threading.local):
 
 _thread = _ThreadState()
 
+has_waited = False
+"""Whether any thread may have something for hand_over()."""
+
 
 def set_memory_metadata(metadata: str) -> None:
     """Attach a string to this thread's allocations from now on. "" clears it.
@@ -80,7 +83,7 @@ class TagScope:
         return functools.wraps(function)(tagged)
 
 
-SCOPE_METHODS = (TagScope.__enter__, TagScope.__exit__, TagScope.__call__)
+SCOPE_METHODS: tuple[Callable[..., Any], ...] = (TagScope.__enter__, TagScope.__exit__, TagScope.__call__)
 
 
 def render(value: Any) -> str:
@@ -101,8 +104,10 @@ def hand_over() -> None:
 
 
 def _store(text: str) -> None:
+    global has_waited
     if state.native is None:
         _thread.waiting = text
+        has_waited = True
     else:
         _thread.waiting = ""
         state.native.set_metadata(definitions.tag_id(text), definitions.as_native_text(text))

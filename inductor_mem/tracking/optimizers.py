@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from inductor_mem._problems import report_fault
 from inductor_mem.native.api import Native
+from inductor_mem.recording.schema import FRAME_SCOPE
 from inductor_mem.tracking import census, definitions, metadata, models, owners, state
 
 
@@ -24,10 +25,10 @@ class _Labels:
         if any(owners.slot_of(parameter) is None for parameter in parameters):
             census.find_models(native)
         self.identity = _identity(optimizer)
-        module = models.common_ancestor(slot and slot.known for slot in map(owners.slot_of, parameters))
-        step = {"role": "temporary", "op": f"{type(optimizer).__name__}.step", "scope": ""}
+        module = models.common_ancestor(map(owners.holder_of, parameters))
+        step = {"role": "temporary", "op": f"{type(optimizer).__name__}.step", "scope": FRAME_SCOPE}
         self.site = definitions.define_sites(native, [step])
-        self.context = definitions.define_context(native, None, None, {} if module is None else {"": module})
+        self.context = definitions.define_context(native, None, None, {} if module is None else {FRAME_SCOPE: module})
         self.state_owners: dict[tuple[int, Any], int] = {}
 
 
@@ -72,7 +73,7 @@ def claim_state(native: Native, optimizer: Optimizer) -> None:
                     owner_ids.append(owner)
                     parameters.append(parameter)
     if not native.claim_state(tensors, owner_ids, False):
-        holders = [("optimizer_state", slot and slot.known) for slot in map(owners.slot_of, parameters)]
+        holders = [("optimizer_state", owners.holder_of(parameter)) for parameter in parameters]
         owners.claim_shared_storages(native, tensors, holders)
 
 
@@ -118,7 +119,8 @@ def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     try:
         metadata.hand_over()
         labels = _labels_of(native, optimizer)
-        owners.before_optimizer_step(native)
+        if owners.gradients_need_a_look():
+            owners.claim_gradients(native)
         if callable(kwargs.get("closure")):
             kwargs = {**kwargs, "closure": _outside_step(native, kwargs["closure"])}
         elif len(args) > 1 and callable(args[1]):
@@ -141,4 +143,4 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
             report_fault("labelling optimizer state", error)
 
 
-HOOKS = (before_step, after_step, _Step.finish)
+HOOKS: tuple[Callable[..., Any], ...] = (before_step, after_step, _Step.finish)

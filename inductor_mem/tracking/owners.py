@@ -14,6 +14,9 @@ from inductor_mem.native.api import Native
 from inductor_mem.tracking import definitions, models
 from inductor_mem.tracking.models import KnownModule
 
+_FIRST_LOOKS = 4
+_LATER_LOOKS_EVERY = 61
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -36,6 +39,8 @@ class _Slots:
 
     def __init__(self) -> None:
         self.version = models.version
+        self.chances = 0  # to look at gradients
+        self.found_unlabelled = False
         self.by_tensor_id: dict[int, Slot] = {}
         self.parameters: list[Slot] = []
         self.gradient_owners: list[int] = []
@@ -60,7 +65,6 @@ class _Slots:
 
 
 _slots: _Slots | None = None
-_gradients_are_claimed = False
 
 
 def _current_slots(rebuild: bool = False) -> _Slots:
@@ -85,36 +89,39 @@ def slot_of(tensor: Any) -> Slot | None:
     return slot if slot is not None and slot.tensor() is tensor else None
 
 
+def holder_of(tensor: Any) -> KnownModule | None:
+    slot = slot_of(tensor)
+    return None if slot is None else slot.known
+
+
 def claim_models(native: Native) -> None:
     """Look afresh at all the state of all known models."""
-    global _gradients_are_claimed
     models.refresh()
     slots = list(_current_slots(rebuild=True).by_tensor_id.values())
     tensors = [slot.tensor() for slot in slots]
     if not native.claim_state(tensors, [slot.owner for slot in slots], False):
         claim_shared_storages(native, tensors, [(slot.role, slot.known) for slot in slots])
     claim_gradients(native)
-    _gradients_are_claimed = False
+    _current_slots().found_unlabelled = False  # these may be from before tagging began
 
 
-def after_backward(native: Native) -> None:
-    """Autograd may have copied a gradient, or summed two, since compiled code made it."""
-    global _gradients_are_claimed
-    claim_gradients(native)
-    _gradients_are_claimed = True
+def gradients_need_a_look() -> bool:
+    """Autograd may copy or sum a gradient after compiled code has made it, and eager code makes them unlabelled.
 
-
-def before_optimizer_step(native: Native) -> None:
-    """A backward pass with no compiled code in it has told us nothing."""
-    global _gradients_are_claimed
-    if not _gradients_are_claimed:
-        claim_gradients(native)
-    _gradients_are_claimed = False
+    Looking costs 1% of a small step. So once the first few looks find nothing, only an occasional one follows.
+    """
+    slots = _current_slots()
+    slots.chances += 1
+    return slots.found_unlabelled or slots.chances <= _FIRST_LOOKS or slots.chances % _LATER_LOOKS_EVERY == 0
 
 
 def claim_gradients(native: Native) -> None:
     slots = _current_slots()
     parameters = slots.parameter_tensors()
+    if not slots.found_unlabelled:
+        slots.found_unlabelled = not definitions.gradient_sites.issuperset(
+            native.sites_of_unclaimed_gradients(parameters)
+        )
     if not native.claim_state(parameters, slots.gradient_owners, True):
         with runtime.without_torch_function():
             gradients = [each.grad if each is not None and each.is_leaf else None for each in parameters]

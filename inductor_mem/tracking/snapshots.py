@@ -100,6 +100,7 @@ def _traces(events: list[Any], describe: _Describe) -> dict[int, list[Entry]]:
     to_unix_ns = time.time_ns() - time.monotonic_ns()
     traces: dict[int, list[Entry]] = {}
     current: dict[int, tuple[Entry, Entry, LabelIds]] = {}  # address: its alloc entry, latest contents, their ids
+    waiting: set[int] = set()  # only a free that had to wait has an event for its request
     for time_ns, address, size, stream, site, context, tag, _, device, action in events:
         ids, time_us = LabelIds(site, context, tag), (time_ns + to_unix_ns) // 1000
         if action in _TRACE_ACTIONS:
@@ -111,8 +112,12 @@ def _traces(events: list[Any], describe: _Describe) -> dict[int, list[Entry]]:
                 ids = (current.pop if action == Action.FREE else current.get)(address, (None, None, LabelIds()))[2]
             entry.update(describe(ids, size))
             trace = traces.setdefault(device, [])
-            if action == Action.FREE and device == CPU_DEVICE:
-                trace.append({**entry, "action": "free_requested"})
+            if action == Action.FREE_REQUESTED:
+                waiting.add(address)
+            elif action == Action.FREE:
+                if address not in waiting:
+                    trace.append({**entry, "action": "free_requested"})
+                waiting.discard(address)
             trace.append(entry)
         elif address in current and action in (Action.RELABEL, Action.REFINE, Action.CLAIM):
             entry, contents, before = current[address]

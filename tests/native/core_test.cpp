@@ -10,6 +10,7 @@
 #include <unordered_map>
 
 #include "core/caching_allocator.h"
+#include "core/labels.h"
 
 using namespace inductor_mem;
 
@@ -40,7 +41,7 @@ struct PretendPages : PageSource {
 struct Fixture {
   Fixture() { ledger.set_tracking(true); }
   char* allocate(size_t size) { return static_cast<char*>(allocator.allocate(size, {})); }
-  void release(void* pointer) { CHECK(allocator.release(pointer, {})); }
+  void release(void* pointer) { CHECK(allocator.release(pointer)); }
 
   PretendPages pages;
   Ledger ledger;
@@ -78,7 +79,7 @@ void best_fit_splits_and_coalesces() {
   f.release(a);
   f.release(d);
   CHECK(f.allocator.segments().at(0).blocks.size() == 1);
-  CHECK(!f.allocator.release(d, {}));
+  CHECK(!f.allocator.release(d));
 }
 
 void small_and_large_blocks_keep_to_their_pools() {
@@ -133,7 +134,7 @@ void threads_pass_blocks_without_harming_them() {
   const auto check_and_release = [&](size_t* block) {
     if (block == nullptr) return;
     CHECK(block[block[0] - 1] == block[0]);
-    CHECK(allocator.release(block, {}));
+    CHECK(allocator.release(block));
   };
   std::vector<std::thread> threads;
   for (unsigned seed = 0; seed < 4; ++seed) {
@@ -189,6 +190,21 @@ void ledger_drops_a_reading_that_events_overtook() {
   CHECK(!ledger.find(512) && ledger.find(1024) && ledger.recent().size() == 2);
 }
 
+void clock_follows_the_real_one_from_any_counter() {
+  EventClock ours, real;
+  for (int step = 0; step < 200'000; ++step) {
+    const uint64_t before = real.read(), previous = ours.latest();
+    const uint64_t time = ours.at(step == 100'000 ? 1 : 3 * before);  // once, the counter jumps back
+    CHECK(time >= previous && time + 2'000'000 > before && time < real.read() + 2'000'000);
+  }
+}
+
+void id_table_finds_what_was_defined() {
+  static IdTable<uint32_t> table;
+  for (uint32_t id = 0; id < 5000; id += 3) table.define(id, id);
+  for (uint32_t id = 0; id < 20'000; ++id) CHECK(id % 3 == 0 && id < 5000 ? *table.find(id) == id : !table.find(id));
+}
+
 // For the Python side to read back: every field differs, and the chunks are small.
 void write_events(const char* folder) {
   EventFile file(open(folder, O_RDONLY | O_DIRECTORY), 4);
@@ -212,6 +228,8 @@ int main(int count, char** arguments) {
       NAMED(repeated_step_stops_mapping),
       NAMED(failure_empties_the_cache_and_retries),
       NAMED(threads_pass_blocks_without_harming_them),
+      NAMED(clock_follows_the_real_one_from_any_counter),
+      NAMED(id_table_finds_what_was_defined),
       NAMED(ledger_unmaps_parts_of_segments),
       NAMED(ledger_drops_a_reading_that_events_overtook),
   };
