@@ -15,13 +15,15 @@ def gpt2() -> torch.nn.Module:
     """Small enough that the host, where tagging costs, sets the pace of a GPU."""
     torch.manual_seed(0)
     config = transformers.GPT2Config(n_layer=6, n_embd=512, n_head=8, use_cache=False)
-    return transformers.GPT2LMHeadModel(config).to(DEVICE).train()
+    model = transformers.GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # unset, it logs a warning in forward, which breaks the graph
+    return model.to(DEVICE).train()
 
 
 def training_step(
     model: torch.nn.Module, backend: str, optimizer: torch.optim.Optimizer | None = None
 ) -> Callable[[], None]:
-    compiled = torch.compile(model, backend=backend)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
     tokens = torch.randint(50257, (2, 64), device=DEVICE)
 
     def step() -> None:

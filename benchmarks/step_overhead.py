@@ -76,18 +76,18 @@ def main() -> None:
     ours()
     print(machine())
 
-    compare("tagging off", (ours, contextlib.nullcontext), stock, 2 * rounds, steps=1)
+    compare("tagging off", (ours, contextlib.nullcontext), stock, 3 * rounds, steps=1)
     if DEVICE == "cuda":
         bare_history = functools.partial(stock_history, context=None)
-        compare("stock history, no stacks", (stock, bare_history), stock, rounds // 2, steps=2)
-        compare("stock history, default stacks", (stock, stock_history), stock, rounds // 8, steps=2)
+        compare("stock history, no stacks", (stock, bare_history), stock, rounds // 3, steps=2)
+        compare("stock history, default stacks", (stock, stock_history), stock, rounds // 10, steps=2)
         untracked = seconds_per_allocation()
 
     with tempfile.TemporaryDirectory() as folder:
         paths = (f"{folder}/{number}" for number in itertools.count())
         recording = (ours, lambda: inductor_mem.record(next(paths)))
         trial(recording, steps=1)
-        stock_seconds = compare("recording", recording, stock, rounds // 2, steps=7)
+        stock_seconds = compare("recording", recording, stock, rounds // 2, steps=6)
     if DEVICE == "cuda":
         # A tracker cannot be taken off again, so stock paid for an idle one in the last comparison.
         share = (seconds_per_allocation() - untracked) * allocations_in(stock) / stock_seconds

@@ -153,8 +153,10 @@ uint32_t site_id(PyObject* first_site, PyObject* index) {
 
 // A call that began before tagging was switched on has pushed no context, and would leave its last site behind.
 template <bool compiling>
-PyObject* enter_site(PyObject* self, Arguments args) {
-  const uint32_t site = site_id(self, args[0]);
+PyObject* enter_site(PyObject* first_site, PyObject* index) noexcept {
+  const long number = PyLong_AsLong(index);
+  if (number == -1 && PyErr_Occurred()) return nullptr;
+  const uint32_t site = number == 0 ? 0 : PyLong_AsLong(first_site) + number - 1;
   if (Position& position = current_position; position.running_context != 0) {
     position.site = site;
     position.compiling = compiling;
@@ -312,8 +314,10 @@ PyMethodDef method(const char* name) {
 }
 
 PyObject* site_functions(PyObject*, Arguments args) {
-  static PyMethodDef calls[] = {method<api::enter_site<false>, 1>("site"), method<api::enter_site<true>, 1>("launch"),
-                                method<api::reuse, 2>("reuse"), method<api::result, 3>("result")};
+  static PyMethodDef calls[] = {{"site", api::enter_site<false>, METH_O, nullptr},
+                                {"launch", api::enter_site<true>, METH_O, nullptr},
+                                method<api::reuse, 2>("reuse"),
+                                method<api::result, 3>("result")};
   as_integer(args[0]);
   PyObject* functions = checked(PyList_New(0));
   for (PyMethodDef& call : calls) append_new(functions, PyCFunction_New(&call, args[0]));

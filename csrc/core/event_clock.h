@@ -20,7 +20,10 @@ class EventClock {
   // `ticks` is a reading, made just now, of a counter with any steady rate.
   uint64_t at(uint64_t ticks) {
     const uint64_t elapsed = ticks - synced_ticks_;  // huge, if the counter went backwards
-    if (elapsed < ticks_between_syncs_) return advance_to(synced_ns_ + static_cast<uint64_t>(elapsed * ns_per_tick_));
+    // The count of calls ends a rate that a jump of the counter has made far too low.
+    if (elapsed < ticks_between_syncs_ && ++calls_ % kCallsBetweenSyncs != 0) {
+      return advance_to(synced_ns_ + static_cast<uint64_t>(elapsed * ns_per_tick_));
+    }
 
     const uint64_t now = read();
     if (synced_ns_ != 0 && now - synced_ns_ < kSyncIntervalNs / 2) return now;  // too soon to tell the rate
@@ -37,9 +40,11 @@ class EventClock {
 
  private:
   static constexpr uint64_t kSyncIntervalNs = 1'000'000;
+  static constexpr uint64_t kCallsBetweenSyncs = 64;
 
   uint64_t advance_to(uint64_t ns) { return latest_ns_ = std::max(latest_ns_, ns); }
 
+  uint64_t calls_ = 0;
   uint64_t latest_ns_ = 0;
   uint64_t synced_ns_ = 0;
   uint64_t synced_ticks_ = 0;

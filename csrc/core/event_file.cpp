@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <system_error>
 
 namespace inductor_mem {
 namespace {
@@ -42,72 +43,94 @@ void write_npy_header(char* out, size_t events) {
 
 EventFile::EventFile(int folder_fd, size_t chunk_events)
     : chunk_events_(chunk_events), folder_fd_(fcntl(folder_fd, F_DUPFD_CLOEXEC, 0)) {
-  if (folder_fd_ < 0 || !open_next_chunk()) error_ = errno;
+  if (folder_fd_ < 0) {
+    error_ = errno;
+  } else {
+    switch_to_next_chunk();
+  }
 }
 
 EventFile::~EventFile() {
-  close_chunk();
+  wait_for_helper();
+  close_chunk(current_);
+  if (next_) close_chunk(*next_);
   if (folder_fd_ >= 0) close(folder_fd_);
 }
 
 void EventFile::append(const Event& event) {
-  if (mapping_ == nullptr) return;
-  if (used_ == chunk_events_ && !open_next_chunk()) {
-    error_ = errno;
-    return;
-  }
-  Event* row = reinterpret_cast<Event*>(mapping_ + chunk_bytes(used_));
+  if (used_ == chunk_events_) [[unlikely]]
+    switch_to_next_chunk();
+  if (current_.mapping == nullptr) return;
+  Event* row = reinterpret_cast<Event*>(current_.mapping + chunk_bytes(used_));
   // The action goes in last: a row that has one is whole, whenever the process dies.
   std::memcpy(static_cast<void*>(row), &event, offsetof(Event, action));
   std::atomic_ref(row->action).store(event.action, std::memory_order_release);
   __builtin_prefetch(row + 4, /*for writing=*/1);
-  ++used_;
   ++written_;
+  if (++used_ == chunk_events_ / 2) [[unlikely]]
+    start_helper();
 }
 
 void EventFile::finish() {
-  if (mapping_ == nullptr) return;
-  write_npy_header(mapping_, used_);
+  wait_for_helper();
+  unlinkat(folder_fd_, kUnfinishedChunk, 0);
+  if (current_.mapping == nullptr) return;
+  write_npy_header(current_.mapping, used_);
   // Failing to give back the spare rows loses nothing.
-  [[maybe_unused]] const int ignored = ftruncate(chunk_fd_, chunk_bytes(used_));
-  close_chunk();
+  [[maybe_unused]] const int ignored = ftruncate(current_.fd, chunk_bytes(used_));
+  close_chunk(current_);
 }
 
-bool EventFile::open_next_chunk() {
-  close_chunk();
-  const size_t bytes = chunk_bytes(chunk_events_);
-  const auto fail = [&](int cause) {
-    close_chunk();
-    unlinkat(folder_fd_, kUnfinishedChunk, 0);
-    errno = cause;
-    return false;
-  };
+void EventFile::wait_for_helper() {
+  if (helper_.joinable()) helper_.join();
+}
 
-  chunk_fd_ = openat(folder_fd_, kUnfinishedChunk, O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-  if (chunk_fd_ < 0) return false;
+void EventFile::start_helper() try {
+  helper_ = std::thread([this] { next_ = prepare_chunk(); });
+} catch (const std::system_error&) {
+  // No thread is to be had, and the chunk is prepared when it is needed.
+}
+
+EventFile::Chunk EventFile::prepare_chunk() const {
+  const size_t bytes = chunk_bytes(chunk_events_);
+  Chunk chunk{openat(folder_fd_, kUnfinishedChunk, O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)};
+  if (chunk.fd < 0) return {.error = errno};
   // Writing to a sparse mapping on a full disk raises SIGBUS, so the space is reserved first.
-  int status;
   do {
-    status = posix_fallocate(chunk_fd_, 0, bytes);
-  } while (status == EINTR);
-  if (status != 0) return fail(status);
-  void* mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, chunk_fd_, 0);
-  if (mapping == MAP_FAILED) return fail(errno);
-  mapping_ = static_cast<char*>(mapping);
-  write_npy_header(mapping_, chunk_events_);
+    chunk.error = posix_fallocate(chunk.fd, 0, bytes);
+  } while (chunk.error == EINTR);
+  if (chunk.error != 0) return chunk;
+  void* mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, chunk.fd, 0);
+  if (mapping == MAP_FAILED) return {chunk.fd, nullptr, errno};
+
+  chunk.mapping = static_cast<char*>(mapping);
+  for (size_t offset = 0; offset < bytes; offset += 4096) static_cast<volatile char*>(mapping)[offset] = 0;
+  write_npy_header(chunk.mapping, chunk_events_);
+  return chunk;
+}
+
+// A chunk gets its name only once it is a valid file.
+void EventFile::switch_to_next_chunk() {
+  wait_for_helper();
+  close_chunk(current_);
+  current_ = next_ ? *next_ : prepare_chunk();
+  next_.reset();
+  used_ = 0;
 
   char name[32];
-  std::snprintf(name, sizeof name, "events-%06u.npy", next_chunk_++);
-  if (renameat(folder_fd_, kUnfinishedChunk, folder_fd_, name) != 0) return fail(errno);
-  used_ = 0;
-  return true;
+  std::snprintf(name, sizeof name, "events-%06u.npy", chunks_++);
+  error_ = current_.error;
+  if (error_ == 0 && renameat(folder_fd_, kUnfinishedChunk, folder_fd_, name) != 0) error_ = errno;
+  if (error_ != 0) {
+    close_chunk(current_);
+    unlinkat(folder_fd_, kUnfinishedChunk, 0);
+  }
 }
 
-void EventFile::close_chunk() {
-  if (mapping_ != nullptr) munmap(mapping_, chunk_bytes(chunk_events_));
-  if (chunk_fd_ >= 0) close(chunk_fd_);
-  mapping_ = nullptr;
-  chunk_fd_ = -1;
+void EventFile::close_chunk(Chunk& chunk) const {
+  if (chunk.mapping != nullptr) munmap(chunk.mapping, chunk_bytes(chunk_events_));
+  if (chunk.fd >= 0) close(chunk.fd);
+  chunk = {};
 }
 
 }  // namespace inductor_mem

@@ -28,7 +28,7 @@ void Ledger::observe(const Event& event, uint64_t ticks) {
   std::lock_guard lock(mutex_);
   if (!tracking()) return;
   ticks == 0 ? clock_.read() : clock_.at(ticks);
-  if (touched_while_catching_up_) {
+  if (touched_while_catching_up_) [[unlikely]] {
     if (event.action == Action::kExistingBlock || event.action == Action::kExistingSegment) {
       // A block and its segment may start at one address; the low bit keeps them apart.
       if (touched_while_catching_up_->contains(event.address | (event.action == Action::kExistingSegment))) return;
@@ -192,7 +192,10 @@ Ledger::RecordingResult Ledger::stop_recording(uint64_t key) {
   return {file.written(), file.error()};
 }
 
-void Ledger::before_fork() { mutex_.lock(); }
+void Ledger::before_fork() {
+  mutex_.lock();
+  for (const auto& [key, file] : files_) file->wait_for_helper();
+}
 
 void Ledger::after_fork_in_parent() { mutex_.unlock(); }
 

@@ -19,6 +19,7 @@
 #include "core/event.h"
 #include "core/event_clock.h"
 #include "core/event_file.h"
+#include "core/spin_lock.h"
 
 namespace inductor_mem {
 
@@ -84,7 +85,7 @@ class Ledger {
   void log(Event event);
 
   std::atomic<bool> tracking_ = false;
-  std::mutex mutex_;
+  SpinLock mutex_;
   EventClock clock_;
   AddressMap<Block> blocks_;
   std::map<uint64_t, Event> segments_;

@@ -21,7 +21,6 @@ from inductor_mem.tracking import census, definitions, metadata, models, owners,
 _PENDING_BACKWARDS = 4096
 _NODES_PER_CALL = 16
 
-_NOT_SEEN: tuple[int, list[Check], None] = (-1, [], None)
 
 _latest_backward_pass: int | None = None
 _being_compiled: contextvars.ContextVar["Region | None"] = contextvars.ContextVar("region", default=None)
@@ -46,6 +45,10 @@ class _Binding:
         return definitions.owner_id("input", self._modules.get(FRAME_SCOPE))
 
 
+_Memo = tuple[int, list[Check], _Binding | None]  # the version of the models that it is good for, checks, binding
+_NOT_SEEN: _Memo = (-1, [], None)
+
+
 class Region:
     def __init__(
         self, graph_module: GraphModule | None, example_inputs: Sequence[Any], untaggable_mode: str | None
@@ -57,7 +60,8 @@ class Region:
         self._on_cpu = graph_module is not None and _runs_on_cpu(graph_module)
         self._unbound = _Binding(self._compile_id, {})
         self._bindings: dict[tuple[int | None, ...], _Binding] = {}
-        self._by_caller: dict[int, tuple[int, list[Check], _Binding | None]] = {}  # and the version that it is good for
+        self._by_caller: dict[int, _Memo] = {}
+        self._only: _Memo | None = None
         self._bound_at_version = models.version
         self._unconnected: list[Callable[[Native], None]] = []
         self._awaiting_backward: dict[int | None, tuple[int, _Binding]] = {}  # sequence number: thread, binding
@@ -74,7 +78,7 @@ class Region:
     def add_module(self, graph: str, connect: Callable[[Native], None]) -> None:
         """`connect` is called before the module first runs with tagging on."""
         self._unconnected.append(connect)
-        self._by_caller = {}
+        self._by_caller, self._only = {}, None
         if graph != "backward":
             self._entry_graph = graph
 
@@ -136,7 +140,8 @@ class Region:
 
     def _recall(self, args: tuple[Any, ...]) -> _Binding | None:
         """The path of a steady step, where each line runs on a cold cache and counts."""
-        version, checks, binding = self._by_caller.get(id(runtime.calling_module()), _NOT_SEEN)
+        # Finding the caller means walking the stack, which a model with one instance can do without.
+        version, checks, binding = self._only or self._by_caller.get(id(runtime.calling_module()), _NOT_SEEN)
         if version != models.version:
             return None
         if metadata.has_waited:
@@ -164,12 +169,15 @@ class Region:
         if (binding := self._bindings.get(key)) is None:
             binding = self._bindings[key] = _Binding(self._compile_id, self.scopes.labels(instances))
 
+        self._only = None
         # The id of a known module is safe to keep: the version changes when it goes.
         caller = runtime.calling_module()
         if (caller is None or models.lookup(caller)) and (
             checks := self.scopes.recognizer(instances, args)
         ) is not None:
             self._by_caller[id(caller)] = (self._bound_at_version, checks, binding)
+            if len(self._bindings) == 1 and self.scopes.is_told_by_arguments():
+                self._only = self._by_caller[id(caller)]
         return binding
 
     def _expect_backward(self, first_node: int, binding: _Binding) -> None:

@@ -140,6 +140,10 @@ class Scopes:
         roots = [root.instance(native, args, innermost) for root in self._roots.values()]
         return (named, *(root if root is not None and _has_name(native, root) else None for root in roots))
 
+    def is_told_by_arguments(self) -> bool:
+        """Whether the graph's arguments alone say which instances it runs for, whoever calls it."""
+        return self._self is not None and all(root.anchors for root in self._roots.values())
+
     def recognizer(self, instances: tuple[nn.Module | None, ...], args: Sequence[Any]) -> list[Check] | None:
         """What a later call from the same caller must pass to be for these instances too; None if nothing can tell."""
         checks = []

@@ -192,11 +192,14 @@ void ledger_drops_a_reading_that_events_overtook() {
 
 void clock_follows_the_real_one_from_any_counter() {
   EventClock ours, real;
+  int late = 0;
   for (int step = 0; step < 200'000; ++step) {
     const uint64_t before = real.read(), previous = ours.latest();
     const uint64_t time = ours.at(step == 100'000 ? 1 : 3 * before);  // once, the counter jumps back
-    CHECK(time >= previous && time + 2'000'000 > before && time < real.read() + 2'000'000);
+    CHECK(time >= previous && time < real.read() + 2'000'000);
+    late += time + 2'000'000 < before;  // for a few calls after a jump, or after this thread was paused
   }
+  CHECK(late < 2000);
 }
 
 void id_table_finds_what_was_defined() {
