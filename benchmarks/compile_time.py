@@ -29,7 +29,9 @@ def in_new_process(backend: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         caches = {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": f"{folder}/triton"}
         command = [sys.executable, __file__, "--child", backend, folder]
-        return float(subprocess.check_output(command, env={**os.environ, **caches}).split()[-1])
+        seconds = float(subprocess.check_output(command, env={**os.environ, **caches}).split()[-1])
+    print(f"  {backend}: {seconds:.1f} s", flush=True)
+    return seconds
 
 
 def main() -> None:

@@ -46,15 +46,12 @@ def pick(label, *keys):
 
 
 def labels_made(device):
-    """Every label that a block has had since tagging began, with its size as "bytes"."""
+    """Every label that a block has had since tagging began, in order, with its size as "bytes"."""
     snapshot = inductor_mem.snapshot()
     trace = snapshot["device_traces"][snapshot["devices"].index(full_name(device))]
     allocations = [entry for entry in trace if entry["action"] == "alloc"]
-    return [
-        {**contents["label"], "bytes": entry["size"]}
-        for entry in allocations
-        for contents in (entry, *entry.get("reused_as", ()))
-    ]
+    made = [(contents, entry["size"]) for entry in allocations for contents in (entry, *entry.get("reused_as", ()))]
+    return [{**each["label"], "bytes": size} for each, size in sorted(made, key=lambda pair: pair[0]["time_us"])]
 
 
 def full_name(device):

@@ -40,7 +40,9 @@ def without_our_lines(source):
     class Strip(ast.NodeTransformer):
         def visit(self, node):
             is_simple = isinstance(node, ast.Expr | ast.Assign | ast.ImportFrom)
-            return None if is_simple and "_imem_" in ast.unparse(node) else super().visit(node)
+            # torch 2.16 defines `aten` only in a module that has the word, as our table does.
+            is_ours = is_simple and re.search(r"_imem_|^aten = ", ast.unparse(node))
+            return None if is_ours else super().visit(node)
 
     return re.sub(r"'\d+_(forward|backward|inference)'|graph_\d+_", "", ast.unparse(Strip().visit(ast.parse(source))))
 
@@ -182,7 +184,6 @@ def test_code_that_lost_its_labels_says_so_again_when_it_comes_from_the_cache(ta
 
 
 MODEL = """
-import difflib
 import json, sys, torch
 {padding}
 class Net(torch.nn.Module):

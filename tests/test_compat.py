@@ -111,3 +111,16 @@ def test_compiling_in_another_process_is_known_to_be_untaggable(monkeypatch):
     assert inductor.StockBackend(None, None, None).untaggable_mode() is None
     monkeypatch.setattr(inductor.compile_fx, "fx_compile_mode", inductor.compile_fx.FxCompileMode.SUBPROCESS)
     assert inductor.StockBackend(None, None, None).untaggable_mode() == "TORCHINDUCTOR_FX_COMPILE_MODE"
+
+
+@pytest.mark.parametrize(
+    ("path", "steps"),
+    [
+        ("L['self'].a b.heads[-1]['k']", ("L", "self", "a b", "heads", -1, "k")),
+        ("getattr(getattr(G['m'].h, '0').up, '1').weight", ("G", "m", "h", "0", "up", "1", "weight")),
+        ("dict.__getitem__(L['d'], 'k')", ("L", "d", "k")),
+        ("type(L['self']).shared", None),
+    ],
+)
+def test_spellings_of_a_path(path, steps):
+    assert paths.parse(path) == steps

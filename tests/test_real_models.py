@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import sys
 
 import pytest
 import torch
@@ -80,7 +81,8 @@ def test_peak_is_right_and_has_owners(device, recording, make):
     assert sum(row["bytes"] for row in report["at_peak"]) == report["peak_bytes"]
     named = [row for row in rows if row["role"] != "unknown" and row["module"] is not None]
     share = sum(row["bytes"] for row in named) / report["running"]["peak_bytes"]
-    print(f"{make.__name__} on {device}: peak {report['peak_bytes']}, independent {expected}, named {share:.2%}")
+    figures = f"peak {report['peak_bytes']}, independent {expected}, named {share:.2%}"
+    print(f"{make.__name__} on {device}: {figures}", file=sys.stderr)
     assert share >= 0.95, [row for row in rows if row not in named][:5]
 
     ours = [row for row in named if row["model"].startswith(type(model).__name__)]

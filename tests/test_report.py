@@ -61,8 +61,8 @@ def test_terminal_report(report):
     assert_expected_inline(
         report(GPU_RUN),
         """\
-cuda:0: peak while running 205.0 MiB, at 28.94 s, in 0/0 backward, tag step 1
-cuda:0: peak while compiling 189.7 MiB, at 24.31 s, in 0/0 forward compiling, tag step 0
+cuda:0: peak while running 205.0 MiB, at 34.51 s, in 0/0 backward, tag step 1
+cuda:0: peak while compiling 189.7 MiB, at 28.40 s, in 0/0 forward compiling, tag step 0
 81.6 MiB live at the end; at most 286.0 MiB reserved
 
 By module, in MiB          total     %  param  grad  optim  saved  temp  work

@@ -10,18 +10,22 @@ from torch import nn
 from inductor_mem.compat import runtime
 
 Step = str | int
-_STEP = re.compile(r"""\.([^.\[]+)|\[(-?\d+|'[^'\\]*'|"[^"\\]*")\]""")
+_KEY = r"""(-?\d+|'[^'\\]*'|"[^"\\]*")"""
+# Dynamo spells some steps as calls, getattr(L['self'], '0'). They nest leftwards, so all their openings come first.
+_CALL_OPENINGS = re.compile(r"(?:(?:getattr|dict\.__getitem__|list\.__getitem__)\()*")
+_STEP = re.compile(rf"\.([^.\[,]+)|\[{_KEY}\]|, {_KEY}\)")
 
 
 def parse(path: str) -> tuple[Step, ...] | None:
     """The steps from ``{"L": locals, "G": globals}``; None for an expression that is more than a path."""
+    path = _CALL_OPENINGS.sub("", path, count=1)
     steps: list[Step] = [path[:1]]
     position = 1
     while position < len(path):
         match = _STEP.match(path, position)
         if match is None:
             return None
-        steps.append(match[1] if match[1] is not None else ast.literal_eval(match[2]))
+        steps.append(match[1] if match[1] is not None else ast.literal_eval(match[2] or match[3]))
         position = match.end()
     return tuple(steps)
 

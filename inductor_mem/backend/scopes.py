@@ -137,7 +137,11 @@ class Scopes:
         if named is None and outermost is not None:
             named = models.unwrap(outermost)
             census.introduce(native, named)
-        roots = [root.instance(native, args, innermost) for root in self._roots.values()]
+        # Under DDP, stateless wrappers of Dynamo's own stand between a module and the pieces of its graph.
+        roots = [
+            root.instance(native, args, innermost if type(innermost) is root.kind else named)
+            for root in self._roots.values()
+        ]
         return (named, *(root if root is not None and _has_name(native, root) else None for root in roots))
 
     def is_told_by_arguments(self) -> bool:
