@@ -5,6 +5,8 @@ import pytest
 
 # Before torch is imported, and inherited by the processes that tests start.
 os.environ["INDUCTOR_MEM_STRICT"] = "1"
+# On a GPU, Inductor times whether to pad an odd-sized product. Tests know their buffers by exactly those sizes.
+os.environ["TORCHINDUCTOR_SHAPE_PADDING"] = "0"
 # One new Inductor cache for each run: code cached by an earlier version of the backend would hide its faults.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="inductor-mem-tests-", ignore_cleanup_errors=True)
