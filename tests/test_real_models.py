@@ -68,6 +68,7 @@ def test_peak_is_right_and_has_owners(device, recording, make):
     else:
         compiled(**batch).loss.backward()  # the profiler would hold on to all of the compiler's events
         optimizer.zero_grad()
+        gc.collect()  # compiling leaves that step's logits in a reference cycle, under stock Inductor too
         inputs = [each for each in batch.values() if isinstance(each, torch.Tensor)]
         older = bytes_of_storages([*model.parameters(), *model.buffers(), *inputs])
         profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
