@@ -94,6 +94,7 @@ def square(x):
     return x @ x
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="aot_compile takes only torch's own backends there")
 def test_precompiled_function_loads_and_runs(tagging, tmp_path):
     x = torch.randn(5, 5)
     with (
@@ -115,5 +116,5 @@ def test_tag_that_depends_on_data_is_applied_eagerly(tagging):
 
     assert label_of(compile_ours(function)(torch.ones(2, 2)))["user_metadata"] == "rows 4.0"
     torch.compiler.reset()
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="known while tracing"):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"known while tracing|data-dependent expression"):
         compile_ours(function, fullgraph=True)(torch.ones(2, 2))
