@@ -49,6 +49,5 @@ def module_tree(holders: Iterable[Holder]) -> Group:
     """Models, and None for what has no module; beneath a model, its modules under their full names."""
     total = Group(None)
     for holder in holders:
-        parts = holder.label.module.split(".") if holder.label.module else []
-        total.add(holder, [holder.label.model, *(".".join(parts[: depth + 1]) for depth in range(len(parts)))])
+        total.add(holder, [holder.label.model, *holder.label.module_path()])
     return total

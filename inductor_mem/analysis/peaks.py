@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inductor_mem.analysis.timeline import Rows, Timeline
-from inductor_mem.recording.labels import Label, LabelIds
+from inductor_mem.recording.labels import Label, LabelIds, is_compiling
 from inductor_mem.recording.reader import Recording, RecordingError
 from inductor_mem.recording.schema import CPU_DEVICE, Action, device_name
 
@@ -69,7 +69,7 @@ def _summarize_device(recording: Recording, device: int, timeline: Timeline) -> 
     starts = timeline.block_starts()
     contexts = timeline.events["context"][starts]
     # An existing block keeps the context that it was made in, but says nothing of what is going on now.
-    compiling = (contexts != 0) & (contexts % 2 == 0) & (timeline.events["action"][starts] == Action.ALLOC)
+    compiling = is_compiling(contexts) & (timeline.events["action"][starts] == Action.ALLOC)
     failures = timeline.events[timeline.rows_with(Action.OUT_OF_MEMORY)]
     return DeviceSummary(
         device=device_name(device),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from inductor_mem.recording.schema import FRAME_SCOPE, Context, Definition, Module, Owner, Site, Tag
 
@@ -32,13 +32,19 @@ class Label:
     compile_context: str | None
     user_metadata: str | None
 
+    def module_path(self) -> list[str]:
+        """The full names from below the root down to the module: blocks, blocks.1, blocks.1.up."""
+        parts = self.module.split(".") if self.module else []
+        return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
 
 def join_metadata(outer: str, inner: str) -> str:
     return f"{outer}/{inner}" if outer and inner else outer or inner
 
 
-def is_compiling(context_id: int) -> bool:
-    return context_id != 0 and context_id % 2 == 0
+def is_compiling(context: Any) -> Any:
+    """For one context id, or for an array of them."""
+    return (context != 0) & (context % 2 == 0)
 
 
 class Labels:

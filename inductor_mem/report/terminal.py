@@ -128,9 +128,7 @@ def _tree_rows(total: Group) -> Iterator[_Row]:
 
     def rows(parent: Group, depth: int) -> Iterator[_Row]:
         shown, rest = _split_children(parent, total.size)
-        for group in shown:
-            while depth and _is_all_in_one_child(group):
-                group = group.largest_first()[0]
+        for group in map(_narrowed, shown) if depth else shown:
             yield depth, group.name or "(no module)", group.by_role
             if group in opened:
                 yield from rows(group, depth + 1)
@@ -140,9 +138,11 @@ def _tree_rows(total: Group) -> Iterator[_Row]:
     return rows(total, 0)
 
 
-def _is_all_in_one_child(group: Group) -> bool:
-    """Such a module says nothing that the child does not, and gets no row."""
-    return any(child.size >= (1 - _SMALLEST_SHARE) * group.size for child in group.children.values())
+def _narrowed(group: Group) -> Group:
+    """A module whose memory is all in one child says nothing that the child does not, and gets no row."""
+    while any(child.size >= (1 - _SMALLEST_SHARE) * group.size for child in group.children.values()):
+        group = group.largest_first()[0]
+    return group
 
 
 def _split_children(parent: Group, peak_size: int) -> tuple[list[Group], list[Group]]:
@@ -161,8 +161,8 @@ def _choose_opened(total: Group) -> set[Group]:
     waiting, rows = [(0, next(order), total, 0)], 0
     while waiting:
         *_, group, depth = heapq.heappop(waiting)
-        while depth > 1 and _is_all_in_one_child(group):
-            group = group.largest_first()[0]
+        if depth > 1:
+            group = _narrowed(group)
         shown, rest = _split_children(group, total.size)
         needed = len(shown) + bool(rest)
         if shown and rows + needed <= _GROUP_ROWS:

@@ -84,9 +84,8 @@ def _label_fields(label: Label) -> Entry:
         what = " ".join(filter(None, (label.role, label.tensor or label.op, label.buffer)))
         frames.append({"filename": filename or "<inductor_mem>", "line": int(line), "name": what})
     if label.module is not None:
-        parts = label.module.split(".") if label.module else []
-        names = [".".join(parts[:depth]) for depth in range(len(parts), 0, -1)]
-        frames += [{"filename": "<module>", "line": 0, "name": name} for name in (*names, label.model)]
+        names = [*reversed(label.module_path()), label.model]
+        frames += [{"filename": "<module>", "line": 0, "name": name} for name in names]
     return {
         "frames": frames,
         "compile_context": label.compile_context or "N/A",
