@@ -5,6 +5,8 @@ import copy
 import difflib
 import json
 import re
+import resource
+import sys
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torch._inductor.utils import run_and_get_code
 
 import inductor_mem
 from inductor_mem import InductorMemWarning
+from inductor_mem.backend.roomy_stack import call_with_room
 
 
 def step_results(model, backend, inputs, **arguments):
@@ -196,6 +199,7 @@ class Net(torch.nn.Module):
 backend = sys.argv[1]
 if backend == "inductor_mem":
     import inductor_mem
+from inductor_mem.backend.roomy_stack import call_with_room
     inductor_mem.config.tag_allocations = True
     inductor_mem.config.cpu_allocator = "always"
 torch.compile(torch.nn.Linear(3, 3, bias=False), backend=backend)(torch.ones(3)) if sys.argv[2:] else None
@@ -313,3 +317,16 @@ call = _imem_attach(globals(), call, 'backward', [
 {'buffer': 'buf3', 'role': 'gradient', 'op': 'aten.mm', 'scope': "L['self'].first", 'source': 'net.py:10', 'shape': [8, 8], 'dtype': 'float32', 'tensor': 'weight.grad'},  # 6
 {'role': 'workspace', 'op': 'aten.mm', 'scope': "L['self'].first", 'source': 'net.py:10'},  # 7""",
     )
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="frames were on the heap")
+def test_calls_under_a_compile_map_no_memory_at_any_depth():
+    def faults_at(depth):
+        if depth:
+            return faults_at(depth - 1)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        for _ in range(200):
+            (lambda: None)()
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    assert call_with_room(lambda: max(map(faults_at, range(400)))) < 20

@@ -13,6 +13,7 @@ import inductor_mem
 from inductor_mem._problems import contained
 from inductor_mem.backend import provenance
 from inductor_mem.backend.region import Region
+from inductor_mem.backend.roomy_stack import call_with_room
 from inductor_mem.backend.sites import SiteWriter
 from inductor_mem.compat import dynamo, dynamo_metadata, inductor, wrapper
 from inductor_mem.recording.labels import join_metadata
@@ -51,8 +52,13 @@ class Backend:
                 compiled = stock.compile(graph_module, example_inputs)
             else:
                 inner_compile = functools.partial(_compile_with_sites, region)
-                compiled = stock.compile_with(
-                    graph_module, example_inputs, inner_compile, provenance.keep_through_passes, cache_key
+                compiled = call_with_room(
+                    stock.compile_with,
+                    graph_module,
+                    example_inputs,
+                    inner_compile,
+                    provenance.keep_through_passes,
+                    cache_key,
                 )
         return region.wrap(compiled)
 
@@ -68,7 +74,7 @@ def _compile_with_sites(region: Region, graph_module: GraphModule, example_input
         provenance.keep_through_passes(graph_module.graph)
         sites = SiteWriter(graph, graph_module, region.scopes.parameter_paths)
     with region.compiling(graph), wrapper.editing(kwargs.get("graph_id"), sites):
-        return inductor.compile_one_graph(graph_module, example_inputs, **kwargs)
+        return call_with_room(inductor.compile_one_graph, graph_module, example_inputs, **kwargs)
 
 
 @functools.cache
