@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import block_of, run_script
+from helpers import block_of, device_report, pick, run_script
 
 import inductor_mem
 
@@ -65,6 +65,22 @@ def test_impossible_request_raises_torchs_own_error(tagging):
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         torch.empty(1 << 55, dtype=torch.uint8)
     assert inductor_mem.snapshot()["device_traces"][-1][-1]["action"] == "oom"
+
+
+def test_block_with_no_room_for_its_segment_is_still_counted(tmp_path):
+    script = """
+        import resource, torch, inductor_mem
+        inductor_mem.config.cpu_allocator = "always"
+        with inductor_mem.record("run.imem"), inductor_mem.tag("tight"):
+            mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (mapped + (12 << 20), -1))
+            torch.empty(3 << 20, dtype=torch.uint8)  # its segment would take 20 MiB
+            resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+    """
+    run_script(tmp_path, script)
+    report = device_report(tmp_path / "run.imem")
+    assert [pick(row, "bytes", "user_metadata") for row in report["at_peak"]] == [(3 << 20, "tight")]
+    assert (report["peak_reserved_bytes"], report["final_bytes"]) == (3 << 20, 0)
 
 
 def test_onednn_and_shared_memory_give_the_same_results(host_tracked):

@@ -47,14 +47,26 @@ void release(void* pointer) {
   state().previous_deleter(pointer);
 }
 
+// The previous allocator either finds room for the exact size, or raises the error that callers know.
+c10::DataPtr allocate_outside_cache(size_t size) {
+  c10::DataPtr data = state().previous->allocate(size);
+  if (ledger().tracking() && data.compare_exchange_deleter(state().previous_deleter, &release)) {
+    ledger().observe({.address = reinterpret_cast<uint64_t>(data.get()),
+                      .size = size,
+                      .label = allocation_label(),
+                      .pool = kOutsideCache,
+                      .action = Action::kAlloc});
+  }
+  return data;
+}
+
 struct TorchAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     if (size == 0 || !active()) return state().previous->allocate(size);
     // A large request may set a peak, which must not count storages that are gone.
     if (size > CachingAllocator::kLargestSmallBlock) sweep_foreign_storages();
     void* pointer = state().cache.allocate(size, allocation_label());
-    // The previous allocator either finds room for the exact size, or raises the error that callers know.
-    if (pointer == nullptr) return state().previous->allocate(size);
+    if (pointer == nullptr) return allocate_outside_cache(size);
     c10::profiledCPUMemoryReporter().New(pointer, size);
     return {pointer, pointer, &release, c10::Device(c10::DeviceType::CPU)};
   }
