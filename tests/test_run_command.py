@@ -1,8 +1,11 @@
 import json
+import os
 import signal
+import subprocess
+import sys
 
 import pytest
-from helpers import bytes_by, cli, python, write_script
+from helpers import PROJECT, bytes_by, cli, python, write_script
 
 SHOWS_ITS_SURROUNDINGS = """
     import atexit, sys
@@ -94,3 +97,12 @@ def test_bad_usage_is_one_line_and_the_script_does_not_start(tmp_path, words, en
     assert outcome.stdout == ""
     (line,) = outcome.stderr.splitlines()
     assert message in line
+
+
+def test_status_survives_a_reader_that_has_gone(tmp_path):
+    script = write_script(tmp_path, "print('unread'); raise SystemExit(3)")
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-E", "-m", "inductor_mem", "run", script]  # -E: buffered, whatever the environment says
+    assert subprocess.run(command, cwd=PROJECT, stdout=writer, check=False).returncode == 3
+    os.close(writer)

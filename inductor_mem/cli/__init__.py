@@ -20,13 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in (run, report, build):
         command.add_parser(commands)
     arguments = parser.parse_args(argv)
+    status = 0
     try:
-        status: int = arguments.handler(arguments)
+        status = arguments.handler(arguments)
         sys.stdout.flush()
     except InductorMemError as error:
         print(f"inductor-mem: {printable(str(error))}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # the reader, `head` say, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     return status

@@ -12,6 +12,7 @@ def add_parser(commands: Any) -> None:
 def _build(arguments: argparse.Namespace) -> int:
     from inductor_mem.native import build  # imports torch
 
-    build.load()
-    print(build.build())
+    library = build.build()
+    build.load(library)
+    print(library)
     return 0

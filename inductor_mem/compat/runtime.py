@@ -22,7 +22,7 @@ def is_nvidia_build() -> bool:
 
 
 def tensor_layout_probe() -> tuple[type, torch.Tensor, int]:
-    # The base class makes an empty tensor without going through any mode that the caller has active.
+    # A mode that the caller has active could return a fake tensor, or log this one as the job's.
     with without_torch_function(), torch.utils._python_dispatch._disable_current_modes():
         probe = torch.empty(0, device="cpu")
         return torch._C.TensorBase, probe, probe._cdata

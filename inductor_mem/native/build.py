@@ -24,8 +24,8 @@ from inductor_mem.native.toolchain import BuildError, Toolchain, find_toolchain
 _MODULE_NAME = "_inductor_mem_native"
 
 
-def load() -> Native:
-    library = build()
+def load(library: Path | None = None) -> Native:
+    library = library or build()
     spec = importlib.util.spec_from_file_location(_MODULE_NAME, library)
     assert spec is not None
     try:
