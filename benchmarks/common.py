@@ -21,9 +21,9 @@ def gpt2() -> torch.nn.Module:
 
 
 def training_step(
-    model: torch.nn.Module, backend: str, optimizer: torch.optim.Optimizer | None = None
+    model: torch.nn.Module, backend: str, optimizer: torch.optim.Optimizer | None = None, mode: str | None = None
 ) -> Callable[[], None]:
-    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    compiled = torch.compile(model, backend=backend, mode=mode, fullgraph=True)
     tokens = torch.randint(50257, (2, 64), device=DEVICE)
 
     def step() -> None:

@@ -1,4 +1,4 @@
-"""A torch.compile backend that wraps Inductor and says who holds the memory.
+"""A torch.compile backend that wraps Inductor and says who holds the memory, and whether CUDA graphs ran.
 
 Only the names in ``__all__`` are public. Importing the package imports no torch and builds nothing.
 """
@@ -11,6 +11,7 @@ from inductor_mem._problems import InductorMemError, InductorMemWarning
 from inductor_mem._version import __version__
 
 if TYPE_CHECKING:
+    from inductor_mem.cudagraphs.windows import cudagraph_decisions
     from inductor_mem.tracking.metadata import get_memory_metadata, set_memory_metadata, tag
     from inductor_mem.tracking.models import name_modules
     from inductor_mem.tracking.recorder import record
@@ -21,6 +22,7 @@ __all__ = [
     "InductorMemWarning",
     "__version__",
     "config",
+    "cudagraph_decisions",
     "dump_snapshot",
     "get_memory_metadata",
     "name_modules",
@@ -30,24 +32,25 @@ __all__ = [
     "tag",
 ]
 
-_NEEDS_TORCH = {
-    "dump_snapshot": "snapshots",
-    "get_memory_metadata": "metadata",
-    "name_modules": "models",
-    "record": "recorder",
-    "set_memory_metadata": "metadata",
-    "snapshot": "snapshots",
-    "tag": "metadata",
+_LOADED_LATE = {
+    "cudagraph_decisions": "cudagraphs.windows",
+    "dump_snapshot": "tracking.snapshots",
+    "get_memory_metadata": "tracking.metadata",
+    "name_modules": "tracking.models",
+    "record": "tracking.recorder",
+    "set_memory_metadata": "tracking.metadata",
+    "snapshot": "tracking.snapshots",
+    "tag": "tracking.metadata",
 }
 
 
 def _load(name: str) -> Any:
-    value = globals()[name] = getattr(importlib.import_module(f"inductor_mem.tracking.{_NEEDS_TORCH[name]}"), name)
+    value = globals()[name] = getattr(importlib.import_module(f"inductor_mem.{_LOADED_LATE[name]}"), name)
     return value
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _NEEDS_TORCH:
+    if name not in _LOADED_LATE:
         raise AttributeError(f"module 'inductor_mem' has no attribute {name!r}")
     return _load(name)
 

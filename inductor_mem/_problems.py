@@ -12,7 +12,7 @@ class InductorMemError(RuntimeError):
 
 
 class InductorMemWarning(UserWarning):
-    """Something is not being observed. The job itself is not affected."""
+    """Something is not being observed, or the guard has switched CUDA graphs off. The job goes on."""
 
 
 # Messages by topic. Recordings copy them, so that a report can say what it lacks.
@@ -29,6 +29,10 @@ def report_problem(topic: str, message: str, cause: BaseException | None = None)
     reported[topic] = message
     for listener in listeners:
         listener(message)
+    warn(message)
+
+
+def warn(message: str) -> None:
     # No line of ours or of the user's is the place to look, so none is shown.
     warnings.warn_explicit(message, InductorMemWarning, "inductor_mem", 0)
 
@@ -44,7 +48,7 @@ def report_fault(activity: str, error: Exception) -> None:
         raise error
     report_problem(
         activity,
-        f"{activity} failed ({type(error).__name__}: {error}). The job goes on, with labels missing. "
+        f"{activity} failed ({type(error).__name__}: {error}). The job goes on, with that unobserved. "
         "Set INDUCTOR_MEM_STRICT=1 for the traceback.",
         error,
     )

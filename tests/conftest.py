@@ -16,6 +16,7 @@ import torch
 
 import inductor_mem
 from inductor_mem import _problems
+from inductor_mem.cudagraphs import guard
 from inductor_mem.tracking import switch
 
 
@@ -33,6 +34,7 @@ def _clean_slate():
     torch.compiler.reset()
     inductor_mem.set_memory_metadata("")
     _problems.reported.clear()
+    guard.announced.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import inductor_mem
-from inductor_mem.analysis.peaks import summarize
+from inductor_mem.analysis.summary import summarize
 from inductor_mem.recording.reader import process_folders, read_recording
 from inductor_mem.report import as_json
 
@@ -21,6 +21,7 @@ FIXTURES = PROJECT / "tests" / "fixtures"
 EXAMPLE = PROJECT / "examples" / "train_transformer.py"
 
 compile_ours = functools.partial(torch.compile, backend="inductor_mem")
+compile_graphed = functools.partial(compile_ours, mode="reduce-overhead")
 
 
 @functools.cache
@@ -79,6 +80,18 @@ def line_with(text, function):
     lines, first = inspect.getsourcelines(function)
     (offset,) = (index for index, line in enumerate(lines) if text in line)
     return f"{Path(inspect.getsourcefile(function)).name}:{first + offset}"
+
+
+def graph_launches(step):
+    """As the profiler counts them."""
+    with torch.profiler.profile() as profiler:
+        step()
+        torch.cuda.synchronize()
+    return sum(event.name.startswith("cudaGraphLaunch") for event in profiler.events())
+
+
+def codes_of(decision):
+    return [each.code for each in decision.reasons]
 
 
 def python(*args, cwd=None, status=0, **environment):

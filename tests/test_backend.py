@@ -199,7 +199,6 @@ class Net(torch.nn.Module):
 backend = sys.argv[1]
 if backend == "inductor_mem":
     import inductor_mem
-from inductor_mem.backend.roomy_stack import call_with_room
     inductor_mem.config.tag_allocations = True
     inductor_mem.config.cpu_allocator = "always"
 torch.compile(torch.nn.Linear(3, 3, bias=False), backend=backend)(torch.ones(3)) if sys.argv[2:] else None

@@ -4,7 +4,17 @@ import json
 
 import pytest
 import torch
-from helpers import bytes_by, compile_ours, device_report, label_of, labels_made, pick, report_of, run_script
+from helpers import (
+    bytes_by,
+    compile_ours,
+    device_report,
+    graph_launches,
+    label_of,
+    labels_made,
+    pick,
+    report_of,
+    run_script,
+)
 from torch import nn
 
 import inductor_mem
@@ -100,11 +110,10 @@ def test_cuda_graphs_still_replay_and_their_pool_is_labelled(recording, middle):
             model.zero_grad()
             compiled(x).sum().backward()
         model.zero_grad()
-        with torch.profiler.profile() as profiler:
-            compiled(x).sum().backward()
+        launches = graph_launches(lambda: compiled(x).sum().backward())
         made = labels_made("cuda")
     at_end = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    assert sum(event.name.startswith("cudaGraphLaunch") for event in profiler.events()) >= 2
+    assert launches >= 2
     torch.testing.assert_close(model[0].weight.grad, torch.autograd.grad(model(x).sum(), model[0].weight)[0])
     saved = [e for e in made if pick(e, "bytes", "role", "op") == (13 * 211 * 4, "saved_activation", "aten.tanh")]
     assert [label["module"] for label in saved] == ["1", "1"]  # in warm-up, and in capture

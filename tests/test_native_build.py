@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import cli, run_script, write_script
+from helpers import cli, report_of, run_script, write_script
 
 from inductor_mem.native import build, toolchain
 
@@ -71,7 +71,8 @@ def test_without_a_compiler_the_job_runs_with_one_warning(tmp_path):
     assert outcome.stdout.split() == ["8.0", "train", "[]"]
     assert outcome.stderr.count("InductorMemWarning") == 1
     assert "'no-such-compiler', which was not found; set it to a C++20 compiler" in outcome.stderr
-    assert not (tmp_path / "run.imem").exists()
+    report = report_of(tmp_path / "run.imem")
+    assert (report["devices"], [each["status"] for each in report["cudagraphs"]]) == ([], ["not_requested"])
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch, though no GPU")

@@ -48,7 +48,7 @@ def test_json_has_the_documented_keys(report):
     assert_expected_inline(" ".join(document), """schema devices processes cudagraphs""")
     assert_expected_inline(
         " ".join(device),
-        """device rank final_bytes peak_reserved_bytes peak_bytes peak_seconds at_peak running compiling ooms leaks""",
+        """device rank final_bytes peak_reserved_bytes peak_bytes peak_seconds at_peak running compiling ooms leaks pools""",
     )
     assert_expected_inline(" ".join(device["running"]), """peak_bytes peak_seconds at_peak""")
     assert_expected_inline(
@@ -121,7 +121,7 @@ def test_every_grouping_adds_up_and_fits_a_screen(report, grouping):
 
 
 def test_narrow_terminal_keeps_figures_and_lines_whole(report, monkeypatch):
-    monkeypatch.setattr("inductor_mem.cli.report._WIDTH_WITHOUT_TERMINAL", 80)
+    monkeypatch.setattr("inductor_mem.report.tables.WIDTH_WITHOUT_TERMINAL", 80)
     tables = report(GPU_RUN).split("\n\n", 1)[1]
     assert max(map(len, tables.splitlines())) <= 80
     assert "…" not in tables

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from inductor_mem.analysis.peaks import Holder
+from inductor_mem.analysis.holders import Holder
 from inductor_mem.recording.labels import Label
 
 GROUPINGS: dict[str, Callable[[Label], str | None]] = {

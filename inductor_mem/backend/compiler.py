@@ -12,10 +12,11 @@ from torch.fx import GraphModule
 import inductor_mem
 from inductor_mem._problems import contained
 from inductor_mem.backend import provenance
+from inductor_mem.backend.graph_watcher import GraphWatcher
 from inductor_mem.backend.region import Region
 from inductor_mem.backend.roomy_stack import call_with_room
 from inductor_mem.backend.sites import SiteWriter
-from inductor_mem.compat import dynamo, dynamo_metadata, inductor, wrapper
+from inductor_mem.compat import compiled_graphs, dynamo, dynamo_metadata, inductor, wrapper
 from inductor_mem.recording.labels import join_metadata
 from inductor_mem.tracking import metadata, optimizers, switch
 
@@ -38,50 +39,50 @@ class Backend:
     ) -> Callable[..., Any]:
         stock = inductor.StockBackend(mode, options, name)
         switch.apply_config()  # the environment may have asked for tagging
+        watcher = GraphWatcher(stock, graph_module)
 
         region = None
         with contained("reading a graph's modules and lines"):
             dynamo_metadata.finish_tracing(graph_module)
-            cache_key = f"inductor_mem {_generator_digest()} {provenance.digest(graph_module)}"
+            cache_key = f"inductor_mem {_package_digest()} {provenance.digest(graph_module)}"
             region = Region(graph_module, example_inputs, stock.untaggable_mode())
         if region is None:
-            return stock.compile(graph_module, example_inputs)  # type: ignore[no-any-return]
+            return watcher.unless_watched(stock.compile(graph_module, example_inputs))
 
-        with region.compiling(None):
-            if region.untaggable_mode is not None:
-                compiled = stock.compile(graph_module, example_inputs)
-            else:
-                inner_compile = functools.partial(_compile_with_sites, region)
-                compiled = call_with_room(
-                    stock.compile_with,
-                    graph_module,
-                    example_inputs,
-                    inner_compile,
-                    provenance.keep_through_passes,
-                    cache_key,
-                )
-        return region.wrap(compiled)
+        inner_compile = functools.partial(_compile_with_sites, region, watcher)
+        with region.compiling(None), compiled_graphs.observing(watcher):
+            compiled = call_with_room(
+                stock.compile_with,
+                graph_module,
+                example_inputs,
+                inner_compile,
+                provenance.keep_through_passes,
+                cache_key,
+            )
+        return region.wrap(watcher.unless_watched(compiled) if inductor.compiles_elsewhere() else compiled)
 
     def reset(self) -> None:
         inductor.reset_cuda_graphs()
 
 
-def _compile_with_sites(region: Region, graph_module: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Any:
+def _compile_with_sites(
+    region: Region, watcher: GraphWatcher, graph_module: GraphModule, example_inputs: Sequence[Any], **kwargs: Any
+) -> Any:
     """Inductor calls this for forward, and for backward when that first runs."""
-    graph = "backward" if kwargs.get("is_backward") else "inference" if kwargs.get("is_inference") else "forward"
+    graph = compiled_graphs.direction_of(kwargs)
     sites = None
     with contained("reading a graph's outputs"):
         provenance.keep_through_passes(graph_module.graph)
-        sites = SiteWriter(graph, graph_module, region.scopes.parameter_paths)
-    with region.compiling(graph), wrapper.editing(kwargs.get("graph_id"), sites):
+        if region.untaggable_mode is None:
+            sites = SiteWriter(graph, graph_module, region.scopes.parameter_paths)
+    with region.compiling(graph), wrapper.editing(kwargs.get("graph_id"), sites), compiled_graphs.observing(watcher):
         return call_with_room(inductor.compile_one_graph, graph_module, example_inputs, **kwargs)
 
 
 @functools.cache
-def _generator_digest() -> str:
-    """Of the code that writes site calls and that they call, so that no release runs another's from the cache."""
-    package = Path(inductor_mem.__file__).parent
-    sources = sorted(source for folder in ("backend", "compat") for source in (package / folder).glob("*.py"))
+def _package_digest() -> str:
+    """Cached graphs call our code and hold our objects, so no release may load another's."""
+    sources = sorted(Path(inductor_mem.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 

@@ -42,6 +42,12 @@ def origin_of(node: Node) -> Origin | None:
     return _traced_origin(node) if scope_stack(node) else None
 
 
+def line_of(node: Node) -> str | None:
+    """Known more often than the module is: passes copy a trace to the nodes that they make."""
+    origin = origin_of(node) if _PINNED in node.meta else _traced_origin(node)
+    return origin.source if origin else None
+
+
 def _traced_origin(node: Node) -> Origin | None:
     if node.op in ("placeholder", "output"):  # an input has the trace of whichever line first touched it
         return None
@@ -49,7 +55,7 @@ def _traced_origin(node: Node) -> Origin | None:
     # A sum of gradients has the trace of one forward node, but not its modules.
     if not stack and (not trace or trace.startswith("Gradient addition") or node.meta.get("is_gradient_acc")):
         return None
-    return Origin(stack[-1] if stack else FRAME_SCOPE, _users_line(trace), *dynamo_metadata.metadata_of(node))
+    return Origin(stack[-1] if stack else FRAME_SCOPE, users_line(trace), *dynamo_metadata.metadata_of(node))
 
 
 def op_of(node: Node) -> str | None:
@@ -63,7 +69,7 @@ def op_of(node: Node) -> str | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _users_line(trace: str) -> str | None:
+def users_line(trace: str) -> str | None:
     """The innermost frame outside torch. Only the file's name: a path would keep machines from sharing a cache."""
     for path, line in reversed(_FRAME.findall(trace)):
         if not path.startswith(_LIBRARY_FOLDERS):
@@ -77,9 +83,22 @@ def all_nodes(graph_module: GraphModule) -> Iterator[Node]:
             yield from module.graph.nodes
 
 
+def first_line(graph_module: GraphModule) -> str | None:
+    origins = filter(None, map(_traced_origin, graph_module.graph.nodes))
+    return next(filter(None, (origin.source for origin in origins)), None)
+
+
+def devices_of(graph_module: GraphModule, least_dimensions: int = 0) -> list[torch.device]:
+    """Of the tensors in a graph of Dynamo's, in order of appearance."""
+    values = (node.meta.get("example_value") for node in graph_module.graph.nodes)
+    tensors = (each for each in values if isinstance(each, torch.Tensor) and each.dim() >= least_dimensions)
+    return list(dict.fromkeys(each.device for each in tensors))
+
+
 def digest(graph_module: GraphModule) -> str:
-    """Covers all that a site table takes from the user's code, none of which is in Inductor's own cache keys."""
-    facts = [(_traced_origin(node), dynamo.path_of_input(node)) for node in all_nodes(graph_module)]
+    """Covers all that we take from the user's code, none of which is in the cache keys of every torch."""
+    nodes = all_nodes(graph_module)
+    facts = [(_traced_origin(node), dynamo.path_of_input(node), dynamo.is_marked_static(node)) for node in nodes]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 

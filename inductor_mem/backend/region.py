@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from inductor_mem._problems import contained, report_fault, report_problem
+from inductor_mem.backend import provenance
 from inductor_mem.backend.scopes import Check, Scopes
 from inductor_mem.compat import dynamo, runtime
 from inductor_mem.native.api import Native
@@ -200,5 +200,4 @@ def _after_backward() -> None:
 
 
 def _runs_on_cpu(graph_module: GraphModule) -> bool:
-    values = (node.meta.get("example_value") for node in graph_module.graph.nodes)
-    return {value.device.type for value in values if isinstance(value, torch.Tensor) and value.dim() > 0} == {"cpu"}
+    return [each.type for each in provenance.devices_of(graph_module, least_dimensions=1)] == ["cpu"]

@@ -1,4 +1,4 @@
-"""The inductor-mem command. Status 0: fine; 2: bad usage or bad input; `run` returns its script's."""
+"""The inductor-mem command. Status 0: fine; 1: a check failed; 2: bad usage or input; `run` returns its script's."""
 
 import argparse
 import os
@@ -7,17 +7,19 @@ from collections.abc import Sequence
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem._version import __version__
-from inductor_mem.cli import build, report, run
+from inductor_mem.cli import build, check, report, run
 from inductor_mem.report.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="inductor-mem", description="Say who holds the memory of a torch.compile job.", allow_abbrev=False
+        prog="inductor-mem",
+        description="Say who holds the memory of a torch.compile job, and whether its CUDA graphs ran.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"inductor-mem {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, report, build):
+    for command in (run, report, check, build):
         command.add_parser(commands)
     arguments = parser.parse_args(argv)
     status = 0

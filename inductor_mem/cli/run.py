@@ -74,5 +74,5 @@ def _take_over(output: Path, as_typed: str, torch: Any) -> None:
 def _finish(recording: contextlib.ExitStack, output: Path, as_typed: str, pid: int) -> None:
     if os.getpid() == pid:
         recording.close()
-        if not reported.keys() & {"native", f"recording {output}"}:  # else a warning has said why there is nothing
+        if f"recording {output}" not in reported:  # else a warning has said why there is nothing
             print(f"inductor-mem: recorded. Next: inductor-mem report {shlex.quote(as_typed)}", file=sys.stderr)

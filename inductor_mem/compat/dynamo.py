@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from torch._dynamo import eval_frame
@@ -37,6 +38,15 @@ def path_of_input(placeholder: Node) -> str | None:
     """Where a graph input came from, spelt as in ``nn_module_stack``: ``L['self'].up.weight``."""
     source = getattr(placeholder, "_dynamo_source", None)
     return None if source is None else _REGISTRY_ACCESS.sub(r".\2", source.name)
+
+
+def is_marked_static(placeholder: Node) -> bool:
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def on_next_reset(callback: Callable[[], None]) -> None:
+    """A backend's own reset() is called only if torch.compile has been since the last one."""
+    eval_frame.cached_backends.setdefault(id(callback), SimpleNamespace(reset=callback))  # type: ignore[arg-type]
 
 
 def never_compile(function: Callable[..., Any]) -> None:

@@ -23,9 +23,12 @@ class StockBackend:
     def setting(self, name: str) -> Any:
         return self._wrapper.config.get(name, getattr(config, name, None))
 
+    def switch_off_cudagraphs(self) -> None:
+        self._wrapper.config["triton.cudagraphs"] = False
+
     def untaggable_mode(self) -> str | None:
         """The setting, if any, under which allocations do not go through Python wrapper code of this process."""
-        if compile_fx.fx_compile_mode != compile_fx.FxCompileMode.NORMAL:
+        if compiles_elsewhere():
             return "TORCHINDUCTOR_FX_COMPILE_MODE"
         return next((name for name in ("cpp_wrapper", "fx_wrapper", "memory_planning") if self.setting(name)), None)
 
@@ -67,6 +70,10 @@ class _KeyedPass(CustomGraphPass):
     def uuid(self) -> Any:
         keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._users]
         return (self._key, *keys) if all(keys) else None  # None turns caching off, as the user's pass would
+
+
+def compiles_elsewhere() -> bool:
+    return compile_fx.fx_compile_mode != compile_fx.FxCompileMode.NORMAL
 
 
 def on_node_replaced(graph: Graph, hook: Callable[[Node, str, Node], None]) -> None:

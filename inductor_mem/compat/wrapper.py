@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import functools
 import re
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -16,6 +15,7 @@ from torch._inductor.virtualized import V
 from inductor_mem._problems import contained, report_fault
 from inductor_mem.compat import buffers
 from inductor_mem.compat.buffers import Value
+from inductor_mem.compat.patches import ScopedPatch
 
 
 class Editor(Protocol):
@@ -36,9 +36,6 @@ class Editor(Protocol):
 EDITING = "adding labels to generated code"
 
 _active: contextvars.ContextVar[tuple[int, Editor] | None] = contextvars.ContextVar("editor", default=None)
-_patch_lock = threading.Lock()
-_patch_users = 0
-_stock_init_wrapper_code = GraphLowering.init_wrapper_code
 
 # Text lines that allocate nothing, and lines that must stay next to the one before.
 _INERT_TEXT = re.compile(r"\s*($|#|del |assert|raise |else\b|elif )")
@@ -58,30 +55,24 @@ _EXTERN_CALLS = tuple(
 @contextlib.contextmanager
 def editing(graph_id: int | None, editor: Editor | None) -> Iterator[None]:
     """Edit the wrapper code of this graph and its partitions. Other graphs and other threads get stock code."""
-    global _patch_users, _stock_init_wrapper_code
-    with _patch_lock:
-        if _patch_users == 0:
-            _stock_init_wrapper_code = GraphLowering.init_wrapper_code
-            GraphLowering.init_wrapper_code = _init_wrapper_code  # type: ignore[method-assign]
-        _patch_users += 1
     token = _active.set(None if graph_id is None or editor is None else (graph_id, editor))
     try:
-        yield
+        with _PATCH.applied():
+            yield
     finally:
         _active.reset(token)
-        with _patch_lock:
-            _patch_users -= 1
-            if _patch_users == 0:
-                GraphLowering.init_wrapper_code = _stock_init_wrapper_code  # type: ignore[method-assign]
 
 
-def _init_wrapper_code(self: GraphLowering, *args: Any, **kwargs: Any) -> None:
-    _stock_init_wrapper_code(self, *args, **kwargs)
+def _init_wrapper_code(stock: Callable[..., None], self: GraphLowering, *args: Any, **kwargs: Any) -> None:
+    stock(self, *args, **kwargs)
     active = _active.get()
     # Bodies of cond, while_loop and nested regions have no id: what they allocate belongs to their call.
     if active is not None and self.graph_id == active[0]:
         with contained("hooking Inductor's code generator"):
             _EditedWrapper(self.wrapper_code, active[1])
+
+
+_PATCH = ScopedPatch(GraphLowering, "init_wrapper_code", _init_wrapper_code)
 
 
 class _EditedWrapper:

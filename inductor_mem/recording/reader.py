@@ -1,5 +1,6 @@
 """Opens recordings: finished, still being written, or left behind by a killed process."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -13,6 +14,7 @@ import numpy as np
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem.recording import schema
+from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.folders import METADATA_FILE
 from inductor_mem.recording.labels import Labels
 
@@ -29,6 +31,7 @@ class Recording:
     process: schema.Process
     events: schema.Events
     labels: Labels
+    decisions: list[Decision]
     notes: list[str]
     complete: bool
 
@@ -64,7 +67,10 @@ def read_recording(folder: Path) -> Recording:
         raise RecordingError(f"{folder} is damaged: it has {len(events)} of the {end.events} events that were written")
     labels = Labels(record for record in records if isinstance(record, schema.Definition))
     notes = [record.message for record in records if isinstance(record, schema.Note)]
-    return Recording(folder, process, events, labels, notes, complete=end is not None)
+    # A later line about a graph replaces the earlier ones.
+    latest = {record.id: record for record in records if isinstance(record, Decision)}
+    decisions = [latest[key] for key in sorted(latest)]
+    return Recording(folder, process, events, labels, decisions, notes, complete=end is not None)
 
 
 def _read_metadata(path: Path) -> list[schema.Record]:
@@ -98,30 +104,44 @@ def _parse_record(fields: Any, path: Path) -> schema.Record | None:
             f"{path} has format {fields['format']}, and this release reads up to {schema.FORMAT_VERSION}: "
             "upgrade inductor-mem"
         )
+    return _build(kind, fields)  # type: ignore[no-any-return]
+
+
+def _build(kind: Any, fields: dict[str, Any]) -> Any:
     values = {}
-    for name, expected, required in _fields_of(fields["type"]):
-        if name in fields and _conforms(fields[name], expected):
-            values[name] = fields[name]
-        elif name in fields or required:
-            raise ValueError(f"{name!r} is {'of the wrong type' if name in fields else 'missing'}")
+    for name, expected, required in _fields_of(kind):
+        if name in fields:
+            try:
+                values[name] = _converted(fields[name], expected)
+            except TypeError:
+                raise ValueError(f"{name!r} is of the wrong type") from None
+        elif required:
+            raise ValueError(f"{name!r} is missing")
     return kind(**values)
 
 
 @functools.cache
-def _fields_of(type_name: str) -> list[tuple[str, Any, bool]]:
-    kind, missing = schema.RECORD_TYPES[type_name], dataclasses.MISSING
+def _fields_of(kind: Any) -> list[tuple[str, Any, bool]]:
+    missing = dataclasses.MISSING
     return [(f.name, f.type, f.default is missing and f.default_factory is missing) for f in dataclasses.fields(kind)]
 
 
-def _conforms(value: Any, expected: Any) -> bool:
+def _converted(value: Any, expected: Any) -> Any:
+    """From JSON to a field's declared type, or TypeError."""
+    if type(value) is expected and (expected is not int or abs(value) < 2**64):
+        return value
     origin, parts = typing.get_origin(expected), typing.get_args(expected)
     if origin in (types.UnionType, typing.Union):
-        return any(_conforms(value, part) for part in parts)
-    if origin is list:
-        return isinstance(value, list) and all(_conforms(item, parts[0]) for item in value)
-    if origin is dict:
-        return isinstance(value, dict) and all(_conforms(item, parts[1]) for item in value.values())
-    return type(value) is expected and (expected is not int or abs(value) < 2**64)
+        for part in parts:
+            with contextlib.suppress(TypeError):
+                return _converted(value, part)
+    elif origin in (list, tuple) and isinstance(value, list):
+        return origin(_converted(item, parts[0]) for item in value)
+    elif origin is dict and isinstance(value, dict):
+        return {key: _converted(item, parts[1]) for key, item in value.items()}
+    elif dataclasses.is_dataclass(expected) and isinstance(value, dict):
+        return _build(expected, value)
+    raise TypeError
 
 
 def _regular_file(path: Path) -> Path:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
+from inductor_mem.recording.decisions import Decision
+
 FORMAT_VERSION = 1
 EVENT_FILES = "events-*.npy"
 CPU_DEVICE = -1
@@ -134,7 +136,7 @@ class End:
 
 
 Definition = Site | Context | Module | Owner | Tag
-Record = Process | Definition | Note | End
+Record = Process | Definition | Decision | Note | End
 RECORD_TYPES: dict[str, type[Record]] = {
-    kind.__name__.lower(): kind for kind in (Process, Site, Context, Module, Owner, Tag, Note, End)
+    kind.__name__.lower(): kind for kind in (Process, Site, Context, Module, Owner, Tag, Decision, Note, End)
 }

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from inductor_mem.analysis.groups import group_by
-from inductor_mem.analysis.peaks import DeviceSummary, Peak, ProcessSummary
+from inductor_mem.analysis.holders import Peak
+from inductor_mem.analysis.pools import Pool
+from inductor_mem.analysis.summary import DeviceSummary, ProcessSummary
 
 SCHEMA = 1
 
@@ -15,7 +17,9 @@ def report(processes: Sequence[ProcessSummary], grouping: str | None = None) -> 
         "schema": SCHEMA,
         "devices": [_device(device, grouping) for process in processes for device in process.devices],
         "processes": [{"rank": each.rank, "complete": each.complete, "notes": each.notes} for each in processes],
-        "cudagraphs": None,  # not observed, which is not the same as an empty list
+        "cudagraphs": [
+            {"rank": process.rank, **dataclasses.asdict(each)} for process in processes for each in process.decisions
+        ],
     }
 
 
@@ -31,7 +35,16 @@ def _device(device: DeviceSummary, grouping: str | None) -> dict[str, Any]:
         "compiling": _peak(device.compiling, grouping),
         "ooms": [{"requested_bytes": oom.requested, "free_bytes": oom.free} for oom in device.ooms],
         "leaks": None,
+        "pools": [_pool(pool, grouping) for pool in device.pools],
     }
+
+
+def _pool(pool: Pool, grouping: str | None) -> dict[str, Any]:
+    graphs = [
+        {"compile_context": need.reached_by.compile_context, **(_peak(need, grouping or "module") or {})}
+        for need in pool.needs
+    ]
+    return {"id": pool.id, "reserved_bytes": pool.reserved, "peak_live_bytes": pool.peak_live, "graphs": graphs}
 
 
 def _peak(peak: Peak | None, grouping: str | None) -> dict[str, Any] | None:

@@ -10,8 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from inductor_mem.analysis.groups import Group, group_by, module_tree
-from inductor_mem.analysis.peaks import DeviceSummary, Peak, ProcessSummary
+from inductor_mem.analysis.holders import Peak
+from inductor_mem.analysis.summary import DeviceSummary, ProcessSummary
 from inductor_mem.recording.labels import Label
+from inductor_mem.report import graphs
+from inductor_mem.report.tables import new_table, plain
 from inductor_mem.report.text import format_size, keep_end, printable, unit_for
 
 _GROUP_ROWS = 18
@@ -38,29 +41,44 @@ _Row = tuple[int, str, Counter[str]]  # depth, name, bytes by role
 def print_report(console: Console, processes: Sequence[ProcessSummary], grouping: str | None = None) -> None:
     sections = itertools.count()
     for process in processes:
-        rank = f"rank {process.rank} " if len(processes) > 1 or process.rank else ""
+        rank = _rank_prefix(process, processes)
         for device in process.devices:
             if next(sections):
                 console.print()
             _print_device(console, f"{rank}{device.device}", device, grouping)
+            graphs.print_pools(console, device.pools, in_full=False)
         if not process.devices:
-            console.print(_plain(f"{rank}No memory was allocated on a tracked device."))
-        for note in process.notes:
-            console.print(_plain(f"{rank}Note: {note}", "yellow"))
-        if not process.complete:
-            console.print(_plain(f"{rank}Note: the recording is unfinished: the job died, or still runs.", "yellow"))
+            console.print(plain(f"{rank}No memory was allocated on a tracked device."))
+        graphs.print_decisions(console, process.decisions, rank, in_full=False)
+        _print_notes(console, process, rank)
 
 
-def _plain(text: str, style: str = "") -> Text:
-    """Text objects are not searched for markup."""
-    return Text(printable(text), style=style)
+def print_cudagraphs(console: Console, processes: Sequence[ProcessSummary]) -> None:
+    for process in processes:
+        rank = _rank_prefix(process, processes)
+        console.print(f"{rank}Compiled graphs that ran: {len(process.decisions)}")
+        graphs.print_decisions(console, process.decisions, rank, in_full=True)
+        for device in process.devices:
+            graphs.print_pools(console, device.pools, in_full=True)
+        _print_notes(console, process, rank)
+
+
+def _rank_prefix(process: ProcessSummary, processes: Sequence[ProcessSummary]) -> str:
+    return f"rank {process.rank} " if len(processes) > 1 or process.rank else ""
+
+
+def _print_notes(console: Console, process: ProcessSummary, rank: str) -> None:
+    for note in process.notes:
+        console.print(plain(f"{rank}Note: {note}", "yellow"))
+    if not process.complete:
+        console.print(plain(f"{rank}Note: the recording is unfinished: the job died, or still runs.", "yellow"))
 
 
 def _print_device(console: Console, title: str, device: DeviceSummary, grouping: str | None) -> None:
     for phase, peak in (("running", device.running), ("compiling", device.compiling)):
         if peak is not None:
             headline = f"{title}: peak while {phase} {format_size(peak.size)}"
-            console.print(_plain(headline, "bold" if peak is device.peak else "") + _plain(_when(peak)))
+            console.print(plain(headline, "bold" if peak is device.peak else "") + plain(_when(peak)))
     console.print(f"{format_size(device.final)} live at the end; at most {format_size(device.peak_reserved)} reserved")
     if device.ooms:
         times = "once" if len(device.ooms) == 1 else f"{len(device.ooms)} times"
@@ -83,10 +101,6 @@ def _when(peak: Peak) -> str:
     return ", " + ", ".join(filter(None, words))
 
 
-def _new_table() -> Table:
-    return Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
-
-
 def _groups_table(peak: Peak, grouping: str | None, width: int) -> Table:
     total = module_tree(peak.holders) if grouping is None else group_by(peak.holders, grouping)
     unit, scale = unit_for(peak.size // 10)
@@ -96,12 +110,12 @@ def _groups_table(peak: Peak, grouping: str | None, width: int) -> Table:
     roles.sort(key=lambda role: [*_ROLE_HEADINGS, role].index(role))
     has_others = total.size - sum(total.by_role[role] for role in roles) >= 0.05 * scale
 
-    table = _new_table()
+    table = new_table()
     room = max(width - 9 * (len(roles) + has_others + 1) - 6, 12)
     table.add_column(f"By {grouping or 'module'}, in {unit}", no_wrap=True, max_width=room)
     headings = ["total", "%", *(_ROLE_HEADINGS.get(role, role) for role in roles), *["other"] * has_others]
     for heading in headings:
-        table.add_column(_plain(heading), justify="right", no_wrap=True)
+        table.add_column(plain(heading), justify="right", no_wrap=True)
     for depth, name, by_role in _tree_rows(total) if grouping is None else _flat_rows(total, grouping):
         sizes = [by_role[role] for role in roles]
         sizes += [by_role.total() - sum(sizes)] * has_others
@@ -183,7 +197,7 @@ def _buffers_table(peak: Peak, width: int) -> Table:
     while sum(widths) + 2 * (len(widths) - 1) > width and max(widths[2:4]) > 8:
         widths[2 if widths[2] > widths[3] else 3] -= 1
 
-    table = _new_table()
+    table = new_table()
     for heading, column_width in zip(headings, widths, strict=True):
         justify_right = heading == "Largest"
         table.add_column(heading, justify="right" if justify_right else "left", no_wrap=True, max_width=column_width)

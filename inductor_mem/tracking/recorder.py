@@ -13,6 +13,7 @@ import torch
 
 from inductor_mem import _problems
 from inductor_mem._version import __version__
+from inductor_mem.cudagraphs import windows
 from inductor_mem.native.api import Native
 from inductor_mem.recording import folders, schema, writer
 from inductor_mem.tracking import definitions, state, switch
@@ -20,7 +21,7 @@ from inductor_mem.tracking import definitions, state, switch
 
 @contextlib.contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Tag allocations within the block, and write them to the folder `path` as they happen.
+    """Tag allocations within the block, and write them and CUDA graph decisions to the folder `path` as they happen.
 
     A recording that is already there is kept, in ``path/earlier-N``.
     """
@@ -42,14 +43,12 @@ def current_rank() -> int:
 
 
 def _start(run_folder: Path, rank: int) -> "_Recorder | None":
-    if (native := state.tagging) is None:  # the switch has said why
-        return None
     switch.label_existing_memory()
     folder = folders.process_folder(run_folder, rank)
     try:
         if folder.exists():
             print(f"inductor_mem: the earlier recording is now in {folders.move_aside(folder)}", file=sys.stderr)
-        return _Recorder(native, folder, rank)
+        return _Recorder(state.tagging, folder, rank)
     except OSError as error:
         message = f"nothing is recorded: cannot write to {run_folder} ({error.strerror}). Choose another folder."
         _problems.report_problem(f"recording {run_folder}", message, error)
@@ -57,7 +56,9 @@ def _start(run_folder: Path, rank: int) -> "_Recorder | None":
 
 
 class _Recorder:
-    def __init__(self, native: Native, folder: Path, rank: int) -> None:
+    """Without the native library, of which the switch has warned, it still records CUDA graph decisions."""
+
+    def __init__(self, native: Native | None, folder: Path, rank: int) -> None:
         self._native = native
         self._folder = folder
         self._pid = os.getpid()
@@ -71,6 +72,7 @@ class _Recorder:
         self._write([schema.Note(message) for message in _problems.missing_observations()])
         definitions.add_sink(self._write)
         _problems.listeners.append(self._note)
+        self._graphs = windows.Window(self._write_line)
         try:
             self._start_events()
         except OSError:
@@ -87,7 +89,8 @@ class _Recorder:
         if cut_short is not None:
             self._failure = None
             self._note(f"the recording ended before the job did: {cut_short.strerror}.")
-        self._write([schema.End(self._events)])
+        with definitions.lock:
+            self._write([*self._graphs.decisions(), schema.End(self._events)])
         self._close()
         if cut_short is not None:
             message = f"{self._folder} ends after {self._events} events: {cut_short.strerror}."
@@ -96,6 +99,9 @@ class _Recorder:
     def _start_events(self) -> None:
         if self._failure is not None:
             raise self._failure
+        if self._native is None:
+            self._metadata.write_no_events()
+            return
         descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             if error := self._native.start_recording(id(self), descriptor):
@@ -104,7 +110,7 @@ class _Recorder:
             os.close(descriptor)
 
     def _stop_events(self) -> None:
-        events, error = self._native.stop_recording(id(self))
+        events, error = (0, 0) if self._native is None else self._native.stop_recording(id(self))
         self._events += events
         if error:
             self._failure = OSError(error, os.strerror(error))
@@ -119,10 +125,16 @@ class _Recorder:
             self._failure = error
 
     def _note(self, message: str) -> None:
+        self._write_line(schema.Note(message))
+
+    def _write_line(self, record: schema.Record) -> None:
         with definitions.lock:
-            self._write([schema.Note(message)])
+            self._write([record])
 
     def _close(self) -> None:
+        with definitions.lock:
+            self._pid = 0  # another thread may still be on its way here with a decision
+        self._graphs.close()
         definitions.remove_sink(self._write)
         _problems.listeners.remove(self._note)
         self._metadata.close()

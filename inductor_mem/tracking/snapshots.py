@@ -6,12 +6,12 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from inductor_mem._files import write_whole
 from inductor_mem.compat import runtime
 from inductor_mem.native.api import CpuSegment, Native
 from inductor_mem.recording.labels import Label, LabelIds, Labels
@@ -64,17 +64,7 @@ def snapshot() -> dict[str, Any]:
 
 def dump_snapshot(path: str | os.PathLike[str]) -> None:
     """Pickle snapshot() for PyTorch's memory viewer. The file is written whole or not at all."""
-    destination = Path(path)
-    unfinished = destination.with_name(f".{destination.name}.{os.getpid()}.tmp")
-    try:
-        # The viewer's unpickler stops at protocol 4.
-        unfinished.write_bytes(pickle.dumps(snapshot(), protocol=4))
-        unfinished.replace(destination)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(destination)) from None
-    finally:
-        if os.path.lexists(unfinished):
-            unfinished.unlink()
+    write_whole(path, pickle.dumps(snapshot(), protocol=4))  # the viewer's unpickler stops at protocol 4
 
 
 def _label_fields(label: Label) -> Entry:

@@ -9,12 +9,11 @@ import torch
 from inductor_mem._config import config
 from inductor_mem._problems import contained, report_problem
 from inductor_mem.compat import runtime
+from inductor_mem.cudagraphs import guard
 from inductor_mem.native import build
 from inductor_mem.native.api import Native
 from inductor_mem.native.toolchain import BuildError, find_cuda_includes
 from inductor_mem.tracking import census, definitions, metadata, models, optimizers, owners, state
-
-_CACHING_SWITCHES = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING")
 
 _holders = 0
 _build_error: BuildError | None = None
@@ -118,6 +117,6 @@ def _follow_cuda() -> None:
             reason = "PyTorch's native caching allocator is not in use; remove backend:cudaMallocAsync from the "
             reason += "allocator settings, or the pluggable allocator"
         report_problem("cuda", f"GPU memory is not tagged: {reason}.", error)
-    for variable in _CACHING_SWITCHES:
+    for variable in guard.CACHING_SWITCHES:
         if os.environ.get(variable) == "1":
             report_problem("cuda", f"GPU memory is not tagged: it bypasses the caching allocator; unset {variable}.")

@@ -1,27 +1,16 @@
-"""Who holds the memory when there is most of it."""
+"""All that a report says of one process."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from inductor_mem.analysis.timeline import Rows, Timeline
-from inductor_mem.recording.labels import Label, LabelIds, is_compiling
+from inductor_mem.analysis.holders import Peak, peak_among
+from inductor_mem.analysis.pools import Pool, pools_in
+from inductor_mem.analysis.timeline import Timeline
+from inductor_mem.recording.decisions import Decision
+from inductor_mem.recording.labels import is_compiling
 from inductor_mem.recording.reader import Recording, RecordingError
 from inductor_mem.recording.schema import CPU_DEVICE, Action, device_name
-
-
-@dataclass(frozen=True)
-class Holder:
-    size: int
-    label: Label
-
-
-@dataclass(frozen=True)
-class Peak:
-    size: int
-    seconds: float  # since the recording began
-    reached_by: Label  # the block that set it, as labelled when it was made
-    holders: list[Holder]  # largest first
 
 
 @dataclass(frozen=True)
@@ -39,6 +28,7 @@ class DeviceSummary:
     final: int
     peak_reserved: int
     ooms: list[OutOfMemory]
+    pools: list[Pool]
 
     @property
     def peak(self) -> Peak | None:
@@ -49,6 +39,7 @@ class DeviceSummary:
 class ProcessSummary:
     rank: int
     devices: list[DeviceSummary]
+    decisions: list[Decision]
     notes: list[str]
     complete: bool
 
@@ -60,7 +51,7 @@ def summarize(recording: Recording) -> ProcessSummary:
     for device in devices:
         events = recording.events if len(devices) == 1 else recording.events[column == device]
         summaries.append(_summarize_device(recording, device, Timeline(events)))
-    return ProcessSummary(recording.process.rank, summaries, recording.notes, recording.complete)
+    return ProcessSummary(recording.process.rank, summaries, recording.decisions, recording.notes, recording.complete)
 
 
 def _summarize_device(recording: Recording, device: int, timeline: Timeline) -> DeviceSummary:
@@ -74,29 +65,10 @@ def _summarize_device(recording: Recording, device: int, timeline: Timeline) -> 
     return DeviceSummary(
         device=device_name(device),
         rank=recording.process.rank,
-        running=_peak_among(recording, timeline, starts[~compiling]),
-        compiling=_peak_among(recording, timeline, starts[compiling]),
+        running=peak_among(recording, timeline, starts[~compiling]),
+        compiling=peak_among(recording, timeline, starts[compiling]),
         final=int(timeline.requested[-1]),
         peak_reserved=int(timeline.reserved().max()),
         ooms=[OutOfMemory(int(e["size"]), None if device == CPU_DEVICE else int(e["address"])) for e in failures],
-    )
-
-
-def _peak_among(recording: Recording, timeline: Timeline, moments: Rows) -> Peak | None:
-    if len(moments) == 0:
-        return None
-    # The last of equal peaks: the first step is the least typical.
-    moment = int(moments[::-1][np.argmax(timeline.requested[moments][::-1])])
-    size, blocks = int(timeline.requested[moment]), timeline.alive_at(moment)
-    if sum(block.size for block in blocks) != size:
-        raise RecordingError(f"{recording.folder} is damaged: its allocations and frees do not match")
-    blocks.sort(key=lambda block: (-block.size, block.ids))
-    event = timeline.events[moment]
-    is_new = event["action"] == Action.ALLOC
-    ids = LabelIds(int(event["site"]), int(event["context"]), int(event["tag"])) if is_new else LabelIds()
-    return Peak(
-        size=size,
-        seconds=max(int(event["time_ns"]) - recording.process.started_monotonic_ns, 0) / 1e9,
-        reached_by=recording.labels.describe(ids, int(event["size"])),
-        holders=[Holder(block.size, recording.labels.describe(block.ids, block.size)) for block in blocks],
+        pools=[] if device == CPU_DEVICE else list(pools_in(recording, timeline.events)),
     )

@@ -1,0 +1,120 @@
+"""For one graph of Dynamo's: asks the guard, and opens a log for each direction that Inductor compiles."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from inductor_mem._problems import contained, report_fault
+from inductor_mem.backend import obstacles, provenance
+from inductor_mem.compat import dynamo, graph_trees
+from inductor_mem.compat.compiled_graphs import Boxed, UnfinishedGraph
+from inductor_mem.compat.inductor import StockBackend
+from inductor_mem.compat.lowered import LoweredGraph
+from inductor_mem.cudagraphs import guard, windows
+from inductor_mem.cudagraphs.log import GraphLog
+from inductor_mem.cudagraphs.partition import WatchedPartition
+from inductor_mem.recording.decisions import Reason
+from inductor_mem.recording.reasons import reason
+
+
+class GraphWatcher:
+    def __init__(self, stock: StockBackend, graph_module: GraphModule) -> None:
+        self._compile_id = dynamo.current_compile_id()
+        self._is_requested = bool(stock.setting("triton.cudagraphs"))
+        self._skip_is_error = bool(stock.setting("triton.cudagraph_or_error"))
+        self._has_native_wrapper = bool(stock.setting("cpp_wrapper") or stock.setting("fx_wrapper"))
+        self._names: list[str | None] = []
+        self._source: str | None = None
+        self._gpu: torch.device | None = None
+        self._blocked: Reason | None = None
+        self._skips_counted: set[str] = set()
+        self._forward: GraphLog | None = None
+        with contained("asking the CUDA allocator"):
+            self._gpu = next((each for each in provenance.devices_of(graph_module) if each.type == "cuda"), None)
+            if self._is_requested and self._gpu is not None:
+                self._blocked = guard.obstacle(self._gpu)
+        with contained("reading a graph's modules and lines"):
+            dynamo.on_next_reset(windows.forget_all)
+            self._names = obstacles.input_names(graph_module)
+            self._source = provenance.first_line(graph_module)
+        if self._blocked is not None:
+            self._skip(self._blocked)
+            stock.switch_off_cudagraphs()  # a setting, so it is in the key of every cache
+
+    def facts_about(self, lowered: LoweredGraph) -> obstacles.Facts:
+        return obstacles.read_facts(lowered, self._names)
+
+    def finish(self, graph: UnfinishedGraph) -> None:
+        log = GraphLog(self._compile_id, graph.graph, str(graph.device), self._source, self._is_requested)
+        try:
+            is_watchable = graph.device.type == "cuda"
+            is_graphed = graph.finish(functools.partial(self._interpose, graph, log) if is_watchable else None)
+            log.requested |= is_graphed or graph.facts is not None
+            log.obstacles += self._obstacles(graph, is_graphed) if log.requested else []
+            if graph.launches_nothing:
+                log.partitions = []
+        except Exception as error:
+            if error is graph.failure:
+                raise
+            log.obstacles.append(reason("not_observed"))
+            report_fault("watching CUDA graphs", error)
+        graph.wrap_calls(functools.partial(self._open, log))
+
+    def unless_watched(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """For a graph that Inductor compiles out of our sight: a check must not pass for the lack of it."""
+        if self._forward is not None:
+            return compiled
+        log = GraphLog(self._compile_id, "forward", str(self._gpu or "cpu"), self._source, self._is_requested)
+        if self._is_requested:
+            log.obstacles.append(self._blocked or reason("not_observed" if self._gpu else "cpu_graph"))
+        counted = self._open(log, compiled)
+        vars(counted).update(getattr(compiled, "__dict__", {}))
+        return counted
+
+    def _open(self, log: GraphLog, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        if log.graph != "backward":
+            self._forward = log
+        elif self._forward is not None:
+            self._forward.backward_calls = lambda: log.calls
+        windows.add(log)
+
+        def counted(*args: Any) -> Any:
+            log.calls += 1
+            outputs = compiled(*args)
+            if log.calls >= log.next_news:
+                with contained("recording a CUDA graph decision"):
+                    windows.spread_news(log)
+            return outputs
+
+        return counted
+
+    def _interpose(
+        self, graph: UnfinishedGraph, log: GraphLog, number: int | None, function: Boxed
+    ) -> WatchedPartition:
+        facts = graph.facts
+        inputs = [] if facts is None else facts.inputs if number is None else facts.partition_inputs[number]
+        return WatchedPartition(log, function, graph.aligning(number, function), inputs, graph.uses_trees, self._skip)
+
+    def _obstacles(self, graph: UnfinishedGraph, is_graphed: bool) -> list[Reason]:
+        if graph.device.type == "cpu":
+            return [reason("cpu_graph")]
+        if self._blocked is not None and not is_graphed:
+            return [self._blocked]
+        if graph.launches_nothing:
+            return [reason("cpu_graph", "it only makes views")]
+        found: list[Reason] = [] if graph.facts is None else graph.facts.obstacles
+        if is_graphed:
+            return found if graph.device.type == "cuda" and graph.is_in_full_view else [reason("not_observed")]
+        if graph.facts is None and graph.graph == "backward" and self._forward and not self._forward.partitions:
+            return [reason("forward_disabled")]
+        found = found or [obstacles.from_message(each) for each in graph.messages()]
+        return found or [reason("cpp_wrapper" if self._has_native_wrapper else "switched_off")]
+
+    def _skip(self, cause: Reason) -> None:
+        if cause.code not in self._skips_counted:
+            graph_trees.count_skip(f"skipping cudagraphs due to {cause.code}: {cause.message}", self._skip_is_error)
+            self._skips_counted.add(cause.code)
+            guard.announce(cause)

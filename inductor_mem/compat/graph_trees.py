@@ -1,0 +1,78 @@
+"""What Inductor's CUDA graph trees are doing with a function. Nothing here is called during a replay."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo.utils import counters, get_metrics_context
+from torch._inductor import config
+
+
+class Lineage(NamedTuple):
+    """How the recording that was just made relates to earlier ones."""
+
+    has_siblings: bool  # recordings for the same sizes, at the same place in the step
+    moved_inputs: list[int]  # since the latest of those
+
+
+def count_skip(message: str, is_error: bool) -> None:
+    """As Inductor counts its own, less the log line: the caller has a better one."""
+    counters["inductor"]["cudagraph_skips"] += 1
+    if is_error or config.triton.cudagraph_or_error:
+        raise RuntimeError(message)
+    if (metrics := get_metrics_context()).in_progress():
+        metrics.set("cudagraph_skip_reason", message, overwrite=True)
+
+
+def is_size_left_out(sizes: tuple[int, ...]) -> bool:
+    wanted = config.triton.cudagraph_capture_sizes
+    return wanted is not None and (sizes[0] if len(sizes) == 1 else sizes or None) not in wanted
+
+
+def limits_sizes() -> bool:
+    return getattr(config.triton, "cudagraph_dynamic_shape_rerecord_limit", None) is not None
+
+
+class Trees:
+    """The calling thread's trees on one device."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+        self.pool: tuple[int, int] = tuple(manager.cuda_graphs_thread_pool)
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Trees | None":
+        from torch._inductor import (
+            cudagraph_trees,
+        )  # the thread that first imports it gets the trees: leave that to Inductor
+
+        manager = cudagraph_trees.get_manager(device.index, create_if_none_exists=False)
+        return None if manager is None else cls(manager)
+
+    def is_preparing(self) -> bool:
+        """Warm-ups and recordings run on a stream of their own."""
+        return bool(torch.cuda.current_stream(self._manager.device_index) == self._manager.stream)
+
+    def note_backward(self) -> None:
+        """Until they hear of a backward, the trees take every later forward for a part of the same step."""
+        self._manager.set_to_running_backward()
+
+    def foreign_inputs_overwritten(self, model: Callable[..., Any], inputs: Sequence[Any]) -> list[int]:
+        """Those that are neither static nor another CUDA graph's output."""
+        function = next((each for each in reversed(self._manager.ids_to_funcs.values()) if each.model is model), None)
+        if function is None:
+            return []
+        is_recorded = self._manager._get_cuda_graph_recorded_tensor_checker()
+        mutated = (index for index in function.mutated_input_idxs if index not in function.static_input_idxs)
+        return sorted(index for index in mutated if not is_recorded(inputs[index]))
+
+    def runs_in_this_step(self, model: Callable[..., Any]) -> int:
+        return sum(node.wrapped_function.model is model for node in self._manager.current_node._path_from_root)
+
+    def lineage_of_latest(self) -> Lineage:
+        node = self._manager.current_node
+        family = (self._manager.roots if node.parent is None else node.parent.children)[node.wrapped_function.id]
+        if len(family) < 2:
+            return Lineage(False, [])
+        addresses = zip(family[-2].static_input_data_ptrs, node.static_input_data_ptrs, strict=True)
+        return Lineage(True, [index for index, (old, new) in enumerate(addresses) if old not in (None, new)])

@@ -1,0 +1,44 @@
+"""Can the allocator serve CUDA graphs? It is asked itself; the environment only words the answer."""
+
+import os
+from collections.abc import Callable
+
+import torch
+
+from inductor_mem._problems import warn
+from inductor_mem.compat import cuda_allocator
+from inductor_mem.recording.decisions import Reason
+from inductor_mem.recording.reasons import reason
+
+CACHING_SWITCHES = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING")
+
+_Answer = tuple[Callable[[], bool], Reason | None]  # whether it still holds; what stands in the way
+
+_answer: _Answer = (lambda: False, None)
+announced: set[str] = set()
+
+
+def obstacle(device: torch.device) -> Reason | None:
+    global _answer
+    if not _answer[0]():
+        _answer = _ask(device)
+    return _answer[1]
+
+
+def _ask(device: torch.device) -> _Answer:
+    if (name := torch.cuda.get_allocator_backend()) != "native":
+        return lambda: True, reason("allocator_unsupported", f"it is {name!r}")  # once used, it cannot be exchanged
+    still_holds = cuda_allocator.unchanged_since_now(device)
+    return still_holds, None if cuda_allocator.counts_allocations(device) else _bypassed()
+
+
+def _bypassed() -> Reason:
+    variables = [f"{name}=1" for name in CACHING_SWITCHES if os.environ.get(name) == "1"]
+    return reason("allocator_bypassed", " and ".join(variables) or "caching_allocator_enable(False) is in force")
+
+
+def announce(cause: Reason) -> None:
+    """Once for each cause. Also under config.strict this is a warning: the guard has done its job."""
+    if cause.code not in announced:
+        announced.add(cause.code)
+        warn(f"skipping cudagraphs [{cause.code}], because {cause.message}. The model runs without them. {cause.fix}")

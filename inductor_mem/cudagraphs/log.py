@@ -1,0 +1,74 @@
+"""What has happened to a compiled graph so far. Plain data: it keeps no graph or tensor alive."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from inductor_mem.recording.decisions import Capture, Reason
+
+Sizes = tuple[int, ...]  # a partition's integer arguments; Inductor records it once for each set of values
+
+_ids = itertools.count(1)
+
+
+class GraphInput(NamedTuple):
+    name: str
+    source: str | None = None  # the line that overwrites it, else the first that reads it
+    overwritten_by: str | None = None
+
+
+@dataclass
+class Tally:
+    """The runs of one partition, by how they went."""
+
+    warmups: Counter[Sizes] = field(default_factory=Counter)
+    recordings: Counter[Sizes] = field(default_factory=Counter)
+    replays: Counter[Sizes] = field(default_factory=Counter)
+    ungraphed: Counter[Reason] = field(default_factory=Counter)
+
+    def since(self, earlier: "Tally") -> "Tally":
+        # Copied in one step each, because another thread may be counting.
+        return Tally(*(Counter(dict(now)) - vars(earlier)[name] for name, now in vars(self).items()))
+
+
+@dataclass
+class PartitionLog:
+    tally: Tally = field(default_factory=Tally)
+    size_inputs: list[GraphInput] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A log's counts at some moment."""
+
+    calls: int = 0
+    captures: int = 0
+    tallies: dict[int, Tally] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class GraphLog:
+    compile_id: str | None
+    graph: str
+    device: str
+    source: str | None
+    requested: bool
+    obstacles: list[Reason] = field(default_factory=list)  # those known once it was compiled
+    partitions: list[PartitionLog] = field(default_factory=list)
+    captures: list[Capture] = field(default_factory=list)
+    calls: int = 0
+    backward_calls: Callable[[], int] = int
+    # Each holds only for as long as the counts in it still stand.
+    stacked_up_at: tuple[int, int] | None = None  # progress() when a forward last ran on top of its own outputs
+    recompiled_at: tuple[int, str] | None = None  # calls when its function was compiled again, and as what
+    next_news: float = 0  # the call after which open recordings hear of it again
+    id: int = field(default_factory=lambda: next(_ids))
+
+    def progress(self) -> tuple[int, int]:
+        return sum(each.tally.replays.total() for each in self.partitions), self.backward_calls()
+
+    def mark(self) -> Mark:
+        tallies = {number: each.tally.since(Tally()) for number, each in enumerate(self.partitions)}
+        return Mark(self.calls, len(self.captures), tallies)

@@ -1,0 +1,72 @@
+"""From a graph's log to its status and reasons."""
+
+from collections.abc import Iterator
+
+from inductor_mem.cudagraphs.log import GraphLog, Mark, PartitionLog, Tally
+from inductor_mem.recording.decisions import Capture, Decision, Reason
+from inductor_mem.recording.reasons import reason
+
+
+def decide(log: GraphLog, since: Mark) -> Decision:
+    tallies = [each.tally.since(since.tallies.get(number, Tally())) for number, each in enumerate(log.partitions)]
+    captures = log.captures[since.captures :]
+    found = list(log.obstacles)
+    for number, (partition, tally) in enumerate(zip(log.partitions, tallies, strict=True)):
+        found += tally.ungraphed
+        waste = list(_wasted_work(log, partition, tally, [each for each in captures if each.partition == number]))
+        found += waste if waste or tally.replays or tally.ungraphed else [_why_not_yet(log)]
+    reasons = list(dict.fromkeys(found))
+    return Decision(
+        id=log.id,
+        compile_id=log.compile_id,
+        graph=log.graph,
+        status=_status(log, tallies, reasons),
+        reasons=reasons,
+        device=log.device,
+        source=log.source,
+        partitions=len(tallies),
+        calls=log.calls - since.calls,
+        warmups=sum(tally.warmups.total() for tally in tallies),
+        recordings=sum(tally.recordings.total() for tally in tallies),
+        rerecordings=sum(capture.cause != "first" for capture in captures),
+        replays=sum(tally.replays.total() for tally in tallies),
+        ungraphed=sum(tally.ungraphed.total() for tally in tallies),
+        captures=captures,
+    )
+
+
+def _status(log: GraphLog, tallies: list[Tally], reasons: list[Reason]) -> str:
+    if not log.requested:
+        return "not_requested"
+    if any(tally.replays for tally in tallies):
+        return "partial" if reasons else "replayed"
+    if any(each.code == "not_observed" for each in reasons):
+        return "not_replayed"
+    return "disabled" if all(tally.ungraphed and not tally.recordings for tally in tallies) else "not_replayed"
+
+
+def _wasted_work(log: GraphLog, partition: PartitionLog, tally: Tally, captures: list[Capture]) -> Iterator[Reason]:
+    """Warm-ups and recordings are the price of replays. They become a reason when they repeat and outnumber those."""
+    replays = tally.replays.total()
+    prepared = tally.warmups + tally.recordings
+    unused = [sizes for sizes in prepared if sizes not in tally.replays]
+    if len(unused) > 1 and sum(prepared[sizes] for sizes in unused) > replays:
+        columns = zip(partition.size_inputs, zip(*unused, strict=True), strict=True)
+        varying = [each for each, values in columns if len(set(values)) > 1]
+        source = next((each.source for each in varying if each.source), log.source)
+        detail = f"{len(unused)} sizes ran and were never replayed"
+        yield reason("changing_sizes", detail, inputs=(each.name for each in varying), source=source)
+
+    moves = [each for each in captures if each.cause == "address"]
+    if len(moves) > max(replays, 1):
+        names = (name for each in moves for name in each.inputs)
+        yield reason("changing_addresses", f"{len(moves)} re-recordings", inputs=names, source=log.source)
+
+    if prepared and log.stacked_up_at == log.progress():
+        yield reason("pending_backward", source=log.source)
+
+
+def _why_not_yet(log: GraphLog) -> Reason:
+    if log.recompiled_at is not None and log.recompiled_at[0] == log.calls:
+        return reason("recompiled", f"see {log.recompiled_at[1]}", source=log.source)
+    return reason("warming_up", source=log.source)

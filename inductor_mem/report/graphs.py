@@ -1,0 +1,94 @@
+"""CUDA graph decisions, their captures, and their pools, on a terminal."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from inductor_mem.analysis.groups import group_by
+from inductor_mem.analysis.pools import Pool
+from inductor_mem.analysis.requirements import causes_of_rerecordings
+from inductor_mem.recording.decisions import Decision, Reason, title_of
+from inductor_mem.recording.reasons import listed
+from inductor_mem.report.tables import new_table, plain
+from inductor_mem.report.text import format_size
+
+_BRIEF_ROWS = 6
+_MODULES_SHOWN = 3
+_WORST_FIRST = ("disabled", "not_replayed", "partial", "replayed")
+_STYLES = {"disabled": "red", "not_replayed": "red", "partial": "yellow", "replayed": "green"}
+
+
+def print_pools(console: Console, pools: Sequence[Pool], in_full: bool) -> None:
+    for pool in pools:
+        console.print()
+        headline = f"Pool {pool.id}: {format_size(pool.reserved)} reserved"
+        if not pool.needs:
+            console.print(plain(headline, "bold") + plain("; filled before the recording began"))
+            continue
+        console.print(plain(headline, "bold") + plain(", which max_memory_allocated leaves out under replay"))
+        table = new_table()
+        table.add_column("Graph", no_wrap=True)
+        table.add_column("needs", justify="right", no_wrap=True)
+        table.add_column("mostly for")
+        for need in pool.needs if in_full else pool.needs[:_BRIEF_ROWS]:
+            modules = group_by(need.holders, "module").largest_first()[:_MODULES_SHOWN]
+            names = ["(no module)" if each.name is None else each.name or "(root)" for each in modules]
+            shares = ", ".join(f"{name} {format_size(each.size)}" for name, each in zip(names, modules, strict=True))
+            table.add_row(plain(need.reached_by.compile_context or "(eager)"), format_size(need.size), plain(shares))
+        console.print(table)
+
+
+def print_decisions(console: Console, decisions: Sequence[Decision], prefix: str, in_full: bool) -> None:
+    shown = list(decisions)
+    if not in_full:
+        requested = [each for each in decisions if each.status != "not_requested"]
+        shown = sorted(requested, key=lambda each: [*_WORST_FIRST, each.status].index(each.status))[:_BRIEF_ROWS]
+    if not shown:
+        return
+    table = new_table()
+    for heading in (f"{prefix}CUDA graphs", "line", "status"):
+        table.add_column(heading, no_wrap=True)
+    for heading in ("calls", "warm-ups", "recordings", "replays", "ungraphed"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for each in shown:
+        counts = (each.calls, each.warmups, each.recordings, each.replays, each.ungraphed)
+        status = plain(each.status, _STYLES.get(each.status, ""))
+        table.add_row(
+            plain(title_of(each)), plain(each.source or "-"), status, *(str(count or "-") for count in counts)
+        )
+    console.print()
+    console.print(table)
+    if len(shown) < len(decisions):
+        console.print(f"({len(decisions) - len(shown)} more; --cudagraphs lists them all)")
+
+    holders: dict[Reason, list[str]] = {}
+    for each in shown:
+        for cause in each.reasons:
+            holders.setdefault(cause, []).append(title_of(each))
+    for cause, titles in holders.items():
+        console.print(plain(f"{listed(titles)}: {cause.headline()}"))
+        console.print(plain(f"  Fix: {cause.fix}", "dim"))
+    for each in shown:
+        if each.rerecordings:
+            console.print(plain(f"{title_of(each)}: recorded again, {causes_of_rerecordings(each)}"))
+    for each in shown if in_full else ():
+        if each.captures:
+            console.print()
+            _print_captures(console, each)
+
+
+def _print_captures(console: Console, decision: Decision) -> None:
+    table = new_table()
+    table.add_column(plain(f"Captures of {title_of(decision)}"))
+    for heading in ("partition", "added", "pool", "live"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("sizes")
+    for each in decision.captures:
+        figures = (each.added_bytes, each.pool_reserved_bytes, each.pool_live_bytes)
+        table.add_row(
+            plain(f"{each.cause}: {listed(each.inputs)}" if each.inputs and each.cause != "size" else each.cause),
+            str(each.partition),
+            *("-" if size is None else format_size(size) for size in figures),
+            plain(", ".join(f"{name} = {size}" for name, size in each.sizes.items()) or "-"),
+        )
+    console.print(table)

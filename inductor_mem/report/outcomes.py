@@ -1,0 +1,53 @@
+"""The outcomes of a check: as lines for a log, and as JUnit XML."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from xml.etree import ElementTree
+
+from inductor_mem.analysis.requirements import Outcome
+from inductor_mem.report.text import printable
+
+
+def as_lines(outcomes: Iterable[Outcome]) -> Iterator[str]:
+    """Never wrapped or cut, so that a search of the log finds any code or name. Failures come last."""
+    for outcome in sorted(outcomes, key=lambda each: not each.passed):
+        verdict = "ok  " if outcome.passed else "FAIL"
+        yield printable(f"{verdict} {outcome.requirement} {outcome.subject}: {outcome.summary}")
+        yield from (f"     {line}" for line in _details(outcome))
+
+
+def as_junit(outcomes: Sequence[Outcome]) -> bytes:
+    counts = {"tests": str(len(outcomes)), "failures": str(sum(not each.passed for each in outcomes)), "errors": "0"}
+    root = ElementTree.Element("testsuites", counts)
+    suite = ElementTree.SubElement(root, "testsuite", counts, name="inductor-mem")
+    for outcome in outcomes:
+        names = {"classname": f"inductor-mem.{outcome.requirement}", "name": printable(outcome.subject)}
+        case = ElementTree.SubElement(suite, "testcase", names)
+        summary = printable(outcome.summary)
+        if outcome.passed:
+            ElementTree.SubElement(case, "system-out").text = summary
+        else:
+            codes = ", ".join(dict.fromkeys(printable(each.code) for each in outcome.reasons))
+            failure = ElementTree.SubElement(case, "failure", message=f"{summary}: {codes}" if codes else summary)
+            failure.text = "\n".join(_details(outcome))
+    return _serialized(root)
+
+
+def error_as_junit(message: str) -> bytes:
+    """So that a CI system never shows an earlier run's file, or none, for a check that could not be made."""
+    counts = {"tests": "1", "failures": "0", "errors": "1"}
+    root = ElementTree.Element("testsuites", counts)
+    suite = ElementTree.SubElement(root, "testsuite", counts, name="inductor-mem")
+    case = ElementTree.SubElement(suite, "testcase", classname="inductor-mem", name="check")
+    ElementTree.SubElement(case, "error", message=printable(message))
+    return _serialized(root)
+
+
+def _details(outcome: Outcome) -> Iterator[str]:
+    for each in outcome.reasons:
+        yield printable(each.headline())
+        yield printable(f"  Fix: {each.fix}")
+
+
+def _serialized(root: ElementTree.Element) -> bytes:
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
