@@ -25,7 +25,7 @@ def main() -> None:
         step()
     print(machine())
 
-    compare("guard and ledger", (ours, contextlib.nullcontext), stock, rounds, steps=1)
+    compare("tagging off", (ours, contextlib.nullcontext), stock, rounds, steps=1)
     with tempfile.TemporaryDirectory() as folder:
         paths = (f"{folder}/{number}" for number in itertools.count())
         compare("recording", (ours, lambda: inductor_mem.record(next(paths))), stock, rounds // 20, steps=25)

@@ -11,6 +11,8 @@ from inductor_mem._problems import InductorMemError, InductorMemWarning
 from inductor_mem._version import __version__
 
 if TYPE_CHECKING:
+    from inductor_mem import annotations
+    from inductor_mem.annotations import mark_kernels
     from inductor_mem.cudagraphs.windows import cudagraph_decisions
     from inductor_mem.tracking.metadata import get_memory_metadata, set_memory_metadata, tag
     from inductor_mem.tracking.models import name_modules
@@ -21,10 +23,12 @@ __all__ = [
     "InductorMemError",
     "InductorMemWarning",
     "__version__",
+    "annotations",
     "config",
     "cudagraph_decisions",
     "dump_snapshot",
     "get_memory_metadata",
+    "mark_kernels",
     "name_modules",
     "record",
     "set_memory_metadata",
@@ -36,6 +40,7 @@ _LOADED_LATE = {
     "cudagraph_decisions": "cudagraphs.windows",
     "dump_snapshot": "tracking.snapshots",
     "get_memory_metadata": "tracking.metadata",
+    "mark_kernels": "annotations",
     "name_modules": "tracking.models",
     "record": "tracking.recorder",
     "set_memory_metadata": "tracking.metadata",
@@ -50,6 +55,8 @@ def _load(name: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "annotations":
+        return importlib.import_module("inductor_mem.annotations")
     if name not in _LOADED_LATE:
         raise AttributeError(f"module 'inductor_mem' has no attribute {name!r}")
     return _load(name)

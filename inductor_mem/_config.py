@@ -10,6 +10,7 @@ from typing import Any, Literal
 _CHOICES: dict[str, tuple[Any, ...]] = {  # the first is the default
     "tag_allocations": (False, True),
     "cpu_allocator": ("auto", "always", "never"),
+    "annotate_kernels": (True, False),
     "strict": (False, True),
 }
 _BOOLEAN_WORDS = {"1": True, "true": True, "0": False, "false": False}
@@ -50,6 +51,9 @@ class Config:
 
     cpu_allocator: Literal["auto", "always", "never"]
     """When our allocator serves host memory. "auto": while tagging, if there is no GPU or a graph ran without it."""
+
+    annotate_kernels: bool
+    """Annotate the kernels of compiled code as CUDA graphs capture them. Takes effect at the next capture."""
 
     strict: bool
     """Raise InductorMemError, instead of warning and carrying on, when something cannot be observed."""

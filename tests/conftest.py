@@ -35,6 +35,8 @@ def _clean_slate():
     inductor_mem.set_memory_metadata("")
     _problems.reported.clear()
     guard.announced.clear()
+    inductor_mem.annotations.disable_annotations()
+    inductor_mem.annotations.clear_kernel_annotations()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -95,6 +95,46 @@ class LeftOnHost(nn.Module):
         return self.gate(self.first(x).relu())
 
 
+@torch.library.custom_op("cases::odd", mutates_args=())
+def odd(x: torch.Tensor) -> torch.Tensor:
+    """Its kernels, erfc forward and lgamma backward, are found nowhere else."""
+    return x.erfc()
+
+
+@torch.library.custom_op("cases::odd_gradient", mutates_args=())
+def odd_gradient(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.lgamma()
+
+
+odd.register_fake(torch.empty_like)
+odd_gradient.register_fake(torch.empty_like)
+odd.register_autograd(lambda _, gradient: odd_gradient(gradient))
+
+
+class Block(nn.Module):
+    def __init__(self, is_odd):
+        super().__init__()
+        self.up, self.activation, self.down = nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)
+        self.is_odd = is_odd
+
+    def forward(self, x):
+        hidden = self.activation(self.up(x))
+        if self.is_odd:
+            hidden = odd(hidden)  # blame
+        return self.down(hidden)
+
+
+class Stack(nn.Module):
+    def __init__(self, odd_block=None):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(number == odd_block) for number in range(4))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x.square().mean()
+
+
 class Encoder(nn.Module):
     def __init__(self, width=256, hidden=8192):
         super().__init__()

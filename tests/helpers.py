@@ -1,4 +1,5 @@
 import functools
+import gzip
 import importlib.util
 import inspect
 import json
@@ -82,12 +83,29 @@ def line_with(text, function):
     return f"{Path(inspect.getsourcefile(function)).name}:{first + offset}"
 
 
-def graph_launches(step):
-    """As the profiler counts them."""
-    with torch.profiler.profile() as profiler:
+def profiled(step, *activities):
+    with torch.profiler.profile(activities=activities or None) as profiler:
         step()
         torch.cuda.synchronize()
-    return sum(event.name.startswith("cudaGraphLaunch") for event in profiler.events())
+    return profiler
+
+
+def graph_launches(step):
+    """As the profiler counts them."""
+    return sum(event.name.startswith("cudaGraphLaunch") for event in profiled(step).events())
+
+
+def events_in(trace):
+    contents = Path(trace).read_bytes()
+    return json.loads(gzip.decompress(contents) if str(trace).endswith(".gz") else contents)["traceEvents"]
+
+
+def kernels_in(trace):
+    """The GPU work of graph launches, in order."""
+    events = [event for event in events_in(trace) if "correlation" in event.get("args", ())]
+    launches = {event["args"]["correlation"] for event in events if "GraphLaunch" in event["name"]}
+    found = [event for event in events if event["args"]["correlation"] in launches and event["cat"] != "cuda_runtime"]
+    return sorted(found, key=lambda event: event["ts"])
 
 
 def codes_of(decision):

@@ -4,13 +4,18 @@ The code generator's seam and the tracing of tag() cannot be tried in isolation:
 test_metadata.py's full graphs are their checks.
 """
 
+import inspect
+import re
+import sys
+import threading
+
 import pytest
 import torch
 from torch import nn
 from torch._inductor.graph import GraphLowering
 
 from inductor_mem.backend import paths, provenance
-from inductor_mem.compat import aot_outputs, dynamo, inductor, runtime, wrapper
+from inductor_mem.compat import aot_outputs, dynamo, graph_trees, inductor, runtime, wrapper
 
 
 def test_modules_being_called():
@@ -68,6 +73,37 @@ def test_dynamo_gives_paths_that_lead_back_to_the_objects():
     assert found["modules"] == [model["a b"], model["a b"][0]]
     assert set(map(id, found["inputs"])) == {id(x), id(model["a b"][0].weight)}
     assert (dynamo.current_compile_id(), dynamo.traced_frame()) == (None, None)
+
+
+def test_inherited_local_holds_one_reference_and_stays_on_its_thread():
+    local, value, seen = runtime.InheritedLocal("test", None), object(), []
+    before = sys.getrefcount(value)
+    local.set(value)
+    assert (local.get() is value, sys.getrefcount(value)) == (True, before + 1)
+    thread = threading.Thread(target=lambda: seen.extend([local.get(), local.set(1), local.get(), local.set(None)]))
+    thread.start(), thread.join()
+    assert (seen, local.get() is value) == ([None, None, 1, None], True)
+    local.set(None)
+    assert (local.get(), sys.getrefcount(value)) == (None, before)
+
+
+def test_profiler_can_be_noticed_and_given_a_range():
+    with torch.profiler.profile() as profiler, runtime.profiler_range("ours"):
+        assert runtime.is_profiling()
+    assert (runtime.is_profiling(), "ours" in {event.name for event in profiler.events()}) == (False, True)
+    assert [runtime.kernel_name_in_traces(name) for name in ("_Z1fv", "triton_poi")] == ["f()", "triton_poi"]
+
+
+def test_graph_trees_have_the_names_that_we_read():
+    """All that can be said of them without a GPU."""
+    from torch._inductor import cudagraph_trees
+
+    theirs, ours = inspect.getsource(cudagraph_trees), inspect.getsource(graph_trees.Trees)
+    names = set(re.findall(r"(?:manager|node|function|parent|\[-2\])(?=\.(\w+))", ours))
+    assert len(names) > 12
+    assert [name for name in names if not re.search(rf"\b{name}\b", theirs)] == []
+    assert "model(inputs)" in inspect.getsource(cudagraph_trees.CUDAGraphNode._record)
+    assert "graph = torch.cuda.CUDAGraph(" in inspect.getsource(inductor.compile_fx.cudagraphify_impl)
 
 
 def test_never_compile():

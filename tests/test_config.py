@@ -6,7 +6,7 @@ from inductor_mem import config
 
 
 def test_misspelt_name_raises_with_the_choices():
-    message = "Did you mean 'tag_allocations'.*tag_allocations, cpu_allocator, strict"
+    message = "Did you mean 'tag_allocations'.*tag_allocations, cpu_allocator, annotate_kernels, strict"
     with pytest.raises(AttributeError, match=message):
         config.tag_allocation = True
     with pytest.raises(AttributeError, match=message):
@@ -44,7 +44,10 @@ def test_patch_takes_each_form_and_restores():
 def test_environment_gives_the_defaults_and_importing_needs_no_torch():
     show = "import sys, inductor_mem; print(inductor_mem.config, 'torch' in sys.modules)"
     outcome = python("-c", show, INDUCTOR_MEM_TAG_ALLOCATIONS="True", INDUCTOR_MEM_STRICT="0")
-    assert outcome.stdout.strip() == "Config(tag_allocations=True, cpu_allocator='auto', strict=False) False"
+    assert (
+        outcome.stdout.strip()
+        == "Config(tag_allocations=True, cpu_allocator='auto', annotate_kernels=True, strict=False) False"
+    )
     outcome = python("-c", show, INDUCTOR_MEM_CPU_ALLOCATOR="sometimes", status=1)
     assert "INDUCTOR_MEM_CPU_ALLOCATOR must be one of auto, always, never" in outcome.stderr
 

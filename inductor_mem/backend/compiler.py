@@ -11,13 +11,14 @@ from torch.fx import GraphModule
 
 import inductor_mem
 from inductor_mem._problems import contained
+from inductor_mem.annotations import marks
 from inductor_mem.backend import provenance
 from inductor_mem.backend.graph_watcher import GraphWatcher
 from inductor_mem.backend.region import Region
 from inductor_mem.backend.roomy_stack import call_with_room
 from inductor_mem.backend.sites import SiteWriter
 from inductor_mem.compat import compiled_graphs, dynamo, dynamo_metadata, inductor, wrapper
-from inductor_mem.recording.labels import join_metadata
+from inductor_mem.recording.tags import join_metadata
 from inductor_mem.tracking import metadata, optimizers, switch
 
 
@@ -45,10 +46,11 @@ class Backend:
         with contained("reading a graph's modules and lines"):
             dynamo_metadata.finish_tracing(graph_module)
             cache_key = f"inductor_mem {_package_digest()} {provenance.digest(graph_module)}"
-            region = Region(graph_module, example_inputs, stock.untaggable_mode())
+            region = Region(graph_module, example_inputs, stock.untaggable_mode(), watcher.may_capture)
         if region is None:
             return watcher.unless_watched(stock.compile(graph_module, example_inputs))
 
+        watcher.describe_call = region.describe_call
         inner_compile = functools.partial(_compile_with_sites, region, watcher)
         with region.compiling(None), compiled_graphs.observing(watcher):
             compiled = call_with_room(
@@ -74,7 +76,7 @@ def _compile_with_sites(
     with contained("reading a graph's outputs"):
         provenance.keep_through_passes(graph_module.graph)
         if region.untaggable_mode is None:
-            sites = SiteWriter(graph, graph_module, region.scopes.parameter_paths)
+            sites = SiteWriter(graph, graph_module, region.scopes.parameter_paths, region.uses_gpu)
     with region.compiling(graph), wrapper.editing(kwargs.get("graph_id"), sites), compiled_graphs.observing(watcher):
         return call_with_room(inductor.compile_one_graph, graph_module, example_inputs, **kwargs)
 
@@ -89,6 +91,9 @@ def _package_digest() -> str:
 def _prepare_dynamo() -> None:
     # Through the package, so that its lazy names are bound before Dynamo guards on them.
     functions = (inductor_mem.tag, inductor_mem.set_memory_metadata, inductor_mem.get_memory_metadata)
-    dynamo_metadata.teach_dynamo(dynamo_metadata.MetadataApi(*functions, metadata.render, join_metadata))
-    for function in itertools.chain(metadata.SCOPE_METHODS, optimizers.HOOKS):
+    dynamo_metadata.teach_dynamo(
+        dynamo_metadata.MetadataApi(*functions, metadata.render, join_metadata),
+        dynamo_metadata.MarksApi(inductor_mem.mark_kernels, marks.mark_rendered, marks.render, marks.merge_rendered),
+    )
+    for function in itertools.chain(metadata.SCOPE_METHODS, marks.SCOPE_METHODS, optimizers.HOOKS):
         dynamo.never_compile(function)

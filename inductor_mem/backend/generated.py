@@ -1,10 +1,12 @@
 """What generated modules import. Inductor caches them under a key that covers this file."""
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from inductor_mem._problems import report_fault, report_problem
+from inductor_mem.annotations.automatic import Kernel
 from inductor_mem.backend import region as regions
 from inductor_mem.compat.wrapper import EDITING
 from inductor_mem.native.api import Native
@@ -18,11 +20,51 @@ _imem_result = slice
 _SITE_FUNCTIONS = ("_imem_site", "_imem_launch", "_imem_reuse", "_imem_result")
 
 
+class _GeneratedModule:
+    """Chooses what a module's site calls do."""
+
+    def __init__(self, namespace: dict[str, Any], sites: list[dict[str, Any]], kernels: Mapping[int, Kernel]) -> None:
+        self.kernels = kernels
+        self._namespace = namespace
+        self._sites = sites
+        self._functions = {name: namespace[name] for name in _SITE_FUNCTIONS}
+        self._listeners: list[Callable[[int], None]] = []
+
+    def connect(self, native: Native) -> None:
+        functions = native.site_functions(definitions.define_sites(native, self._sites))
+        self._functions = dict(zip(_SITE_FUNCTIONS, functions, strict=True))
+        self._install()
+
+    @contextlib.contextmanager
+    def reporting_sites(self, listener: Callable[[int], None]) -> Iterator[None]:
+        self._listeners.append(listener)
+        self._install()
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+            self._install()
+
+    def _install(self) -> None:
+        with definitions.lock:
+            reporting = _SITE_FUNCTIONS[:2] if self._listeners else ()
+            self._namespace.update(self._functions, **{name: self._reporting(name) for name in reporting})
+
+    def _reporting(self, name: str) -> Callable[[int], None]:
+        def enter(site: int) -> None:
+            self._functions[name](site)
+            for listener in list(self._listeners):
+                listener(site)
+
+        return enter
+
+
 def _imem_attach(
     namespace: dict[str, Any],
     call: Callable[[list[Any]], Any],
     graph: str,
     sites: list[dict[str, Any]],
+    kernels: Mapping[int, Kernel] = {},
     incomplete: bool = False,
 ) -> Callable[[list[Any]], Any]:
     """Wrap a module's entry point. The region is found now, as the module loads: the code may be from a cache."""
@@ -33,13 +75,10 @@ def _imem_attach(
             "Set TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 and INDUCTOR_MEM_STRICT=1 for the traceback.",
         )
 
-    def connect(native: Native) -> None:
-        functions = native.site_functions(definitions.define_sites(native, sites))
-        namespace.update(zip(_SITE_FUNCTIONS, functions, strict=True))
-
     compiled_for = regions.being_compiled()
     region = compiled_for or regions.Region.anonymous()
-    region.add_module(graph, connect)
+    module = _GeneratedModule(namespace, sites, kernels)
+    region.add_module(graph, module, module.connect)
     if compiled_for is not None and graph != "backward":
         return call  # the region's own wrapper pushes its context
 

@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from inductor_mem._problems import contained, report_fault
+from inductor_mem.annotations import automatic, capture
 from inductor_mem.backend import obstacles, provenance
 from inductor_mem.compat import dynamo, graph_trees
 from inductor_mem.compat.compiled_graphs import Boxed, UnfinishedGraph
@@ -32,6 +33,7 @@ class GraphWatcher:
         self._blocked: Reason | None = None
         self._skips_counted: set[str] = set()
         self._forward: GraphLog | None = None
+        self.describe_call: Callable[[str], automatic.Call] = lambda graph: automatic.Call(graph, None, {})
         with contained("asking the CUDA allocator"):
             self._gpu = next((each for each in provenance.devices_of(graph_module) if each.type == "cuda"), None)
             if self._is_requested and self._gpu is not None:
@@ -43,6 +45,7 @@ class GraphWatcher:
         if self._blocked is not None:
             self._skip(self._blocked)
             stock.switch_off_cudagraphs()  # a setting, so it is in the key of every cache
+        self.may_capture = self._is_requested and self._gpu is not None and self._blocked is None
 
     def facts_about(self, lowered: LoweredGraph) -> obstacles.Facts:
         return obstacles.read_facts(lowered, self._names)
@@ -83,7 +86,11 @@ class GraphWatcher:
 
         def counted(*args: Any) -> Any:
             log.calls += 1
-            outputs = compiled(*args)
+            if capture.is_enabled:
+                with automatic.users_capture(functools.partial(self.describe_call, log.graph)):
+                    outputs = compiled(*args)
+            else:
+                outputs = compiled(*args)
             if log.calls >= log.next_news:
                 with contained("recording a CUDA graph decision"):
                     windows.spread_news(log)
@@ -96,7 +103,10 @@ class GraphWatcher:
     ) -> WatchedPartition:
         facts = graph.facts
         inputs = [] if facts is None else facts.inputs if number is None else facts.partition_inputs[number]
-        return WatchedPartition(log, function, graph.aligning(number, function), inputs, graph.uses_trees, self._skip)
+        annotating = functools.partial(automatic.inductors_capture, functools.partial(self.describe_call, log.graph))
+        return WatchedPartition(
+            log, function, graph.aligning(number, function), inputs, graph.uses_trees, self._skip, annotating
+        )
 
     def _obstacles(self, graph: UnfinishedGraph, is_graphed: bool) -> list[Reason]:
         if graph.device.type == "cpu":

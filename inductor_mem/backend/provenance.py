@@ -26,6 +26,7 @@ class Origin(NamedTuple):
     source: str | None
     metadata: str
     replaces_metadata: bool
+    marks: str
 
 
 def scope_stack(node: Node) -> list[str]:
@@ -55,7 +56,8 @@ def _traced_origin(node: Node) -> Origin | None:
     # A sum of gradients has the trace of one forward node, but not its modules.
     if not stack and (not trace or trace.startswith("Gradient addition") or node.meta.get("is_gradient_acc")):
         return None
-    return Origin(stack[-1] if stack else FRAME_SCOPE, users_line(trace), *dynamo_metadata.metadata_of(node))
+    traced = dynamo_metadata.metadata_of(node)
+    return Origin(stack[-1] if stack else FRAME_SCOPE, users_line(trace), traced.text, traced.replaces, traced.marks)
 
 
 def op_of(node: Node) -> str | None:

@@ -9,7 +9,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from inductor_mem._config import config
 from inductor_mem._problems import contained, report_fault, report_problem
+from inductor_mem.annotations import automatic, capture
 from inductor_mem.backend import provenance
 from inductor_mem.backend.scopes import Check, Scopes
 from inductor_mem.compat import dynamo, runtime
@@ -32,17 +34,17 @@ class _Binding:
 
     def __init__(self, compile_id: str | None, modules: dict[str, int]) -> None:
         self._compile_id = compile_id
-        self._modules = modules
+        self.modules = modules
         self._contexts: dict[str | None, int] = {}
 
     def context(self, native: Native, graph: str | None) -> int:
         if graph not in self._contexts:
-            self._contexts[graph] = definitions.define_context(native, self._compile_id, graph, self._modules)
+            self._contexts[graph] = definitions.define_context(native, self._compile_id, graph, self.modules)
         return self._contexts[graph]
 
     @functools.cached_property
     def input_owner(self) -> int:
-        return definitions.owner_id("input", self._modules.get(FRAME_SCOPE))
+        return definitions.owner_id("input", self.modules.get(FRAME_SCOPE))
 
 
 _Memo = tuple[int, list[Check], _Binding | None]  # the version of the models that it is good for, checks, binding
@@ -51,13 +53,24 @@ _NOT_SEEN: _Memo = (-1, [], None)
 
 class Region:
     def __init__(
-        self, graph_module: GraphModule | None, example_inputs: Sequence[Any], untaggable_mode: str | None
+        self,
+        graph_module: GraphModule | None,
+        example_inputs: Sequence[Any],
+        untaggable_mode: str | None,
+        may_capture: bool,
     ) -> None:
         self.untaggable_mode = untaggable_mode
         self.scopes = Scopes(graph_module, example_inputs)
         self._compile_id = dynamo.current_compile_id()
         self._entry_graph: str | None = None
         self._on_cpu = graph_module is not None and _runs_on_cpu(graph_module)
+        self.uses_gpu = graph_module is not None and any(
+            each.type == "cuda" for each in provenance.devices_of(graph_module)
+        )
+        self._may_capture = may_capture
+        self._code: dict[str, automatic.GeneratedCode] = {}
+        self._running = threading.local()  # the binding of this thread's forward call, where kernels may be annotated
+        self._is_ready_to_tag = self._has_run_untagged = False
         self._unbound = _Binding(self._compile_id, {})
         self._bindings: dict[tuple[int | None, ...], _Binding] = {}
         self._by_caller: dict[int, _Memo] = {}
@@ -73,12 +86,13 @@ class Region:
     @classmethod
     def anonymous(cls) -> "Region":
         """For generated code that is loaded outside a compile, as a precompiled artifact is."""
-        return cls(None, (), None)
+        return cls(None, (), None, may_capture=False)
 
-    def add_module(self, graph: str, connect: Callable[[Native], None]) -> None:
+    def add_module(self, graph: str, code: automatic.GeneratedCode, connect: Callable[[Native], None]) -> None:
         """`connect` is called before the module first runs with tagging on."""
         self._unconnected.append(connect)
-        self._by_caller, self._only = {}, None
+        self._code[graph] = code
+        self._is_ready_to_tag = False
         if graph != "backward":
             self._entry_graph = graph
 
@@ -99,14 +113,18 @@ class Region:
 
         def run(*args: Any) -> Any:
             if (native := state.tagging) is None:
+                if (self._may_capture or capture.is_enabled) and config.annotate_kernels:
+                    return self._run_untagged(compiled, args)
                 return compiled(*args)
             try:
-                binding = self._recall(args) or self._bind(native, args)
+                binding = (self._is_ready_to_tag and self._recall(args)) or self._bind(native, args)
                 owners.claim_arguments(native, args, binding.input_owner)
                 context = binding.context(native, self._entry_graph)
             except Exception as error:
                 report_fault("finding a graph's modules", error)
                 binding, context = self._unbound, 0
+            if self._may_capture or capture.is_enabled:
+                self._running.binding = binding
             first_node = runtime.next_sequence_number()
             token = native.push_context(context, 0, False)
             try:
@@ -117,6 +135,30 @@ class Region:
 
         vars(run).update(getattr(compiled, "__dict__", {}))  # torch looks here for `serialize` and calling conventions
         return run
+
+    def _run_untagged(self, compiled: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Any call may turn out to be captured, forward or backward, so each must know its modules."""
+        try:
+            binding = self._recall(args) or self._bind(None, args)
+        except Exception as error:
+            report_fault("finding a graph's modules", error)
+            binding = self._unbound
+        self._running.binding = binding
+        first_node = runtime.next_sequence_number()
+        try:
+            return compiled(*args)
+        finally:
+            self._expect_backward(first_node, binding)
+
+    def describe_call(self, graph: str) -> automatic.Call:
+        """The one that is running on this thread."""
+        binding = self._backward_binding() if graph == "backward" else getattr(self._running, "binding", self._unbound)
+        modules = {scope: definitions.modules[label] for scope, label in binding.modules.items()}
+        return automatic.Call(" ".join(filter(None, (self._compile_id, graph))), self._code.get(graph), modules)
+
+    def _backward_binding(self) -> _Binding:
+        expected = self._awaiting_backward.get(runtime.running_backward_sequence_number())
+        return expected[1] if expected else self._unbound
 
     def begin_graph(self, native: Native, graph: str) -> int:
         """Return the context for generated code that wrap() did not call: backward, or that of an anonymous region."""
@@ -129,8 +171,7 @@ class Region:
             _latest_backward_pass = backward_pass
             if owners.gradients_need_a_look():
                 runtime.call_after_backward(_after_backward)
-        expected = self._awaiting_backward.get(runtime.running_backward_sequence_number())
-        return (expected[1] if expected else self._unbound).context(native, graph)
+        return self._backward_binding().context(native, graph)
 
     def _connect_modules(self, native: Native) -> None:
         while self._unconnected:
@@ -151,7 +192,7 @@ class Region:
                 return None
         return binding
 
-    def _bind(self, native: Native, args: tuple[Any, ...]) -> _Binding:
+    def _prepare_to_tag(self, native: Native) -> None:
         if self.untaggable_mode is not None:
             report_problem(
                 self.untaggable_mode,
@@ -162,6 +203,16 @@ class Region:
             switch.note_cpu_work()
         metadata.hand_over()
         self._connect_modules(native)
+        if self._has_run_untagged:  # it named its modules without a search for the models around them
+            self._has_run_untagged = False
+            census.find_models(native)
+        self._is_ready_to_tag = True
+
+    def _bind(self, native: Native | None, args: tuple[Any, ...]) -> _Binding:
+        if native is None:
+            self._has_run_untagged, self._is_ready_to_tag = True, False
+        else:
+            self._prepare_to_tag(native)
         instances = self.scopes.instances(native, args)
         if self._bound_at_version != models.version:
             self._bindings, self._by_caller, self._bound_at_version = {}, {}, models.version

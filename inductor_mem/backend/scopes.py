@@ -36,7 +36,7 @@ class _Root:
     by_anchors: dict[tuple[int, ...], weakref.ref[nn.Module] | None] = field(default_factory=dict)
     searched_at_version: int = -1
 
-    def instance(self, native: Native, args: Sequence[Any], caller: nn.Module | None) -> nn.Module | None:
+    def instance(self, native: Native | None, args: Sequence[Any], caller: nn.Module | None) -> nn.Module | None:
         if self.is_caller and type(caller) is self.kind and self._holds(caller, args, self.anchors[-1:]):
             return caller
         if self.searched_at_version != models.version or len(self.by_anchors) >= _REMEMBERED_INSTANCES:
@@ -52,7 +52,7 @@ class _Root:
         self.by_anchors[key] = None if found is None else weakref.ref(found)
         return found
 
-    def _search(self, native: Native, args: Sequence[Any]) -> nn.Module | None:
+    def _search(self, native: Native | None, args: Sequence[Any]) -> nn.Module | None:
         first = self.first_seen()
         if self.anchors and first is not None and self._holds(first, args, self.anchors):
             return first
@@ -125,8 +125,11 @@ class Scopes:
                     self.parameter_paths[index] = path
                     add(holder, FRAME_SCOPE)
 
-    def instances(self, native: Native, args: Sequence[Any]) -> tuple[nn.Module | None, ...]:
+    def instances(self, native: Native | None, args: Sequence[Any]) -> tuple[nn.Module | None, ...]:
         """The module that is calling, then each root. A module without a name, and no way to get one, is None."""
+        if native is None:  # no search will find the model around a part, so start from the outside
+            for caller in reversed(list(runtime.modules_being_called())):
+                _has_name(native, models.unwrap(caller))
         innermost = named = outermost = None
         for outermost in runtime.modules_being_called():
             module = models.unwrap(outermost)
@@ -180,7 +183,7 @@ class Scopes:
         return labels
 
 
-def _has_name(native: Native, module: nn.Module) -> bool:
+def _has_name(native: Native | None, module: nn.Module) -> bool:
     """A stray module without state, a loss made in each step say, is not worth a name of its own."""
     if models.lookup(module) is None and models.has_state(module):
         census.introduce(native, module)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from inductor_mem.annotations.automatic import Kernel
 from inductor_mem.backend.provenance import op_of, origin_of
 from inductor_mem.compat import aot_outputs, buffers
 from inductor_mem.compat.buffers import Value
@@ -16,11 +17,15 @@ _ROLES_BY_PRECEDENCE = ("gradient", "saved_activation", "output", "unknown", "te
 
 
 class SiteWriter:
-    def __init__(self, graph: str, graph_module: GraphModule, parameter_paths: Mapping[int, str | None]) -> None:
+    def __init__(
+        self, graph: str, graph_module: GraphModule, parameter_paths: Mapping[int, str | None], uses_gpu: bool
+    ) -> None:
         self._graph = graph
         self._output_uses = aot_outputs.output_uses(graph_module)
         self._parameter_paths = parameter_paths
         self._rows: list[dict[str, Any]] = []
+        self._uses_gpu = uses_gpu
+        self._kernels: dict[int, Kernel] = {}  # by site, for annotating CUDA graphs
         self._extern_calls: dict[object, int] = {}
         self._current: int | None = None
         self._is_incomplete = False
@@ -37,12 +42,15 @@ class SiteWriter:
 
     def before_extern_call(self, key: object, call: Callable[[], Value]) -> str | None:
         if key not in self._extern_calls:
-            self._extern_calls[key] = self._add(call(), "workspace")
+            self._extern_calls[key] = self._add_call(call(), "workspace")
         return self._enter("_imem_site", self._extern_calls[key])
 
     def before_triton_launch(self, kernel: Value) -> str | None:
         """A launch allocates only when it first runs, to autotune."""
-        return self._enter("_imem_launch", self._add(kernel, "compile"))
+        return self._enter("_imem_launch", self._add_call(kernel, "compile"))
+
+    def before_kernels_helper(self, kernel: Value) -> str | None:
+        return self._enter("_imem_site", self._add_call(kernel, "unknown"))
 
     def before_other_work(self) -> str | None:
         return self._enter("_imem_site", _NO_SITE)
@@ -61,7 +69,9 @@ class SiteWriter:
     def end_of_module(self) -> list[str]:
         # ascii() keeps users' names and tags text, whatever is in them.
         rows = [f"    {row!a},  # {number}" for number, row in enumerate(self._rows, start=1)]
-        end = "], incomplete=True)" if self._is_incomplete else "])"
+        kernels = [f"    {site}: {kernel!a}," for site, kernel in self._kernels.items()]
+        rows += ["], {", *kernels] if kernels else []
+        end = ("}" if kernels else "]") + (", incomplete=True)" if self._is_incomplete else ")")
         return ["", f"call = _imem_attach(globals(), call, {self._graph!r}, [", *rows, end]
 
     def _enter(self, function: str, site: int) -> str | None:
@@ -69,6 +79,20 @@ class SiteWriter:
             return None
         self._current = site
         return f"{function}({site})"
+
+    def _add_call(self, call: Value, role: str) -> int:
+        site = self._add(call, role)
+        if self._uses_gpu:
+            computed, explaining = (
+                sorted(call.computed, key=lambda node: self._order.get(node, -1)),
+                self._explaining_nodes(call),
+            )
+            ops = [*filter(None, map(op_of, computed))] or [*filter(None, map(op_of, explaining))][:1]
+            origins = [*filter(None, map(origin_of, reversed(computed)))] or [
+                *filter(None, map(origin_of, explaining))
+            ][:1]
+            self._kernels[site] = (list(dict.fromkeys(ops)), list(dict.fromkeys(map(tuple, origins))))
+        return site
 
     def _add_buffer(self, buffer: Value) -> int:
         if buffer.is_workspace:

@@ -2,8 +2,6 @@
 
 import argparse
 import contextlib
-import io
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ from inductor_mem._problems import InductorMemError
 from inductor_mem.analysis.requirements import NothingToCheck, Outcome, Requirements, evaluate
 from inductor_mem.cli.project_settings import find_settings
 from inductor_mem.report import outcomes as present
-from inductor_mem.report.text import printable
+from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
 
 
 def add_parser(commands: Any) -> None:
@@ -56,8 +54,7 @@ def _check(arguments: argparse.Namespace) -> int:
     total = (
         f"{failed} of {len(outcomes)} checks failed" if failed else f"{len(outcomes)} of {len(outcomes)} checks passed"
     )
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    escape_what_stdout_cannot_encode()
     with contextlib.suppress(BrokenPipeError):  # the status must stand, whoever has stopped reading
         print(
             *present.as_lines(outcomes),

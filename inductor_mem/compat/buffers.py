@@ -1,5 +1,6 @@
 """Facts about the buffers and kernels of the graph that Inductor is generating code for."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ class Value:
     shape: list[int | str] | None = None
     dtype: str | None = None
     is_workspace: bool = False
+    computed: list[Node] = field(default_factory=list)  # for a generated kernel: the origins that it really works out
 
 
 def describe_buffer(buffer: Any) -> Value:
@@ -38,7 +40,32 @@ def describe_buffer(buffer: Any) -> Value:
 def describe_call(scheduled: Any) -> Value:
     operations = [each.node for each in scheduled.get_nodes() if each.node is not None]
     producer = operations[-1].get_origin_node() if operations else None
-    return Value(None, producer, [origin for operation in operations for origin in operation.origins])
+    origins = [origin for operation in operations for origin in operation.origins]
+    return Value(None, producer, origins, computed=[] if scheduled.is_extern() else _computed(scheduled, operations))
+
+
+def _computed(scheduled: Any, operations: list[Any]) -> list[Node]:
+    """Origins also have what this kernel only loads, through views, and the op that made Inductor store its result."""
+    own = scheduled.get_buffer_names()
+    read = (buffer_named(each.name) for each in scheduled.read_writes.reads if each.name not in own)
+    loaded = {buffer.get_origin_node() for buffer in read if buffer is not None}
+    found: dict[Node, None] = {}
+    for operation in operations:
+        origins, result, seen = operation.origins, operation.get_origin_node(), set()
+        pending = [result] if result else [node for node in origins if not any(user in origins for user in node.users)]
+        while pending:
+            if (node := pending.pop()) not in seen and node not in loaded:
+                seen.add(node)
+                found[node] = None
+                pending += [each for each in node.all_input_nodes if each in origins]
+    users = (user.node for output in scheduled.get_outputs() for user in output.users)
+    extern_users = {getattr(getattr(each, "node", None), "fx_node", None) for each in users}
+    return [node for node in found if node not in extern_users and _does_work(node)]
+
+
+def _does_work(node: Node) -> bool:
+    is_view = node.target is operator.getitem or getattr(node.target, "is_view", False)
+    return node.op == "call_function" and not is_view
 
 
 def buffer_named(name: str) -> Any | None:

@@ -1,4 +1,4 @@
-"""Lets Dynamo trace tag(), set_memory_metadata() and get_memory_metadata().
+"""Lets Dynamo trace tag(), mark_kernels(), set_memory_metadata() and get_memory_metadata().
 
 They add nothing to the graph. They note on each node the metadata in force when it was traced, under
 ``node.meta["custom"]``, which AOTAutograd carries into backward. torch.fx.traceback.annotate does the same, but before
@@ -25,6 +25,8 @@ _SEEN = "inductor_mem_seen"
 class TracedMetadata(NamedTuple):
     text: str = ""
     replaces: bool = False  # the thread's metadata, rather than extending it
+    marks: str = ""  # the merged annotation, as JSON
+    is_in_tag: bool = False
 
 
 class MetadataApi(NamedTuple):
@@ -35,6 +37,13 @@ class MetadataApi(NamedTuple):
     get: Callable[[], str]
     render: Callable[[Any], str]
     join: Callable[[str, str], str]
+
+
+class MarksApi(NamedTuple):
+    mark: Callable[..., Any]
+    mark_rendered: Callable[[str], Any]
+    render: Callable[[Any], str]
+    merge: Callable[[str, str], str]
 
 
 def metadata_of(node: Node) -> TracedMetadata:
@@ -91,7 +100,7 @@ class _TagScope(ContextWrappingVariable):
 
     def enter(self, tx: Any, *args: Any) -> VariableTracker:
         scopes = _scopes_before_change(tx)
-        scopes.append(scopes[-1]._replace(text=self.api.join(scopes[-1].text, self.target_values[0])))
+        scopes.append(scopes[-1]._replace(text=self.api.join(scopes[-1].text, self.target_values[0]), is_in_tag=True))
         return ConstantVariable.create(None)
 
     def exit(self, tx: Any, *args: Any) -> VariableTracker:
@@ -106,6 +115,31 @@ class _TagScope(ContextWrappingVariable):
 
     def python_type(self) -> type:
         return type(self.api.tag(""))
+
+
+class _MarkScope(_TagScope):
+    marks: MarksApi
+
+    def enter(self, tx: Any, *args: Any) -> VariableTracker:
+        scopes = _scopes_before_change(tx)
+        scopes.append(scopes[-1]._replace(marks=self.marks.merge(scopes[-1].marks, self.target_values[0])))
+        return ConstantVariable.create(None)
+
+    def exit(self, tx: Any, *args: Any) -> VariableTracker:
+        """Metadata that was set within the scope outlasts it."""
+        scopes = _scopes_before_change(tx)
+        inner = scopes.pop()
+        scopes[-1] = inner._replace(marks=scopes[-1].marks)
+        return ConstantVariable.create(None)
+
+    def module_name(self) -> str:
+        return self.marks.mark_rendered.__module__
+
+    def fn_name(self) -> str:
+        return self.marks.mark_rendered.__name__
+
+    def python_type(self) -> type:
+        return type(self.marks.mark(""))
 
 
 class _Function(VariableTracker):
@@ -123,15 +157,18 @@ class _Function(VariableTracker):
         codegen.load_import_from(self.value.__module__, self.value.__name__)
 
     def call_function(self, tx: Any, args: Any, kwargs: Any) -> VariableTracker:
-        api = _TagScope.api
+        api, marks = _TagScope.api, _MarkScope.marks
         if self.value is api.tag:
             return _TagScope(target_values=(api.render(_constant_argument(args, kwargs, "tag")),))
+        if self.value in (marks.mark, marks.mark_rendered):
+            given = _constant_argument(args, kwargs, "mark_kernels")
+            return _MarkScope(target_values=(marks.render(given) if self.value is marks.mark else given,))
 
         scopes = _scopes_before_change(tx)
         if self.value is api.set:
             text = api.render(_constant_argument(args, kwargs, "set_memory_metadata"))
-            scopes[-1] = TracedMetadata(text, replaces=True)
-            if len(scopes) == 1:  # no scope will undo it, so the real call is made once the graph has run
+            scopes[-1] = scopes[-1]._replace(text=text, replaces=True)
+            if not scopes[-1].is_in_tag:  # no scope will undo it, so the real call is made once the graph has run
                 tx.debug_locals.append((self, [ConstantVariable.create(text)]))
             return ConstantVariable.create(None)
 
@@ -147,8 +184,8 @@ def _wrap_function(builder: VariableBuilder, function: Callable[..., Any]) -> Va
     return _Function(function, source=builder.source)
 
 
-def teach_dynamo(api: MetadataApi) -> None:
-    _TagScope.api = api
-    for function in (api.tag, api.set, api.get):
+def teach_dynamo(api: MetadataApi, marks: MarksApi) -> None:
+    _TagScope.api, _MarkScope.marks = api, marks
+    for function in (api.tag, api.set, api.get, marks.mark, marks.mark_rendered):
         VariableBuilder._id_dispatch()[id(function)] = _wrap_function
         never_compile(function)

@@ -1,6 +1,8 @@
 """What Inductor's CUDA graph trees are doing with a function. Nothing here is called during a replay."""
 
+import sys
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +33,19 @@ def is_size_left_out(sizes: tuple[int, ...]) -> bool:
 
 def limits_sizes() -> bool:
     return getattr(config.triton, "cudagraph_dynamic_shape_rerecord_limit", None) is not None
+
+
+def graph_being_recorded() -> torch.cuda.CUDAGraph | None:
+    """Inductor keeps it in a local, or in a node that is not yet in any tree, until after its first launch."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        place = (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        if place == ("torch._inductor.cudagraph_trees", "_record"):
+            return frame.f_locals["self"].graph  # type: ignore[no-any-return]
+        if place == ("torch._inductor.compile_fx", "cudagraphify_impl"):
+            return frame.f_locals.get("graph")
+        frame = frame.f_back
+    return None
 
 
 class Trees:

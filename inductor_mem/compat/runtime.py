@@ -1,18 +1,24 @@
 """Private corners of eager torch. Importing this does not import Dynamo."""
 
+import ctypes
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
 
+_Value = TypeVar("_Value")
+
+_LONGEST_DEMANGLED = 1024  # the profiler leaves longer symbols as they are
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _PARAMETERS = operator.attrgetter("_parameters")
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
+profiler_range = torch._C._profiler._RecordFunctionFast
 without_torch_function = torch._C.DisableTorchFunction
 next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
 
@@ -31,6 +37,64 @@ def tensor_layout_probe() -> tuple[type, torch.Tensor, int]:
 def when_cuda_starts(callback: Callable[[], None]) -> None:
     """Call now if CUDA is initialised, else when the job initialises it. Doing that ourselves would break fork."""
     torch.cuda._lazy_call(callback)
+
+
+def is_cuda_running() -> bool:
+    return is_nvidia_build() and torch.cuda.is_initialized()
+
+
+def current_cuda_stream() -> int:
+    return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
+
+
+def graph_being_captured() -> torch.cuda.CUDAGraph | None:
+    """Not known before torch 2.13."""
+    try:
+        return torch.cuda.CUDAGraph.get_currently_capturing_graph()  # type: ignore[attr-defined,no-any-return,return-value]
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def kernel_name_in_traces(symbol: str) -> str:
+    return torch._C._demangle(symbol) if len(symbol) <= _LONGEST_DEMANGLED else symbol
+
+
+class InheritedLocal(Generic[_Value]):
+    """A thread-local that also holds on autograd's threads, for a backward() that the thread calls.
+
+    Torch 2.11 cannot take an object out of its thread state again, and a thread that ends with one there can crash an
+    exiting interpreter. So on that release only the main thread's value is inherited.
+    """
+
+    def __init__(self, key: str, default: _Value) -> None:
+        self._key = key
+        self._default = default
+        self._private = threading.local()
+
+    def get(self) -> _Value:
+        return vars(self._private).get("value", self._inherited())  # type: ignore[no-any-return]
+
+    def set(self, value: _Value) -> None:
+        can_remove = hasattr(torch._C, "_remove_obj_from_tls")
+        if can_remove and value == self._default:
+            torch._C._remove_obj_from_tls(self._key)
+        elif can_remove or threading.current_thread() is threading.main_thread():
+            box = [value]
+            references = sys.getrefcount(box)
+            torch._C._stash_obj_in_tls(self._key, box)
+            if sys.getrefcount(box) == references:  # torch 2.11 takes no reference, yet later gives one up
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
+        elif value == self._inherited():
+            vars(self._private).clear()
+        else:
+            self._private.value = value
+
+    def _inherited(self) -> _Value:
+        return torch._C._get_obj_in_tls(self._key)[0] if torch._C._is_key_in_tls(self._key) else self._default
 
 
 def cuda_snapshot() -> dict[str, Any]:

@@ -26,6 +26,7 @@ class Editor(Protocol):
     def before_allocation(self, buffer: Value) -> str | None: ...
     def before_extern_call(self, key: object, call: Callable[[], Value]) -> str | None: ...
     def before_triton_launch(self, kernel: Value) -> str | None: ...
+    def before_kernels_helper(self, kernel: Value) -> str | None: ...
     def before_other_work(self) -> str | None: ...
     def after_reuse(self, variable: str, buffer: Value) -> str | None: ...
     def after_extern_result(self, call_key: object, buffer: Value) -> str | None: ...
@@ -39,6 +40,7 @@ _active: contextvars.ContextVar[tuple[int, Editor] | None] = contextvars.Context
 
 # Text lines that allocate nothing, and lines that must stay next to the one before.
 _INERT_TEXT = re.compile(r"\s*($|#|del |assert|raise |else\b|elif )")
+_WORKSPACE_OP = re.compile(r"\bworkspace_\d+(\.zero_\(|\[)")  # clearing it, or finishing a reduction that is in it
 _EXTERN_CALLS = tuple(
     getattr(lines, name)
     for name in (
@@ -138,6 +140,8 @@ class _EditedWrapper:
         elif isinstance(line, str):
             if _INERT_TEXT.match(line):
                 return None
+            if scheduled is not None and not is_extern and _WORKSPACE_OP.search(line):
+                return self._editor.before_kernels_helper(buffers.describe_call(scheduled))
             if not is_extern or "self.partitions[" in line:
                 return self._editor.before_other_work()
         elif not (isinstance(line, _EXTERN_CALLS) and is_extern):

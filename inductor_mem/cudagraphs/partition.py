@@ -8,6 +8,7 @@ A call that passes `outside` and never reaches `inside` was a replay. Only the o
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,7 @@ class WatchedPartition:
         inputs: list[GraphInput],
         uses_trees: bool,
         on_skip: Callable[[Reason], None],
+        around_capture: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._log = log
         self._standalone = standalone  # the function, made fit to run without its graphs
@@ -68,6 +70,9 @@ class WatchedPartition:
                 except Exception as error:
                     runs.append(_Run(ungraphed=reason("not_observed")))
                     report_fault("watching CUDA graphs", error)
+                if runs[-1].is_recording:
+                    with around_capture():
+                        return function(args)
             return function(args)
 
         self.inside: Boxed = inside

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from inductor_mem.recording.schema import FRAME_SCOPE, Context, Definition, Module, Owner, Site, Tag
+from inductor_mem.recording.tags import join_metadata
 
 _NO_SITE = Site(0, "unknown")
 
@@ -36,10 +37,6 @@ class Label:
         """The full names from below the root down to the module: blocks, blocks.1, blocks.1.up."""
         parts = self.module.split(".") if self.module else []
         return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
-
-
-def join_metadata(outer: str, inner: str) -> str:
-    return f"{outer}/{inner}" if outer and inner else outer or inner
 
 
 def is_compiling(context: Any) -> Any:

@@ -16,6 +16,7 @@ from inductor_mem._problems import InductorMemError
 from inductor_mem.recording import schema
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.folders import METADATA_FILE
+from inductor_mem.recording.graphs import Graph
 from inductor_mem.recording.labels import Labels
 
 
@@ -32,6 +33,7 @@ class Recording:
     events: schema.Events
     labels: Labels
     decisions: list[Decision]
+    graphs: list[Graph]
     notes: list[str]
     complete: bool
 
@@ -70,7 +72,8 @@ def read_recording(folder: Path) -> Recording:
     # A later line about a graph replaces the earlier ones.
     latest = {record.id: record for record in records if isinstance(record, Decision)}
     decisions = [latest[key] for key in sorted(latest)]
-    return Recording(folder, process, events, labels, decisions, notes, complete=end is not None)
+    graphs = list({record.id: record for record in records if isinstance(record, Graph)}.values())
+    return Recording(folder, process, events, labels, decisions, graphs, notes, complete=end is not None)
 
 
 def _read_metadata(path: Path) -> list[schema.Record]:
@@ -128,7 +131,7 @@ def _fields_of(kind: Any) -> list[tuple[str, Any, bool]]:
 
 def _converted(value: Any, expected: Any) -> Any:
     """From JSON to a field's declared type, or TypeError."""
-    if type(value) is expected and (expected is not int or abs(value) < 2**64):
+    if expected is Any or (type(value) is expected and (expected is not int or abs(value) < 2**64)):
         return value
     origin, parts = typing.get_origin(expected), typing.get_args(expected)
     if origin in (types.UnionType, typing.Union):

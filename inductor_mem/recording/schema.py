@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from inductor_mem.recording.decisions import Decision
+from inductor_mem.recording.graphs import Graph
 
 FORMAT_VERSION = 1
 EVENT_FILES = "events-*.npy"
@@ -136,7 +137,7 @@ class End:
 
 
 Definition = Site | Context | Module | Owner | Tag
-Record = Process | Definition | Decision | Note | End
+Record = Process | Definition | Decision | Graph | Note | End
 RECORD_TYPES: dict[str, type[Record]] = {
-    kind.__name__.lower(): kind for kind in (Process, Site, Context, Module, Owner, Tag, Decision, Note, End)
+    kind.__name__.lower(): kind for kind in (Process, Site, Context, Module, Owner, Tag, Decision, Graph, Note, End)
 }

@@ -1,20 +1,18 @@
 """The look that all terminal output shares."""
 
-import io
 import sys
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from inductor_mem.report.text import printable
+from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
 
 WIDTH_WITHOUT_TERMINAL = 120
 
 
 def new_console() -> Console:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    escape_what_stdout_cannot_encode()
     return Console(width=None if sys.stdout.isatty() else WIDTH_WITHOUT_TERMINAL, highlight=False)
 
 

@@ -1,11 +1,19 @@
 """Sizes and users' text, made fit for a terminal."""
 
+import io
+import sys
+
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 def printable(text: str) -> str:
     """Escapes control characters, line breaks and direction marks, which a terminal would act on."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def escape_what_stdout_cannot_encode() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def keep_end(text: str, width: int) -> str:

@@ -28,18 +28,22 @@ def may_search() -> bool:
     return _searches_left > 0
 
 
-def find_models(native: Native) -> None:
+def find_models(native: Native | None) -> None:
+    """Only the native library can go through all objects safely."""
     global _searches_left
+    if native is None:
+        return
     if may_search():
         _searches_left -= 1
         models.register_roots_among(*instances_of(native, nn.Module))
     owners.claim_models(native)
 
 
-def introduce(native: Native, module: nn.Module) -> None:
+def introduce(native: Native | None, module: nn.Module) -> None:
     """See that a module has a name: its name in a model if one holds it, else as a model of its own."""
     if models.lookup(module) is None:
         find_models(native)
     if models.lookup(module) is None:
         models.register(module)
-        owners.claim_models(native)
+        if native is not None:
+            owners.claim_models(native)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from inductor_mem.native.api import Native
-from inductor_mem.recording.schema import Context, Definition, Module, Owner, Site, Tag
+from inductor_mem.recording.schema import Context, Definition, Module, Owner, Record, Site, Tag
 
-Sink = Callable[[Sequence[Definition]], None]
+Sink = Callable[[Sequence[Record]], None]
 
 lock = threading.RLock()
 """Guards all of tracking's slow paths."""
@@ -17,6 +17,8 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 
 gradient_sites: set[int] = set()
 """Those whose blocks need no claim to be known as a module's gradient."""
+
+modules: dict[int, Module] = {}
 
 _definitions: list[Definition] = []
 _sinks: list[Sink] = []
@@ -47,8 +49,13 @@ def remove_sink(sink: Sink) -> None:
 
 def _publish(definitions: Sequence[Definition]) -> None:
     _definitions.extend(definitions)
+    tell_sinks(definitions)
+
+
+def tell_sinks(records: Sequence[Record]) -> None:
+    """With the lock held."""
     for sink in _sinks:
-        sink(definitions)
+        sink(records)
 
 
 def as_native_text(text: str) -> bytes:
@@ -87,6 +94,7 @@ def define_module(model: str, name: str, correcting: int | None = None) -> int:
     with lock:
         module = Module(correcting or next(_module_ids), model, name)
         _publish([module])
+        modules[module.id] = module
     return module.id
 
 

@@ -10,7 +10,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
-from inductor_mem.recording.labels import join_metadata
+from inductor_mem.compat import runtime
+from inductor_mem.recording.tags import join_metadata
 from inductor_mem.tracking import definitions, state
 
 _P = ParamSpec("_P")
@@ -22,10 +23,11 @@ class _ThreadState(threading.local):
 
     def __init__(self) -> None:
         self.waiting = ""
-        self.outer_values: list[str] = []
+        self.outer_values: list[tuple[str, str | None]] = []
 
 
 _thread = _ThreadState()
+_inherited = runtime.InheritedLocal("inductor_mem_tags", "")  # open scopes, for backward without the native library
 
 has_waited = False
 """Whether any thread may have something for hand_over()."""
@@ -45,7 +47,7 @@ def get_memory_metadata() -> str:
     if torch.compiler.is_dynamo_compiling():
         return ""
     if _thread.waiting or state.native is None:
-        return _thread.waiting
+        return _thread.waiting or _inherited.get()
     return definitions.tag_text(state.native.metadata_id())
 
 
@@ -62,25 +64,32 @@ class TagScope:
 
     def __enter__(self) -> None:
         outer = get_memory_metadata()
+        _thread.outer_values.append((outer, _inherited.get() if state.native is None else None))
         _store(join_metadata(outer, self._text))
-        _thread.outer_values.append(outer)
 
     def __exit__(self, *exception: object) -> None:
         # A generator may be closed on a thread other than the one that entered its scope.
         if _thread.outer_values:
-            _store(_thread.outer_values.pop())
+            outer, inherited = _thread.outer_values.pop()
+            # On autograd's threads, what was inherited must not stay behind as the thread's own.
+            is_borrowed = state.native is None and inherited and not _thread.outer_values
+            _store("" if is_borrowed else outer)
+            if inherited is not None:
+                _inherited.set(inherited)
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
-        text = self._text
+        return decorated(function, tag, self._text)
 
-        def tagged(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            with tag(text):
-                return function(*args, **kwargs)
 
-        # Dynamo counts recompiles for each code object, so decorated functions must not share one.
-        name = getattr(function, "__name__", "function")
-        cast(types.FunctionType, tagged).__code__ = tagged.__code__.replace(co_name=f"tagged_{name}")
-        return functools.wraps(function)(tagged)
+def decorated(function: Callable[_P, _R], open_scope: Callable[[str], Any], text: str) -> Callable[_P, _R]:
+    def tagged(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with open_scope(text):
+            return function(*args, **kwargs)
+
+    # Dynamo counts recompiles for each code object, so decorated functions must not share one.
+    name = getattr(function, "__name__", "function")
+    cast(types.FunctionType, tagged).__code__ = tagged.__code__.replace(co_name=f"tagged_{name}")
+    return functools.wraps(function)(tagged)
 
 
 SCOPE_METHODS: tuple[Callable[..., Any], ...] = (TagScope.__enter__, TagScope.__exit__, TagScope.__call__)
@@ -108,6 +117,8 @@ def _store(text: str) -> None:
     if state.native is None:
         _thread.waiting = text
         has_waited = True
+        if _thread.outer_values:
+            _inherited.set(text)
     else:
         _thread.waiting = ""
         state.native.set_metadata(definitions.tag_id(text), definitions.as_native_text(text))

@@ -16,7 +16,7 @@ from inductor_mem._version import __version__
 from inductor_mem.cudagraphs import windows
 from inductor_mem.native.api import Native
 from inductor_mem.recording import folders, schema, writer
-from inductor_mem.tracking import definitions, state, switch
+from inductor_mem.tracking import captured, definitions, state, switch
 
 
 @contextlib.contextmanager
@@ -70,7 +70,9 @@ class _Recorder:
             [schema.Process(schema.FORMAT_VERSION, rank, self._pid, time.time_ns(), time.monotonic_ns(), versions)]
         )
         self._write([schema.Note(message) for message in _problems.missing_observations()])
-        definitions.add_sink(self._write)
+        with definitions.lock:
+            definitions.add_sink(self._write)
+            self._write(captured.everything())
         _problems.listeners.append(self._note)
         self._graphs = windows.Window(self._write_line)
         try:

@@ -1,0 +1,129 @@
+"""Gives the replayed kernels of a trace their nodes' annotations. What is not certain gets none."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from inductor_mem.analysis.launches import Launch, Work
+from inductor_mem.recording.graphs import KERNEL, OTHER, Graph, NodeLabel, Surroundings
+from inductor_mem.recording.traces import TraceError
+
+_Look = tuple[str, str | None, tuple[int, ...]]  # all that a trace without ids shows of a node: kind, name, grid
+_Labels = list[NodeLabel | None]
+
+
+def annotate(launches: Sequence[Launch], graphs_by_pid: Mapping[int, Sequence[Graph]]) -> None:
+    known = [(pid, _Matcher(graph)) for pid, graphs in graphs_by_pid.items() for graph in graphs]
+    if not launches:
+        raise TraceError("it has no CUDA graph launch with GPU work; profile replayed steps, with CUDA activity on")
+    if not known:
+        raise TraceError("no CUDA graph was annotated in this run")
+    by_marker = {(matcher.graph.run, matcher.graph.id): matcher for _, matcher in known}
+    runs = {launch.marker.run for launch in launches if launch.marker is not None}
+    pids = {launch.pid for launch in launches} - {None}
+    if runs.isdisjoint(run for run, _ in by_marker) if runs else pids and pids.isdisjoint(graphs_by_pid):
+        raise TraceError("it is from another run: its graphs were launched by another process")
+
+    # Where launches have markers, one without is not of a graph that makes them.
+    unmarked = [(pid, matcher) for pid, matcher in known if not (runs and matcher.graph.has_markers)]
+    has_matched = False
+    for launch in launches:
+        if launch.marker is not None:
+            candidates = list(filter(None, [by_marker.get((launch.marker.run, launch.marker.graph))]))
+        else:
+            candidates = _by_graph_id([matcher for pid, matcher in unmarked if pid == launch.pid], launch)
+        readings = [found for each in candidates if (found := each.labels_for(launch.work)) is not None]
+        has_matched |= bool(readings)
+        # The scopes around a replay may differ from those around the capture, and only a marker tells them.
+        outer = launch.marker.outer if launch.marker else Surroundings()
+        for work, labels in zip(launch.work, zip(*readings, strict=True), strict=False):
+            if (label := _agreed(labels)) is not None:
+                work.annotation = label.within(outer)
+    if not has_matched:
+        raise TraceError("none of its launches has the kernels of an annotated graph; is it from another run?")
+
+
+def _by_graph_id(matchers: list["_Matcher"], launch: Launch) -> list["_Matcher"]:
+    if (graph_id := launch.work[0].graph_id) is None:
+        return matchers
+    same = [each for each in matchers if each.graph.exec_id == graph_id]
+    return same or [each for each in matchers if each.graph.exec_id is None]
+
+
+def _agreed(labels: Sequence[NodeLabel | None]) -> NodeLabel | None:
+    return labels[0] if all(each == labels[0] for each in labels) else None
+
+
+class _Matcher:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def labels_for(self, work: list[Work]) -> _Labels | None:
+        """None if this is not what the graph runs."""
+        looks = [(each.kind, each.name, each.grid) for each in work]
+        if all(each.node is not None for each in work):
+            nodes = [each.node or 0 for each in work]
+            fits = all(self._looks.get(node) == look for node, look in zip(nodes, looks, strict=True))
+            return [self._label(node) for node in nodes] if fits else None
+        if len(looks) != len(self._looks) or Counter(looks) != self._counts:
+            return None
+        if not self.graph.after and _kernels(looks) != _kernels(list(self._looks.values())):
+            return None
+        remaining = {look: iter(labels) for look, labels in self._labels_in_order.items()}
+        return [next(remaining[look]) for look in looks]
+
+    def _label(self, node: int) -> NodeLabel | None:
+        number = self.graph.labels[node]
+        return None if number < 0 else self.graph.label_table[number]
+
+    @functools.cached_property
+    def _looks(self) -> dict[int, _Look]:
+        graph = self.graph
+        return {
+            node: (kind, None if name < 0 else graph.name_table[name], tuple(grid))
+            for node, (kind, name, grid) in enumerate(zip(graph.kinds, graph.names, graph.grids, strict=True))
+            if kind != OTHER
+        }
+
+    @functools.cached_property
+    def _counts(self) -> Counter[_Look]:
+        return Counter(self._looks.values())
+
+    @functools.cached_property
+    def _labels_in_order(self) -> dict[_Look, _Labels]:
+        """For the first, second, ... of each look to start. Look-alikes that may run in any order must agree."""
+        alike: dict[_Look, list[int]] = defaultdict(list)
+        for node, look in self._looks.items():
+            alike[look].append(node)
+        ancestors = self._ancestors() if self.graph.after else None
+        found: dict[_Look, _Labels] = {}
+        for look, nodes in alike.items():
+            stages = [[node] for node in nodes] if ancestors is None else _stages(nodes, ancestors)
+            found[look] = [label for stage in stages for label in [_agreed([*map(self._label, stage)])] * len(stage)]
+        return found
+
+    def _ancestors(self) -> list[int]:
+        """As bit sets."""
+        found: list[int] = []
+        for node in range(len(self.graph.kinds)):
+            parents = self.graph.after.get(str(node), [node - 1] if node else [])
+            found.append(functools.reduce(int.__or__, (found[each] | 1 << each for each in parents), 0))
+        return found
+
+
+def _kernels(looks: list[_Look]) -> list[_Look]:
+    return [look for look in looks if look[0] == KERNEL]
+
+
+def _stages(nodes: list[int], ancestors: list[int]) -> Iterator[list[int]]:
+    """Cut wherever all the later nodes wait for all the earlier ones."""
+    awaited_by_rest = [-1]
+    for node in reversed(nodes[1:]):
+        awaited_by_rest.append(awaited_by_rest[-1] & ancestors[node])
+    stage, earlier = [], 0
+    for node, awaited in zip(nodes, reversed(awaited_by_rest), strict=True):
+        stage.append(node)
+        earlier |= 1 << node
+        if earlier & awaited == earlier:
+            yield stage
+            stage = []

@@ -1,0 +1,84 @@
+"""Ties a graph's record to the torch.cuda.CUDAGraph that replays it.
+
+Under a profiler, such a graph names itself in a range around each launch, which traces often do not tell otherwise.
+It gets a subclass for that. A method stored on the object would either keep its memory until the next collection, or
+fail to keep it alive for a caller who holds only ``graph.replay``.
+"""
+
+import dataclasses
+import functools
+import weakref
+from typing import Any
+
+import torch
+
+from inductor_mem._problems import contained
+from inductor_mem.annotations import ids, marks
+from inductor_mem.compat import runtime
+from inductor_mem.recording.graphs import Graph, Marker, Surroundings
+from inductor_mem.tracking import captured
+
+
+@dataclasses.dataclass
+class _Tie:
+    record_id: int
+    is_inductors: bool
+
+
+_ties: weakref.WeakKeyDictionary[Any, _Tie] = weakref.WeakKeyDictionary()
+_subclasses: set[type] = set()
+
+
+def attach(graph: torch.cuda.CUDAGraph, record: Graph, is_inductors: bool) -> None:
+    if type(graph) not in _subclasses:
+        stock: Any = type(graph)
+        graph.__class__ = _naming_itself(stock)
+    tie = _ties[graph] = _Tie(record.id, is_inductors)
+    captured.publish(dataclasses.replace(record, has_markers=True))
+    if is_inductors:
+        weakref.finalize(tie, captured.forget, record.id).atexit = False
+    if (source := ids.source()) is not None and source.is_free:
+        _learn_id(graph)
+
+
+def executable_of(graph: torch.cuda.CUDAGraph) -> int | None:
+    try:
+        return graph.raw_cuda_graph_exec()
+    except RuntimeError:  # not instantiated yet, or reset
+        return None
+
+
+def learn_all_ids() -> None:
+    for graph in list(_ties):
+        _learn_id(graph)
+
+
+def _learn_id(graph: torch.cuda.CUDAGraph) -> None:
+    record = captured.find(_ties[graph].record_id) if graph in _ties else None
+    is_unknown = record is not None and record.exec_id is None and ids.source() is not None
+    if record is not None and is_unknown and (executable := executable_of(graph)) is not None:
+        captured.publish(dataclasses.replace(record, exec_id=ids.of_executable(executable)))
+
+
+@functools.cache
+def _naming_itself(stock: Any) -> Any:
+    def replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        if not runtime.is_profiling() or (tie := _ties.get(graph)) is None:
+            return stock.replay(graph, *args, **kwargs)
+        name = "inductor_mem graph"
+        with contained("naming a graph launch"):
+            outer = marks.surroundings() if tie.is_inductors else Surroundings()
+            name = Marker(tie.record_id, captured.run, outer).name()
+        with runtime.profiler_range(name):
+            result = stock.replay(graph, *args, **kwargs)
+        with contained("naming a graph launch"):
+            _learn_id(graph)
+        return result
+
+    def reset(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        _ties.pop(graph, None)  # it may go on to capture something else
+        return stock.reset(graph, *args, **kwargs)
+
+    subclass = type(stock)(stock.__name__, (stock,), {"__slots__": (), "replay": replay, "reset": reset})
+    _subclasses.add(subclass)
+    return subclass

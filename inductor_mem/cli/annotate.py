@@ -1,0 +1,36 @@
+"""inductor-mem annotate"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from inductor_mem._problems import InductorMemError
+from inductor_mem.report.text import escape_what_stdout_cannot_encode
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "annotate", help="label the replayed kernels of a profiler trace, and sum their time", allow_abbrev=False
+    )
+    parser.add_argument("trace", type=Path, metavar="TRACE", help="from export_chrome_trace; .json or .json.gz")
+    parser.add_argument("path", type=Path, metavar="PATH", help="the recording of the same run")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the trace to write, for Perfetto")
+    parser.set_defaults(handler=_annotate)
+
+
+def _annotate(arguments: argparse.Namespace) -> int:
+    # Imported late: `run` must not load numpy before the script has set its thread counts.
+    from inductor_mem.recording.graphs import Graph
+    from inductor_mem.recording.reader import process_folders, read_recording
+    from inductor_mem.report.annotated_trace import annotate_file
+
+    graphs: dict[int, list[Graph]] = {}
+    for recording in map(read_recording, process_folders(arguments.path)):
+        graphs.setdefault(recording.process.pid, []).extend(recording.graphs)  # ranks in containers may share a pid
+    try:
+        times = annotate_file(arguments.trace, graphs, arguments.output)
+    except OSError as error:
+        raise InductorMemError(f"cannot write {arguments.output}: {error.strerror}") from error
+    escape_what_stdout_cannot_encode()
+    print(times)
+    return 0
