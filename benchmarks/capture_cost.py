@@ -42,13 +42,13 @@ def seconds_to_launch(graph: torch.cuda.CUDAGraph) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     if DEVICE != "cuda":
         sys.exit("this benchmark needs a GPU")
     print(machine())
     x = torch.ones(64, device="cuda")
-    for nodes in (1000, 10_000):
+    for nodes in (1000, 10_000, 20_000):
         trials = {str(marked): functools.partial(seconds_to_capture, x, nodes, marked) for marked in (False, True)}
         plain, marked = shuffled_rounds(trials, rounds).values()
         added = (statistics.median(marked) - statistics.median(plain)) / nodes

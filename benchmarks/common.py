@@ -4,6 +4,7 @@ import platform
 import random
 import statistics
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import transformers
@@ -21,9 +22,9 @@ def gpt2() -> torch.nn.Module:
 
 
 def training_step(
-    model: torch.nn.Module, backend: str, optimizer: torch.optim.Optimizer | None = None, mode: str | None = None
+    model: torch.nn.Module, backend: str, optimizer: torch.optim.Optimizer | None = None, **arguments: Any
 ) -> Callable[[], None]:
-    compiled = torch.compile(model, backend=backend, mode=mode, fullgraph=True)
+    compiled = torch.compile(model, backend=backend, fullgraph=True, **arguments)
     tokens = torch.randint(50257, (2, 64), device=DEVICE)
 
     def step() -> None:

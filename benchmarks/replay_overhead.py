@@ -21,10 +21,13 @@ def main() -> None:
 
     model = gpt2()
     stock, ours = (training_step(model, backend, mode="reduce-overhead") for backend in ("inductor", "inductor_mem"))
-    for step in (stock, ours) * 3:
+    # A control. This setting changes nothing, but makes a backend of its own, with graphs at addresses of their own.
+    twin = training_step(model, "inductor", options={"triton.cudagraphs": True, "triton.cudagraph_trees": True})
+    for step in (stock, twin, ours) * 3:
         step()
     print(machine())
 
+    compare("stock, compiled again", (twin, contextlib.nullcontext), stock, rounds, steps=1)
     compare("tagging off", (ours, contextlib.nullcontext), stock, rounds, steps=1)
     with tempfile.TemporaryDirectory() as folder:
         paths = (f"{folder}/{number}" for number in itertools.count())

@@ -68,23 +68,23 @@ def test_printed_times(annotate):
     assert_expected_inline(
         printed,
         """\
-4 graph launches ran 134 kernels in 0.353 ms; 0 are unlabelled (0.0% of the time)
+4 graph launches ran 134 kernels in 0.357 ms; 0 are unlabelled (0.0% of the time)
 
 GPU time by module      ms      %
-blocks.3.down        0.042  11.9%
-blocks.1.down        0.041  11.8%
-blocks.0.down        0.041  11.6%
-blocks.2.down        0.040  11.4%
-blocks.2.up          0.040  11.4%
-blocks.3.up          0.040  11.2%
-blocks.1.up          0.039  11.2%
-blocks.0.up          0.029   8.2%
-blocks.2             0.013   3.8%
-(root)               0.008   2.4%
-blocks.1.activation  0.005   1.5%
-blocks.0.activation  0.005   1.5%
-blocks.3.activation  0.005   1.5%
-blocks.2.activation  0.003   0.8%
+blocks.3.down        0.042  11.8%
+blocks.1.down        0.041  11.6%
+blocks.0.down        0.041  11.4%
+blocks.2.down        0.040  11.3%
+blocks.2.up          0.040  11.3%
+blocks.1.up          0.040  11.1%
+blocks.3.up          0.040  11.1%
+blocks.0.up          0.029   8.0%
+blocks.2             0.011   3.0%
+(root)               0.008   2.3%
+blocks.3.activation  0.006   1.8%
+blocks.2.activation  0.006   1.8%
+blocks.1.activation  0.006   1.8%
+blocks.0.activation  0.006   1.8%
 """,
     )
     total = sum(event["dur"] for event in kernels_in(TRAINING)) / 1e3

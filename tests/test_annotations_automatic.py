@@ -64,11 +64,10 @@ def test_odd_kernel_lands_on_its_block_forward_and_backward_cold_and_warm(replay
         counters.clear()
         with inductor_mem.config.patch(tag_allocations=is_tagging):
             kernels = replayed(training(compile_ours(model, options={"triton.cudagraphs": True, **options}), model))
-        keys = ("compile_context", "model", "module", "ops", "source")
-        assert pick(only(kernels, "erfc"), *keys) == ("0/0 forward", "Stack", "blocks.2", ["cases.odd"], line)
+        keys = ("compile_context", "module", "ops", "source")
+        assert pick(only(kernels, "erfc"), *keys) == ("0/0 forward", "blocks.2", ["cases.odd"], line)
         assert pick(only(kernels, "lgamma"), *keys) == (
             "0/0 backward",
-            "Stack",
             "blocks.2",
             ["cases.odd_gradient"],
             line,
@@ -78,9 +77,8 @@ def test_odd_kernel_lands_on_its_block_forward_and_backward_cold_and_warm(replay
         assert [name for name, each in kernels if each["module"] is None] == []
         generated = [(name, each) for name, each in kernels if name.startswith("triton")]  # named after their ops
         assert [op for name, each in generated for op in each["ops"] if op.split(".")[1] not in name] == []
-        assert {each["module"] for name, each in generated if "gelu" in name} == {
-            f"blocks.{n}.activation" for n in range(4)
-        }
+        in_gelu = {module.split(".", 2)[-1] for name, each in generated if "gelu" in name for module in each["modules"]}
+        assert {"activation"} <= in_gelu <= {"activation", "up"}  # whose bias may be fused in
     assert counters["aot_autograd"]["autograd_cache_hit"] == 1
 
 
@@ -94,6 +92,18 @@ def test_blocks_that_share_a_graph_are_told_apart(replayed, is_tagging):
     visits = [(each["compile_context"], each["module"].split(".")[1]) for _, each in kernels]
     expected = [("0/0 forward", number) for number in "0123"] + [("0/0 backward", number) for number in "3210"]
     assert list(dict.fromkeys(visits)) == expected
+
+
+def test_backward_captured_after_replayed_forwards_knows_its_block(replayed):
+    model = cases.Stack().cuda()
+    for block in model.blocks:
+        block.compile(backend="inductor_mem", mode="reduce-overhead")
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        model(torch.randn(32, 64, device="cuda", requires_grad=True))
+    kernels = replayed(training(model, model))
+    visits = [each["module"].split(".")[1] for _, each in kernels if each["compile_context"] == "0/0 backward"]
+    assert list(dict.fromkeys(visits)) == list("3210")
 
 
 @torch.no_grad()

@@ -60,8 +60,9 @@ def differences(stock_sources, our_sources):
 def test_same_kernels_and_bitwise_the_same_results(device, tagging):
     model = example().Transformer([64, 96], 64, 32).to(device)
     tokens = torch.arange(64, device=device).view(4, 16)  # all different: atomic adds then have one order
-    expected, stock_sources = step_results(model, "inductor", (tokens, tokens))
-    actual, our_sources = step_results(model, "inductor_mem", (tokens, tokens))
+    with torch._inductor.utils.fresh_cache():  # the two share autotuning results, which other tests would overwrite
+        expected, stock_sources = step_results(model, "inductor", (tokens, tokens))
+        actual, our_sources = step_results(model, "inductor_mem", (tokens, tokens))
 
     assert all(torch.equal(a, b) for a, b in zip(actual, expected, strict=True))
     assert len(our_sources) == 2

@@ -43,11 +43,14 @@ class Call(NamedTuple):
 
 
 @contextlib.contextmanager
-def inductors_capture(describe_call: Callable[[], Call]) -> Iterator[None]:
-    """Around the generated code of a graph or partition that Inductor is recording."""
+def inductors_run(describe_call: Callable[[], Call], is_recording: bool) -> Iterator[None]:
+    """Around the generated code of a graph or partition that has CUDA graphs, whenever it really runs."""
     with contextlib.ExitStack() as undo:
         current = None
-        if config.annotate_kernels:
+        if config.annotate_kernels and not is_recording:
+            with contained("annotating kernels"):
+                describe_call()  # its backward may be captured, and must then know this call's modules
+        elif config.annotate_kernels:
             if driver.library() is None:
                 report_problem(
                     "driver", "kernels are not annotated: that needs an NVIDIA driver for CUDA 12.3 or later."

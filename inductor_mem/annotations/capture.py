@@ -33,8 +33,10 @@ class Capture:
 
     def state(self) -> driver.CaptureState | None:
         """None once it has ended, when its graph may be gone."""
-        states = (driver.capture_on(stream) for stream in (runtime.current_cuda_stream(), self._stream))
-        return next((each for each in states if each is not None and each.id == self.id), None)
+        state = driver.capture_on(runtime.current_cuda_stream())
+        if state is None or state.id != self.id:
+            state = driver.capture_on(self._stream)
+        return state if state is not None and state.id == self.id else None
 
     def set(self, scope: object, label: NodeLabel | None) -> None:
         if (state := self.state()) is not None:

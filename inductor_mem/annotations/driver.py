@@ -13,6 +13,7 @@ from inductor_mem.recording.graphs import KERNEL, MEMCPY, MEMSET, OTHER
 _CAPTURE_IS_ACTIVE = 1
 _NODE_KINDS = {0: KERNEL, 1: MEMCPY, 2: MEMSET}
 _EDGE_DATA_BYTES = 8
+_NodePointer, _TwoNodes, _TwoEdges = ctypes.POINTER(c_void_p), c_void_p * 2, ctypes.c_char * (2 * _EDGE_DATA_BYTES)
 
 
 class DriverError(RuntimeError):
@@ -60,7 +61,7 @@ def _handles(array: Any, count: int) -> list[int]:
 def capture_on(stream: int) -> CaptureState | None:
     """None also once the capture has failed."""
     status, capture_id, graph, count = c_int(), c_uint64(), c_void_p(), c_size_t()
-    nodes, edge_data = ctypes.POINTER(c_void_p)(), c_void_p()
+    nodes, edge_data = _NodePointer(), c_void_p()
     answers = map(byref, (status, capture_id, graph, nodes, edge_data, count))
     try:
         call("cuStreamGetCaptureInfo_v3", c_void_p(stream), *answers)
@@ -99,7 +100,7 @@ def edges_of(graph: int) -> list[tuple[int, int]]:
 
 def two_dependents_of(node: int) -> list[int]:
     """At most two, which is enough to tell an end, a chain and a fork apart."""
-    count, nodes, edge_data = c_size_t(2), (c_void_p * 2)(), (ctypes.c_char * (2 * _EDGE_DATA_BYTES))()
+    count, nodes, edge_data = c_size_t(2), _TwoNodes(), _TwoEdges()
     call("cuGraphNodeGetDependentNodes_v2", c_void_p(node), nodes, edge_data, byref(count))
     return _handles(nodes, min(count.value, 2))
 

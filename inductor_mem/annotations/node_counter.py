@@ -11,7 +11,7 @@ from typing import NamedTuple
 from inductor_mem.annotations import driver
 
 SMALL_GRAPH = 2048
-_NODES_PER_READING = 256  # that the driver may walk, on average, to check the count
+_NODES_PER_READING = 128  # that the driver may walk, on average, to check the count
 
 
 class Position(NamedTuple):

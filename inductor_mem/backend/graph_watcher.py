@@ -103,7 +103,7 @@ class GraphWatcher:
     ) -> WatchedPartition:
         facts = graph.facts
         inputs = [] if facts is None else facts.inputs if number is None else facts.partition_inputs[number]
-        annotating = functools.partial(automatic.inductors_capture, functools.partial(self.describe_call, log.graph))
+        annotating = functools.partial(automatic.inductors_run, functools.partial(self.describe_call, log.graph))
         return WatchedPartition(
             log, function, graph.aligning(number, function), inputs, graph.uses_trees, self._skip, annotating
         )

@@ -1,11 +1,12 @@
 """Private corners of eager torch. Importing this does not import Dynamo."""
 
 import ctypes
+import functools
 import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _PARAMETERS = operator.attrgetter("_parameters")
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
+is_profiling: Callable[[], bool] = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 profiler_range = torch._C._profiler._RecordFunctionFast
 without_torch_function = torch._C.DisableTorchFunction
 next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
@@ -53,10 +55,6 @@ def graph_being_captured() -> torch.cuda.CUDAGraph | None:
         return torch.cuda.CUDAGraph.get_currently_capturing_graph()  # type: ignore[attr-defined,no-any-return,return-value]
     except (AttributeError, RuntimeError):
         return None
-
-
-def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
 
 
 def kernel_name_in_traces(symbol: str) -> str:
@@ -132,6 +130,14 @@ def calling_module() -> nn.Module | None:
     while frame is not None and frame.f_code is not _MODULE_CALL:
         frame = frame.f_back
     return frame and frame.f_locals["self"]  # type: ignore[return-value]
+
+
+def locals_of_caller(code: CodeType | None) -> Mapping[str, Any] | None:
+    """Of the innermost frame that runs this code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals
 
 
 def state_member(module: Any, name: str) -> Any:

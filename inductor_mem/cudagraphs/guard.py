@@ -14,15 +14,15 @@ CACHING_SWITCHES = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CAC
 
 _Answer = tuple[Callable[[], bool], Reason | None]  # whether it still holds; what stands in the way
 
-_answer: _Answer = (lambda: False, None)
+answer: _Answer = (lambda: False, None)
 announced: set[str] = set()
 
 
 def obstacle(device: torch.device) -> Reason | None:
-    global _answer
-    if not _answer[0]():
-        _answer = _ask(device)
-    return _answer[1]
+    global answer
+    if not answer[0]():
+        answer = _ask(device)
+    return answer[1]
 
 
 def _ask(device: torch.device) -> _Answer:

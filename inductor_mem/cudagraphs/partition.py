@@ -45,7 +45,7 @@ class WatchedPartition:
         inputs: list[GraphInput],
         uses_trees: bool,
         on_skip: Callable[[Reason], None],
-        around_capture: Callable[[], AbstractContextManager[None]],
+        around_run: Callable[[bool], AbstractContextManager[None]],
     ) -> None:
         self._log = log
         self._standalone = standalone  # the function, made fit to run without its graphs
@@ -56,6 +56,7 @@ class WatchedPartition:
         self._own = PartitionLog()
         self._number: int | None = None
         self._size_places: list[int] | None = None
+        self._may_have_sizes = True
         self._runs: dict[int, list[_Run]] = {}  # by thread, from inside to outside
         self._settled: dict[Sizes, Reason | None] = {}  # sizes that have been replayed, or have run without graphs
         self._unrecorded_growth: dict[Sizes, int] = {}
@@ -70,9 +71,8 @@ class WatchedPartition:
                 except Exception as error:
                     runs.append(_Run(ungraphed=reason("not_observed")))
                     report_fault("watching CUDA graphs", error)
-                if runs[-1].is_recording:
-                    with around_capture():
-                        return function(args)
+                with around_run(runs[-1].is_recording):
+                    return function(args)
             return function(args)
 
         self.inside: Boxed = inside
@@ -85,8 +85,9 @@ class WatchedPartition:
 
         def call(args: list[Any]) -> Any:
             try:
-                obstacle = guard.obstacle(device)
-                sizes = () if self._size_places == [] else self._sizes_of(args)
+                still_holds, obstacle = guard.answer
+                obstacle = obstacle if still_holds() else guard.obstacle(device)
+                sizes = self._sizes_of(args) if self._may_have_sizes else ()
                 pool_before = None if obstacle or sizes in settled else self._pool().reserved
             except Exception as error:
                 self._lose_sight(error)
@@ -126,7 +127,7 @@ class WatchedPartition:
         if self._size_places is None:
             places = [place for place, each in enumerate(args) if isinstance(each, int)]
             self._own.size_inputs = [self._input(place) for place in places]
-            self._size_places = places
+            self._size_places, self._may_have_sizes = places, bool(places)
         return tuple([args[place] for place in self._size_places])
 
     def _input(self, place: int) -> GraphInput:

@@ -1,0 +1,100 @@
+"""Which module instances each call of a graph is for, remembered so that a steady step need not work it out."""
+
+import functools
+import threading
+from typing import Any
+
+from inductor_mem.backend.scopes import Check, Scopes
+from inductor_mem.compat import runtime
+from inductor_mem.native.api import Native
+from inductor_mem.recording.schema import FRAME_SCOPE
+from inductor_mem.tracking import definitions, metadata, models
+
+# How many forward calls may await their backward, and how many autograd nodes one of them may make.
+_PENDING_BACKWARDS = 4096
+_NODES_PER_CALL = 16
+
+
+class Binding:
+    """The graph as run for one set of module instances."""
+
+    def __init__(self, compile_id: str | None, modules: dict[str, int]) -> None:
+        self._compile_id = compile_id
+        self.modules = modules
+        self._contexts: dict[str | None, int] = {}
+
+    def context(self, native: Native, graph: str | None) -> int:
+        if graph not in self._contexts:
+            self._contexts[graph] = definitions.define_context(native, self._compile_id, graph, self.modules)
+        return self._contexts[graph]
+
+    @functools.cached_property
+    def input_owner(self) -> int:
+        return definitions.owner_id("input", self.modules.get(FRAME_SCOPE))
+
+
+_Memo = tuple[int, list[Check], Binding | None]  # the version of the models that it is good for, checks, binding
+_NOT_SEEN: _Memo = (-1, [], None)
+
+
+class Bindings:
+    def __init__(self, compile_id: str | None, scopes: Scopes) -> None:
+        self.unbound = Binding(compile_id, {})
+        self._compile_id = compile_id
+        self._scopes = scopes
+        self._by_labels: dict[tuple[int | None, ...], Binding] = {}
+        self._by_caller: dict[int, _Memo] = {}
+        self._only: _Memo | None = None
+        self._bound_at_version = models.version
+        self._awaiting_backward: dict[int | None, tuple[int, Binding]] = {}  # sequence number: thread, binding
+
+    def sole(self) -> Binding:
+        """Unbound if several instances share the graph."""
+        found = list(self._by_labels.values())
+        return found[0] if len(found) == 1 else self.unbound
+
+    def recall(self, args: tuple[Any, ...]) -> Binding | None:
+        """The path of a steady step, where each line runs on a cold cache and counts."""
+        # Finding the caller means walking the stack, which a model with one instance can do without.
+        version, checks, binding = self._only or self._by_caller.get(id(runtime.calling_module()), _NOT_SEEN)
+        if version != models.version:
+            return None
+        if metadata.has_waited:
+            metadata.hand_over()
+        for index, holder, name in checks:
+            if runtime.state_member(holder(), name) is not args[index]:
+                return None
+        return binding
+
+    def bind(self, native: Native | None, args: tuple[Any, ...]) -> Binding:
+        instances = self._scopes.instances(native, args)
+        if self._bound_at_version != models.version:
+            self._by_labels, self._by_caller, self._bound_at_version = {}, {}, models.version
+        key = tuple([known.label if known else None for known in map(models.lookup, instances)])
+        if (binding := self._by_labels.get(key)) is None:
+            binding = self._by_labels[key] = Binding(self._compile_id, self._scopes.labels(instances))
+
+        self._only = None
+        # The id of a known module is safe to keep: the version changes when it goes.
+        caller = runtime.calling_module()
+        checks = self._scopes.recognizer(instances, args) if caller is None or models.lookup(caller) else None
+        if checks is not None:
+            self._by_caller[id(caller)] = (self._bound_at_version, checks, binding)
+            if len(self._by_labels) == 1 and self._scopes.is_told_by_arguments():
+                self._only = self._by_caller[id(caller)]
+        return binding
+
+    def expect_backward(self, first_node: int, binding: Binding) -> None:
+        """For the autograd nodes that this thread has made since that one."""
+        pending, thread = self._awaiting_backward, threading.get_ident()
+        for node in range(first_node, runtime.next_sequence_number())[:_NODES_PER_CALL]:
+            # Each thread numbers its own nodes. Where two disagree, no module is better than the wrong one.
+            other_thread, other = pending.setdefault(node, (thread, binding))
+            if other is not binding:
+                pending[node] = (thread, binding if other_thread == thread else self.unbound)
+        if len(pending) > 2 * _PENDING_BACKWARDS:
+            self._awaiting_backward = dict(list(pending.items())[-_PENDING_BACKWARDS:])
+
+    def of_running_backward(self) -> Binding | None:
+        expected = self._awaiting_backward.get(runtime.running_backward_sequence_number())
+        return expected[1] if expected else None
