@@ -1,6 +1,7 @@
 """Time to the end of a first training step on an empty cache, as a ratio to stock Inductor; and the native build."""
 
 import argparse
+import concurrent.futures
 import contextlib
 import functools
 import os
@@ -14,6 +15,8 @@ from common import describe_ratio, gpt2, machine, shuffled_rounds, synchronize, 
 
 import inductor_mem
 from inductor_mem.native import build
+
+BACKENDS = ("inductor", "inductor_mem")
 
 
 def first_step(backend: str, folder: str) -> float:
@@ -37,6 +40,9 @@ def in_new_process(backend: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--at-once", action="store_true", help="run all the compiles together, if there are cores for it"
+    )
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
@@ -49,8 +55,13 @@ def main() -> None:
         started = time.perf_counter()
         build.load()
         print(f"first native build: {time.perf_counter() - started:.1f} s", flush=True)
-        trials = {backend: functools.partial(in_new_process, backend) for backend in ("inductor", "inductor_mem")}
-        stock, ours = shuffled_rounds(trials, arguments.rounds).values()
+        if arguments.at_once:
+            with concurrent.futures.ThreadPoolExecutor(2 * arguments.rounds) as pool:
+                seconds = list(pool.map(in_new_process, BACKENDS * arguments.rounds))
+            stock, ours = seconds[::2], seconds[1::2]
+        else:
+            trials = {backend: functools.partial(in_new_process, backend) for backend in BACKENDS}
+            stock, ours = shuffled_rounds(trials, arguments.rounds).values()
     print(f"cold compile while recording: {describe_ratio(ours, stock)} of stock's {statistics.median(stock):.1f} s")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import re
 import weakref
 
 import pytest
@@ -78,9 +79,13 @@ def test_kernels_copies_and_fills_are_those_that_the_profiler_sees(x, tmp_path):
         with mark_kernels("sum"):
             large.sum()  # clears its semaphores first
     times = annotations.annotate_trace(profiled(graph.replay), tmp_path / "out.json")
-    found = [(event["cat"], event["args"].get("annotation")) for event in kernels_in(tmp_path / "out.json")]
+    # On some hosts the driver runs a copy or a fill as a kernel of its own, named memcpy32_post or the like.
+    found = [
+        (re.search("sin_|mem(cpy|set)|reduce", event["name"].lower())[0], event["args"].get("annotation"))
+        for event in kernels_in(tmp_path / "out.json")
+    ]
     copy, total = {"str": "copy"}, {"str": "sum"}
-    assert found == [("kernel", None), ("gpu_memcpy", copy), ("gpu_memset", total), ("kernel", total)]
+    assert found == [("sin_", None), ("memcpy", copy), ("memset", total), ("reduce", total)]
     assert (times.launches, times.kernels, times.unlabelled_kernels) == (1, 4, 1)
 
 

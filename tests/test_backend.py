@@ -62,6 +62,7 @@ def test_same_kernels_and_bitwise_the_same_results(device, tagging):
     tokens = torch.arange(64, device=device).view(4, 16)  # all different: atomic adds then have one order
     with torch._inductor.utils.fresh_cache():  # the two share autotuning results, which other tests would overwrite
         expected, stock_sources = step_results(model, "inductor", (tokens, tokens))
+        torch._inductor.utils.clear_caches()  # a kernel that is still in memory would be tuned again, by timing
         actual, our_sources = step_results(model, "inductor_mem", (tokens, tokens))
 
     assert all(torch.equal(a, b) for a, b in zip(actual, expected, strict=True))
