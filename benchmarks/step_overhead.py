@@ -66,6 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=200, help="pairs of trials")
     parser.add_argument("--adamw", action="store_true", help="add an optimizer step to forward and backward")
+    parser.add_argument("--recording-only", action="store_true", help="leave out the other comparisons")
     arguments = parser.parse_args()
     rounds = arguments.rounds
 
@@ -76,11 +77,13 @@ def main() -> None:
     ours()
     print(machine())
 
-    compare("tagging off", (ours, contextlib.nullcontext), stock, 3 * rounds, steps=1)
-    if DEVICE == "cuda":
+    if not arguments.recording_only:
+        compare("tagging off", (ours, contextlib.nullcontext), stock, 3 * rounds, steps=1)
+    if DEVICE == "cuda" and not arguments.recording_only:
         bare_history = functools.partial(stock_history, context=None)
         compare("stock history, no stacks", (stock, bare_history), stock, rounds // 3, steps=2)
         compare("stock history, default stacks", (stock, stock_history), stock, rounds // 10, steps=2)
+    if DEVICE == "cuda":
         untracked = seconds_per_allocation()
 
     with tempfile.TemporaryDirectory() as folder:

@@ -11,7 +11,19 @@ from inductor_mem._problems import InductorMemError, InductorMemWarning
 from inductor_mem._version import __version__
 
 if TYPE_CHECKING:
-    from inductor_mem import annotations
+    from inductor_mem import allocator_settings, annotations
+    from inductor_mem.allocator.controls import (
+        attach_out_of_memory_observer,
+        caching_allocator_alloc,
+        caching_allocator_delete,
+        empty_cache,
+        get_allocator_backend,
+        memory_stats,
+        reset_accumulated_memory_stats,
+        reset_peak_memory_stats,
+        set_allocator_settings,
+        set_memory_fraction,
+    )
     from inductor_mem.annotations import mark_kernels
     from inductor_mem.cudagraphs.windows import cudagraph_decisions
     from inductor_mem.tracking.metadata import get_memory_metadata, set_memory_metadata, tag
@@ -23,20 +35,41 @@ __all__ = [
     "InductorMemError",
     "InductorMemWarning",
     "__version__",
+    "allocator_settings",
     "annotations",
+    "attach_out_of_memory_observer",
+    "caching_allocator_alloc",
+    "caching_allocator_delete",
     "config",
     "cudagraph_decisions",
     "dump_snapshot",
+    "empty_cache",
+    "get_allocator_backend",
     "get_memory_metadata",
     "mark_kernels",
+    "memory_stats",
     "name_modules",
     "record",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
+    "set_allocator_settings",
+    "set_memory_fraction",
     "set_memory_metadata",
     "snapshot",
     "tag",
 ]
 
 _LOADED_LATE = {
+    "attach_out_of_memory_observer": "allocator.controls",
+    "caching_allocator_alloc": "allocator.controls",
+    "caching_allocator_delete": "allocator.controls",
+    "empty_cache": "allocator.controls",
+    "get_allocator_backend": "allocator.controls",
+    "memory_stats": "allocator.controls",
+    "reset_accumulated_memory_stats": "allocator.controls",
+    "reset_peak_memory_stats": "allocator.controls",
+    "set_allocator_settings": "allocator.controls",
+    "set_memory_fraction": "allocator.controls",
     "cudagraph_decisions": "cudagraphs.windows",
     "dump_snapshot": "tracking.snapshots",
     "get_memory_metadata": "tracking.metadata",
@@ -55,8 +88,8 @@ def _load(name: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "annotations":
-        return importlib.import_module("inductor_mem.annotations")
+    if name in ("allocator_settings", "annotations"):
+        return importlib.import_module(f"inductor_mem.{name}")
     if name not in _LOADED_LATE:
         raise AttributeError(f"module 'inductor_mem' has no attribute {name!r}")
     return _load(name)

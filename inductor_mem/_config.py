@@ -32,15 +32,24 @@ def _check(name: str, value: Any) -> None:
         raise ValueError(message) if right_type else TypeError(message)
 
 
-def _default(name: str) -> Any:
+def _default(name: str, environment: Mapping[str, str] = os.environ) -> Any:
     variable, choices = f"INDUCTOR_MEM_{name.upper()}", _CHOICES[name]
-    text = os.environ.get(variable, "").strip()
+    text = environment.get(variable, "").strip()
     if not text:
         return choices[0]
     words = _BOOLEAN_WORDS if isinstance(choices[0], bool) else {choice: choice for choice in choices}
     if text.lower() not in words:
         raise ValueError(f"{variable} must be one of {', '.join(words)}, not {text!r}")
     return words[text.lower()]
+
+
+def check_environment(environment: Mapping[str, str]) -> Iterator[str]:
+    """What is wrong with the INDUCTOR_MEM_* variables behind the settings."""
+    for name in _CHOICES:
+        try:
+            _default(name, environment)
+        except ValueError as error:
+            yield str(error)
 
 
 class Config:

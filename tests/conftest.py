@@ -17,7 +17,7 @@ import torch
 import inductor_mem
 from inductor_mem import _problems
 from inductor_mem.cudagraphs import guard
-from inductor_mem.tracking import switch
+from inductor_mem.tracking import out_of_memory, switch
 
 
 def pytest_collection_modifyitems(items):
@@ -35,6 +35,7 @@ def _clean_slate():
     inductor_mem.set_memory_metadata("")
     _problems.reported.clear()
     guard.announced.clear()
+    out_of_memory._last_told = float("-inf")
     inductor_mem.annotations.disable_annotations()
     inductor_mem.annotations.clear_kernel_annotations()
 

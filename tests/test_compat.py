@@ -4,6 +4,7 @@ The code generator's seam and the tracing of tag() cannot be tried in isolation:
 test_metadata.py's full graphs are their checks.
 """
 
+import concurrent.futures
 import inspect
 import re
 import sys
@@ -12,10 +13,11 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch._inductor import cudagraph_utils
 from torch._inductor.graph import GraphLowering
 
 from inductor_mem.backend import paths, provenance
-from inductor_mem.compat import aot_outputs, dynamo, graph_trees, inductor, runtime, wrapper
+from inductor_mem.compat import aot_outputs, compiled_graphs, dynamo, graph_trees, inductor, runtime, wrapper
 
 
 def test_modules_being_called():
@@ -104,6 +106,18 @@ def test_graph_trees_have_the_names_that_we_read():
     assert [name for name in names if not re.search(rf"\b{name}\b", theirs)] == []
     assert "model(inputs)" in inspect.getsource(cudagraph_trees.CUDAGraphNode._record)
     assert "graph = torch.cuda.CUDAGraph(" in inspect.getsource(inductor.compile_fx.cudagraphify_impl)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Inductor has no such check yet")
+def test_inductors_cached_allocator_check_is_off_in_our_compiles_alone(monkeypatch):
+    monkeypatch.setattr(cudagraph_utils, "check_caching_allocator_for_cudagraphs", lambda: "uncached")
+    with compiled_graphs.observing(None):
+        assert cudagraph_utils.check_caching_allocator_for_cudagraphs() is None
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            assert pool.submit(cudagraph_utils.check_caching_allocator_for_cudagraphs).result() == "uncached"
+    assert "check_caching_allocator_for_cudagraphs()" in inspect.getsource(
+        cudagraph_utils.check_lowering_disable_cudagraph
+    )
 
 
 def test_never_compile():

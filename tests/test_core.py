@@ -1,7 +1,9 @@
-"""Runs tests/native/core_test.cpp under the address and undefined-behaviour sanitizers."""
+"""Runs tests/native/core_test.cpp under the address and undefined-behaviour sanitizers, and the thread sanitizer."""
 
 import os
+import platform
 import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -14,16 +16,22 @@ SOURCE = PROJECT / "tests" / "native" / "core_test.cpp"
 pytestmark = pytest.mark.xdist_group("core")
 
 
-@pytest.fixture(scope="module")
-def run_core(tmp_path_factory):
+@pytest.fixture(scope="module", params=["address,undefined", "thread"])
+def run_core(tmp_path_factory, request):
     program = tmp_path_factory.mktemp("core") / "core_test"
     unit = "".join(f'#include "{path}"\n' for path in [*(PROJECT / "csrc" / "core").glob("*.cpp"), SOURCE])
-    flags = ["-std=c++20", "-O1", "-g", "-pthread", "-Wall", "-Werror", "-fsanitize=address,undefined"]
+    flags = ["-std=c++20", "-O1", "-g", "-pthread", "-Wall", "-Werror", f"-fsanitize={request.param}"]
     command = [os.environ.get("CXX", "g++"), *flags, "-fno-sanitize-recover", f"-I{PROJECT / 'csrc'}"]
     subprocess.run([*command, "-x", "c++", "-", "-o", program], input=unit, text=True, check=True)
     # The leak checker needs ptrace, which containers often deny.
     environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
-    return lambda *args: subprocess.run([program, *args], env=environment, capture_output=True, text=True, check=False)
+    # Older thread sanitizers cannot lay out their memory under today's address randomisation.
+    fixed = ["setarch", platform.machine(), "-R"]
+    can_fix = (
+        shutil.which("setarch") and subprocess.run([*fixed, "true"], capture_output=True, check=False).returncode == 0
+    )
+    start = [*fixed, program] if request.param == "thread" and can_fix else [program]
+    return lambda *args: subprocess.run([*start, *args], env=environment, capture_output=True, text=True, check=False)
 
 
 @pytest.mark.parametrize("check", re.findall(r"NAMED\((\w+)\),", SOURCE.read_text()))

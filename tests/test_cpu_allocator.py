@@ -61,13 +61,13 @@ def test_config_keeps_it_out_or_puts_it_in_without_tagging():
     assert not is_ours(torch.empty(1000))
 
 
-def test_impossible_request_raises_torchs_own_error(tagging):
-    with pytest.raises(RuntimeError, match="can't allocate memory"):
+def test_impossible_request_raises_with_torchs_own_words(tagging):
+    with pytest.raises(torch.OutOfMemoryError, match="can't allocate memory"):
         torch.empty(1 << 55, dtype=torch.uint8)
-    assert inductor_mem.snapshot()["device_traces"][-1][-1]["action"] == "oom"
+    assert inductor_mem.snapshot()["device_traces"][-1][-2]["action"] == "oom"
 
 
-def test_block_with_no_room_for_its_segment_is_still_counted(tmp_path):
+def test_block_with_no_room_for_the_usual_segment_gets_a_smaller_one(tmp_path):
     script = """
         import resource, torch, inductor_mem
         inductor_mem.config.cpu_allocator = "always"
@@ -80,7 +80,7 @@ def test_block_with_no_room_for_its_segment_is_still_counted(tmp_path):
     run_script(tmp_path, script)
     report = device_report(tmp_path / "run.imem")
     assert [pick(row, "bytes", "user_metadata") for row in report["at_peak"]] == [(3 << 20, "tight")]
-    assert (report["peak_reserved_bytes"], report["final_bytes"]) == (3 << 20, 0)
+    assert (report["peak_reserved_bytes"], report["final_bytes"]) == (4 << 20, 0)
 
 
 def test_onednn_and_shared_memory_give_the_same_results(host_tracked):
@@ -119,3 +119,93 @@ def test_fork_while_another_thread_allocates(tmp_path):
         print(77_777 * 4 in read_recording(folder).events["size"], "child" in (folder / "metadata.jsonl").read_text())
     """
     assert run_script(tmp_path, script, OMP_NUM_THREADS=1).stdout.split() == ["False", "False"]
+
+
+LOADER = """
+    import sys, torch, inductor_mem
+    from torch.utils.data import DataLoader, TensorDataset
+
+    def collate(rows):
+        assert inductor_mem.get_allocator_backend("cpu") == "inductor_mem"
+        return torch.stack([row[0] * 2 for row in rows])
+
+    if __name__ == "__main__":
+        inductor_mem.config.tag_allocations = sys.argv[1] == "tagging"
+        assert inductor_mem.get_allocator_backend("cpu") == "inductor_mem"
+        data = torch.arange(64 * 5000.0).view(64, 5000)
+        for how in ("fork", "spawn"):
+            loader = DataLoader(TensorDataset(data), 8, num_workers=2, collate_fn=collate, multiprocessing_context=how)
+            print(torch.equal(torch.cat(list(loader)), data * 2))
+"""
+
+
+@pytest.mark.parametrize("mode", ["tagging", "plain"])
+def test_data_loader_workers_by_fork_and_by_spawn(tmp_path, mode):
+    assert run_script(tmp_path, LOADER, mode, INDUCTOR_MEM_CPU_ALLOCATOR="always").stdout.split() == ["True"] * 2
+
+
+def test_fork_while_another_thread_uses_its_cache(tmp_path):
+    script = """
+        import os, signal, threading, torch, inductor_mem
+        inductor_mem.config.cpu_allocator = "always"
+        stop = threading.Event()
+        def churn():
+            while not stop.is_set():
+                torch.unbind_copy(torch.empty(200, 3))
+        (thread := threading.Thread(target=churn)).start()
+        for _ in range(60):
+            if (child := os.fork()) == 0:
+                signal.alarm(20)
+                inductor_mem.empty_cache("cpu")  # takes every thread's lock
+                os._exit(int(torch.zeros(3).sum()))
+            assert os.waitpid(child, 0)[1] == 0
+        stop.set()
+        print("done")
+    """
+    assert run_script(tmp_path, script, OMP_NUM_THREADS=1).stdout.strip() == "done"
+
+
+@pytest.mark.parametrize("is_tagging", [False, True])
+def test_numpy_view_keeps_its_block_through_reuse_and_empty_cache(is_tagging):
+    with inductor_mem.config.patch(cpu_allocator="always", tag_allocations=is_tagging):
+        views = [torch.arange(size).numpy()[1:] for size in (10, 1 << 20)]
+        for size in (10, 1 << 20):
+            torch.zeros(size, dtype=torch.int64)
+        inductor_mem.empty_cache("cpu")
+    assert [(view[0], view[-1]) for view in views] == [(1, 9), (1, (1 << 20) - 1)]
+
+
+@pytest.mark.parametrize("is_tagging", [False, True])
+def test_profiler_sees_the_same_memory_events_as_under_torchs_allocator(is_tagging):
+    def events():
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            for size in (3, 3, 300_000):
+                torch.ones(size).add(1)
+        return [(event.name, event.self_cpu_memory_usage) for event in profiler.events() if event.self_cpu_memory_usage]
+
+    expected = events()
+    with inductor_mem.config.patch(cpu_allocator="always", tag_allocations=is_tagging):
+        assert events() == expected
+    assert ("aten::empty", 1_200_000) in expected
+
+
+@pytest.mark.parametrize("is_tagging", [0, 1])
+def test_tensors_freed_at_exit_and_by_threads_that_end(tmp_path, is_tagging):
+    script = """
+        import atexit, threading, torch, inductor_mem
+        older = torch.ones(100)
+        print(inductor_mem.get_allocator_backend("cpu"))
+        local, cycle = threading.local(), [torch.ones(5), torch.ones(1 << 20)]
+        cycle.append(cycle)
+        def keep():
+            local.tensor = torch.nn.functional.conv2d(torch.ones(2, 8, 16, 16), torch.ones(8, 8, 3, 3))
+        for _ in range(5):
+            (thread := threading.Thread(target=keep)).start(), thread.join()
+        class Late:
+            def __del__(self, ones=torch.ones, say=print):
+                say(ones(3).sum().item())
+        late = Late()
+        atexit.register(cycle.pop, 0)
+    """
+    outcome = run_script(tmp_path, script, INDUCTOR_MEM_CPU_ALLOCATOR="always", INDUCTOR_MEM_TAG_ALLOCATIONS=is_tagging)
+    assert outcome.stdout.split() == ["inductor_mem", "3.0"]

@@ -1,84 +1,166 @@
 #include "core/caching_allocator.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace inductor_mem {
 namespace {
 
+static_assert(CachingAllocator::kSmallSegment == size_t{1} << TinySizes::kSegmentBits);
+static_assert(CachingAllocator::kAlignment == size_t{1} << TinySizes::kSlotBits);
+
 // Far above any address space, and low enough that rounding up cannot overflow.
 constexpr size_t kImpossibleSize = size_t{1} << 60;
+constexpr auto kRelaxed = std::memory_order_relaxed;
 
 size_t round_up(size_t size, size_t multiple) { return (size + multiple - 1) / multiple * multiple; }
+
+size_t minus_or_zero(size_t from, size_t amount) { return from - std::min(from, amount); }
 
 }  // namespace
 
 CachingAllocator::~CachingAllocator() {
+  for (ThreadCache* cache : threads_) delete cache;
   for (const auto& [address, segment] : segments_) {
+    tiny_sizes_.remove_segment(address);
     pages_.unmap(reinterpret_cast<void*>(address), segment.size);
-    for (Block* block = segment.first; block != nullptr;) {
-      Block* next = block->next;
-      delete block;
-      block = next;
-    }
+    for (Block* block = segment.first; block != nullptr;) delete std::exchange(block, block->next);
   }
 }
 
-void* CachingAllocator::allocate(size_t requested_size, Label label) {
-  std::lock_guard lock(mutex_);
-  Block* block = nullptr;
-  const size_t size = round_up(requested_size, kAlignment);
-  if (requested_size < kImpossibleSize) {
-    const bool small = size <= kLargestSmallBlock;
-    block = take_best_fit(size, small);
-    if (block == nullptr) block = add_segment(size, small, label);
+// Asked again with the cache's lock held, so that nothing enters a cache after it was emptied for a change of either
+// flag.
+bool CachingAllocator::may_use_thread_caches() const {
+  return threads_may_cache_.load(kRelaxed) && !ledger_.tracking();
+}
+
+void* CachingAllocator::allocate(size_t requested_size, Label label, ThreadCache* cache) {
+  if (!may_use_thread_caches()) cache = nullptr;
+  if (cache != nullptr && requested_size <= TinySizes::kLargest) {
+    std::lock_guard lock(cache->lock);
+    if (void* block =
+            may_use_thread_caches() ? cache->take(round_up(requested_size, kAlignment), requested_size) : nullptr) {
+      tiny_sizes_.find(reinterpret_cast<uint64_t>(block))->store(requested_size, kRelaxed);
+      return block;
+    }
   }
+  return allocate_under_lock(requested_size, label, cache);
+}
+
+void* CachingAllocator::allocate_under_lock(size_t requested_size, Label label, ThreadCache* cache) {
+  std::lock_guard lock(mutex_);
+  if (cache != nullptr) collect_from(*cache, /*blocks_too=*/false);
+  const size_t size = rounded(std::min(requested_size, kImpossibleSize));
+  Block* block = find_room(size, size <= kLargestSmallBlock, label);
   if (block == nullptr) {
-    report(Action::kOutOfMemory, 0, requested_size, label);
+    ++statistics_.num_ooms;
+    // As on CUDA, the address is the room that was left. Only a limit says how much that is.
+    const size_t room = settings_.limit == SIZE_MAX ? kUnknownRoom : minus_or_zero(settings_.limit, reserved_bytes());
+    report(Action::kOutOfMemory, room, requested_size, label);
     return nullptr;
   }
   split(block, size);
   block->requested_size = requested_size;
+  block->oversize = block->size >= settings_.max_split_size;
   in_use_.insert_or_assign(block->address, block);
-  allocated_bytes_ += block->size;
-  peak_allocated_bytes_ = std::max(peak_allocated_bytes_, allocated_bytes_);
+  if (requested_size <= TinySizes::kLargest && block->size == round_up(requested_size, kAlignment)) {
+    if (TinySizes::Slot* slot = tiny_sizes_.find(block->address)) slot->store(requested_size, kRelaxed);
+  }
+  count_use(*block, 1, requested_size);
   report(Action::kAlloc, block->address, requested_size, label);
   return reinterpret_cast<void*>(block->address);
 }
 
-bool CachingAllocator::release(void* pointer) {
+bool CachingAllocator::release(void* pointer, ThreadCache* cache) {
   const auto address = reinterpret_cast<uint64_t>(pointer);
+  if (!may_use_thread_caches()) cache = nullptr;
+  const TinySizes::Slot* slot = cache == nullptr ? nullptr : tiny_sizes_.find(address);
+  const size_t tiny_size = slot == nullptr ? 0 : slot->load(kRelaxed);
+  if (tiny_size != 0) {
+    std::lock_guard lock(cache->lock);
+    if (may_use_thread_caches() && cache->keep(pointer, round_up(tiny_size, kAlignment), tiny_size)) return true;
+  }
+
   std::lock_guard lock(mutex_);
+  if (cache != nullptr) collect_from(*cache, /*blocks_too=*/tiny_size != 0);  // which then found it full
   Block** found = in_use_.find(address);
   if (found == nullptr) return false;
-  Block* block = *found;
-  in_use_.erase(address);
-  report(Action::kFree, address, block->requested_size);
-  allocated_bytes_ -= block->size;
-  block->requested_size = 0;
-
-  Pool& pool = pool_of(block->small);
-  if (block->next != nullptr && block->next->is_free()) {
-    pool.erase(block->next);
-    absorb_next(block);
-  }
-  if (block->previous != nullptr && block->previous->is_free()) {
-    block = block->previous;
-    pool.erase(block);
-    absorb_next(block);
-  }
-  block->freed_at = ++frees_;
-  pool.insert(block);
-  if (!caching_ && block->is_whole_segment()) release_segment(block);
+  const size_t requested_size = requested_size_of(**found);
+  count_use(**found, -1, requested_size);
+  report(Action::kFree, address, requested_size);
+  return_to_pool(*found);
   return true;
+}
+
+ThreadCache* CachingAllocator::add_thread() {
+  std::lock_guard lock(mutex_);
+  return *threads_.insert(new ThreadCache).first;
+}
+
+void CachingAllocator::remove_thread(ThreadCache* cache) {
+  std::lock_guard lock(mutex_);
+  collect_from(*cache, /*blocks_too=*/true);
+  threads_.erase(cache);
+  delete cache;
+}
+
+void CachingAllocator::collect_from(ThreadCache& cache, bool blocks_too) {
+  std::lock_guard lock(cache.lock);
+  if (cache.allocation.allocated != 0 || cache.allocation.freed != 0) {
+    statistics_.allocation.absorb_small(std::exchange(cache.allocation, {}));
+    statistics_.allocated_bytes.absorb_small(std::exchange(cache.allocated_bytes, {}));
+    statistics_.requested_bytes.absorb_small(std::exchange(cache.requested_bytes, {}));
+  }
+  if (blocks_too) cache.drain([&](void* block) { return_to_pool(*in_use_.find(reinterpret_cast<uint64_t>(block))); });
+}
+
+void CachingAllocator::collect_from_all_threads() {
+  for (ThreadCache* cache : threads_) collect_from(*cache, /*blocks_too=*/true);
+}
+
+void CachingAllocator::configure(const AllocatorSettings& settings) {
+  std::lock_guard lock(mutex_);
+  settings_ = settings;
+  threads_may_cache_ = caching_ && settings_.roundup_divisions[0] <= 1;
+  collect_from_all_threads();
+  release_idle_segments(settings_.limit);
 }
 
 void CachingAllocator::set_caching(bool on) {
   std::lock_guard lock(mutex_);
   caching_ = on;
+  threads_may_cache_ = caching_ && settings_.roundup_divisions[0] <= 1;
   if (!on) {
+    collect_from_all_threads();
     release_idle_segments(0);
-    peak_allocated_bytes_ = allocated_bytes_;
+    most_in_use_ = statistics_.allocated_bytes.all.current;
   }
+}
+
+void CachingAllocator::empty_cache() {
+  std::lock_guard lock(mutex_);
+  collect_from_all_threads();
+  release_idle_segments(0);
+  most_in_use_ = statistics_.allocated_bytes.all.current;
+}
+
+Statistics CachingAllocator::statistics() {
+  std::lock_guard lock(mutex_);
+  collect_from_all_threads();
+  return statistics_;
+}
+
+void CachingAllocator::reset_statistics(bool peaks, bool accumulated) {
+  std::lock_guard lock(mutex_);
+  collect_from_all_threads();
+  if (peaks) statistics_.reset_peaks();
+  if (accumulated) statistics_.reset_accumulated();
+}
+
+CachingAllocator::Usage CachingAllocator::usage() {
+  std::lock_guard lock(mutex_);
+  collect_from_all_threads();
+  return {static_cast<size_t>(statistics_.allocated_bytes.all.current), reserved_bytes(), settings_.limit};
 }
 
 bool CachingAllocator::covers(uint64_t address) {
@@ -91,11 +173,12 @@ bool CachingAllocator::covers(uint64_t address) {
 
 std::vector<CachingAllocator::SegmentInfo> CachingAllocator::segments() {
   std::lock_guard lock(mutex_);
+  collect_from_all_threads();
   std::vector<SegmentInfo> infos;
   for (const auto& [address, segment] : segments_) {
     infos.push_back({address, segment.size, segment.first->small, {}});
     for (const Block* block = segment.first; block != nullptr; block = block->next) {
-      infos.back().blocks.push_back({block->address, block->size, block->requested_size});
+      infos.back().blocks.push_back({block->address, block->size, requested_size_of(*block)});
     }
   }
   return infos;
@@ -103,47 +186,133 @@ std::vector<CachingAllocator::SegmentInfo> CachingAllocator::segments() {
 
 void CachingAllocator::report_existing() {
   std::lock_guard lock(mutex_);
+  collect_from_all_threads();
   for (const auto& [address, segment] : segments_) report(Action::kExistingSegment, address, segment.size);
-  in_use_.for_each(
-      [&](uint64_t address, const Block* block) { report(Action::kExistingBlock, address, block->requested_size); });
+  in_use_.for_each([&](uint64_t address, const Block* block) {
+    report(Action::kExistingBlock, address, requested_size_of(*block));
+  });
+}
+
+void CachingAllocator::before_fork() {
+  mutex_.lock();
+  for (ThreadCache* cache : threads_) cache->lock.lock();
+}
+
+void CachingAllocator::after_fork() {
+  for (ThreadCache* cache : threads_) cache->lock.unlock();
+  mutex_.unlock();
+}
+
+size_t CachingAllocator::rounded(size_t size) const {
+  const size_t interval =
+      std::min<size_t>(minus_or_zero(std::bit_width(size), 21), settings_.roundup_divisions.size() - 1);
+  const size_t divisions = settings_.roundup_divisions[interval];
+  return round_up(size, divisions > 1 ? std::max(std::bit_floor(size) / divisions, kAlignment) : kAlignment);
+}
+
+// A thread cache may have handed the block out again, for another size.
+size_t CachingAllocator::requested_size_of(const Block& block) const {
+  const TinySizes::Slot* slot = block.small ? tiny_sizes_.find(block.address) : nullptr;
+  const size_t tiny_size = slot == nullptr ? 0 : slot->load(kRelaxed);
+  return tiny_size != 0 ? tiny_size : block.requested_size;
 }
 
 CachingAllocator::Block* CachingAllocator::take_best_fit(size_t size, bool small) {
   Pool& pool = pool_of(small);
   Block wanted{0, size, small};
   const auto best = pool.lower_bound(&wanted);
-  return best == pool.end() ? nullptr : pool.extract(best).value();
+  if (best == pool.end()) return nullptr;
+  const size_t found = (*best)->size, oversize = settings_.max_split_size;
+  if (size < oversize ? found >= oversize : found - size >= settings_.max_non_split_rounding) return nullptr;
+  return pool.extract(best).value();
 }
 
-CachingAllocator::Block* CachingAllocator::add_segment(size_t block_size, bool small, Label label) {
-  size_t size = kSmallSegment;
-  if (!small) {
-    size = block_size < kOwnSegmentFrom ? kSharedLargeSegment : round_up(block_size, AnonymousPages::kHugePageSize);
-  }
-  const size_t peak = std::max(peak_allocated_bytes_, allocated_bytes_ + block_size);
-  release_idle_segments(peak + peak / 4 + kCacheAllowance - size);
+CachingAllocator::Block* CachingAllocator::find_room(size_t size, bool small, Label label) {
+  if (Block* block = take_best_fit(size, small)) return block;
 
-  void* pointer = pages_.map(size, !small);
-  if (pointer == nullptr) {
-    release_idle_segments(0);
-    pointer = pages_.map(size, !small);
-    if (pointer == nullptr) return nullptr;
-  }
+  const size_t least = round_up(size, kSmallSegment);
+  const size_t usual = !small && size < kOwnSegmentFrom ? kSharedLargeSegment : least;
+  const size_t peak = std::max<size_t>(most_in_use_, statistics_.allocated_bytes.all.current + size);
+  const size_t bound = std::min(peak + peak / 4 + settings_.spare, settings_.collect_above);
+  release_idle_segments(minus_or_zero(bound, usual));
+  if (Block* block = add_segment(usual, small, label)) return block;
+
+  ++statistics_.num_alloc_retries;
+  collect_from_all_threads();
+  if (Block* block = take_best_fit(size, small)) return block;
+  release_idle_segments(0);
+  return add_segment(least, small, label);
+}
+
+CachingAllocator::Block* CachingAllocator::add_segment(size_t size, bool small, Label label) {
+  if (size >= kImpossibleSize || size > minus_or_zero(settings_.limit, reserved_bytes())) return nullptr;
+  void* pointer = pages_.map(size, !small && settings_.huge_pages);
+  if (pointer == nullptr) return nullptr;
   auto* block = new Block{reinterpret_cast<uint64_t>(pointer), size, small};
-  segments_[block->address] = {size, block};
-  reserved_bytes_ += size;
+  const bool oversize = size >= settings_.max_split_size;
+  segments_[block->address] = {size, block, oversize};
+  if (small) tiny_sizes_.add_segment(block->address);
+  statistics_.segment.change(small, 1);
+  statistics_.reserved_bytes.change(small, size);
+  statistics_.oversize_segments.change(oversize);
   report(Action::kSegmentAlloc, block->address, size, label);
   return block;
 }
 
+// The block has left its pool.
 void CachingAllocator::split(Block* block, size_t size) {
-  const size_t rest_size = block->size - size;
-  if (rest_size <= (block->small ? 0 : kLargestSmallBlock)) return;
-  auto* rest = new Block{block->address + size, rest_size, block->small, 0, 0, block, block->next};
-  if (block->next != nullptr) block->next->previous = rest;
-  block->next = rest;
-  block->size = size;
-  pool_of(rest->small).insert(rest);
+  const bool was_split = !block->is_whole_segment();
+  const int64_t whole_size = block->size, rest_size = block->size - size;
+  const bool splits =
+      block->small ? rest_size > 0 : size_t(rest_size) > kLargestSmallBlock && size < settings_.max_split_size;
+  if (splits) {
+    auto* rest = new Block{.address = block->address + size,
+                           .size = block->size - size,
+                           .small = block->small,
+                           .previous = block,
+                           .next = block->next};
+    if (block->next != nullptr) block->next->previous = rest;
+    block->next = rest;
+    block->size = size;
+    pool_of(rest->small).insert(rest);
+  }
+  statistics_.inactive_split.change(block->small, splits - was_split);
+  statistics_.inactive_split_bytes.change(block->small, splits * rest_size - was_split * whole_size);
+}
+
+void CachingAllocator::count_use(const Block& block, int64_t sign, size_t requested_size) {
+  statistics_.allocation.change(block.small, sign);
+  statistics_.allocated_bytes.change(block.small, sign * static_cast<int64_t>(block.size));
+  statistics_.requested_bytes.change(block.small, sign * static_cast<int64_t>(requested_size));
+  if (block.oversize) statistics_.oversize_allocations.change(sign);
+  most_in_use_ = std::max<int64_t>(most_in_use_, statistics_.allocated_bytes.all.current);
+}
+
+void CachingAllocator::return_to_pool(Block* block) {
+  in_use_.erase(block->address);
+  if (TinySizes::Slot* slot = block->small ? tiny_sizes_.find(block->address) : nullptr) slot->store(0, kRelaxed);
+  block->requested_size = 0;
+
+  Pool& pool = pool_of(block->small);
+  const int64_t own_size = block->size;
+  int64_t neighbours = 0;
+  if (block->next != nullptr && block->next->is_free()) {
+    pool.erase(block->next);
+    absorb_next(block);
+    ++neighbours;
+  }
+  if (block->previous != nullptr && block->previous->is_free()) {
+    block = block->previous;
+    pool.erase(block);
+    absorb_next(block);
+    ++neighbours;
+  }
+  const bool is_split = !block->is_whole_segment();
+  statistics_.inactive_split.change(block->small, is_split - neighbours);
+  statistics_.inactive_split_bytes.change(block->small, own_size - (is_split ? 0 : static_cast<int64_t>(block->size)));
+  block->freed_at = ++frees_;
+  pool.insert(block);
+  if (!caching_ && !is_split) release_segment(block);
 }
 
 // Neither block may be in a pool, whose order depends on their sizes.
@@ -156,22 +325,24 @@ void CachingAllocator::absorb_next(Block* block) {
 }
 
 void CachingAllocator::release_idle_segments(size_t reserved_target) {
-  if (reserved_bytes_ <= reserved_target) return;
+  if (reserved_bytes() <= reserved_target) return;
   std::vector<Block*> idle;
   for (const auto& [address, segment] : segments_) {
     if (segment.first->is_free() && segment.first->is_whole_segment()) idle.push_back(segment.first);
   }
   std::sort(idle.begin(), idle.end(), [](const Block* a, const Block* b) { return a->freed_at < b->freed_at; });
   for (Block* block : idle) {
-    if (reserved_bytes_ <= reserved_target) break;
+    if (reserved_bytes() <= reserved_target) break;
     release_segment(block);
   }
 }
 
 void CachingAllocator::release_segment(Block* block) {
   pool_of(block->small).erase(block);
-  segments_.erase(block->address);
-  reserved_bytes_ -= block->size;
+  if (block->small) tiny_sizes_.remove_segment(block->address);
+  statistics_.oversize_segments.change(-int64_t{segments_.extract(block->address).mapped().oversize});
+  statistics_.segment.change(block->small, -1);
+  statistics_.reserved_bytes.change(block->small, -static_cast<int64_t>(block->size));
   report(Action::kSegmentFree, block->address, block->size);
   pages_.unmap(reinterpret_cast<void*>(block->address), block->size);
   delete block;

@@ -5,17 +5,23 @@
 //   pool            the free blocks of the small segments, or those of the large ones
 //   requested size  what the caller asked for; a block may be larger
 //   idle segment    one that is a single free block
+//   oversize        of max_split_size or more
+//   tiny            of 32 KiB or less
 //
 // Policy:
 // - Sizes round up to 64 bytes. Up to 1 MiB they come from 2 MiB segments; below 10 MiB from 20 MiB segments; above
 //   that a new segment has the request's size, in whole huge pages.
 // - The smallest free block that fits wins, the lower address on a tie. What is left over is split off, unless it is
-//   too small for its pool ever to hand out.
+//   too small for its pool ever to hand out. An oversize block is never split, and serves only a request near its size.
 // - A freed block joins its free neighbours.
-// - The cache is bounded: before growing past 1.25 times the most that was ever in use, plus 64 MiB, idle segments
-//   go back, the longest idle first. When the page source fails they all go, and it is asked again.
+// - The cache is bounded: before growing past 1.25 times the most that was ever in use, plus the spare, idle segments
+//   go back, the longest idle first. At the limit, or when the page source fails, they all go and it tries again, with
+//   the smallest segment that will do.
+// - While no ledger is tracking, each thread keeps up to 1 MiB of the tiny blocks that it frees. Statistics count those
+//   as free. With several threads, a peak can be off by what their caches hold.
 //
-// Locking: every method takes the allocator's lock, and tells the ledger while holding it.
+// Locking: every method takes the allocator's lock, and tells the ledger while holding it, except for a hit in a thread
+// cache.
 #pragma once
 
 #include <map>
@@ -24,8 +30,11 @@
 #include <vector>
 
 #include "core/address_map.h"
+#include "core/allocator_settings.h"
 #include "core/ledger.h"
 #include "core/page_source.h"
+#include "core/statistics.h"
+#include "core/thread_cache.h"
 
 namespace inductor_mem {
 
@@ -37,7 +46,6 @@ class CachingAllocator {
   static constexpr size_t kSmallSegment = 2 * kMiB;
   static constexpr size_t kSharedLargeSegment = 20 * kMiB;
   static constexpr size_t kOwnSegmentFrom = 10 * kMiB;
-  static constexpr size_t kCacheAllowance = 64 * kMiB;
 
   struct BlockInfo {
     uint64_t address, size, requested_size;  // a requested size of 0 means free
@@ -47,19 +55,31 @@ class CachingAllocator {
     bool small;
     std::vector<BlockInfo> blocks;
   };
+  struct Usage {
+    size_t allocated, reserved, limit;
+  };
 
   CachingAllocator(PageSource& pages, Ledger& ledger) : pages_(pages), ledger_(ledger) {}
   CachingAllocator(const CachingAllocator&) = delete;
   CachingAllocator& operator=(const CachingAllocator&) = delete;
   ~CachingAllocator();
 
-  // `size` must not be 0. Returns null when there is no memory.
-  void* allocate(size_t size, Label label);
-  // Returns false, having done nothing, for a pointer that is not a live block of this allocator.
-  bool release(void* pointer);
+  // `size` must not be 0. Returns null when there is no memory. `cache` is the calling thread's, if it has one.
+  void* allocate(size_t size, Label label, ThreadCache* cache = nullptr);
+  // Returns false, having done nothing, for a pointer that is not from this allocator.
+  bool release(void* pointer, ThreadCache* cache = nullptr);
 
+  ThreadCache* add_thread();
+  void remove_thread(ThreadCache* cache);
+
+  void configure(const AllocatorSettings& settings);
   // With caching off no idle segment is kept.
   void set_caching(bool on);
+  void empty_cache();
+
+  Statistics statistics();
+  void reset_statistics(bool peaks, bool accumulated);
+  Usage usage();
 
   // Whether the address lies anywhere in a segment.
   bool covers(uint64_t address);
@@ -67,14 +87,15 @@ class CachingAllocator {
   // Tells a ledger that has just started tracking what is already there.
   void report_existing();
 
-  void before_fork() { mutex_.lock(); }
-  void after_fork() { mutex_.unlock(); }
+  void before_fork();
+  void after_fork();
 
  private:
   struct Block {
     uint64_t address;
     size_t size;
     bool small;
+    bool oversize = false;  // as it was counted: the setting may change while it is in use
     size_t requested_size = 0;
     uint64_t freed_at = 0;
     Block* previous = nullptr;
@@ -86,6 +107,7 @@ class CachingAllocator {
   struct Segment {
     size_t size;
     Block* first;  // merging keeps the lower block, so this never changes
+    bool oversize;
   };
   struct BySizeThenAddress {
     bool operator()(const Block* a, const Block* b) const {
@@ -94,24 +116,39 @@ class CachingAllocator {
   };
   using Pool = std::set<Block*, BySizeThenAddress>;
 
+  bool may_use_thread_caches() const;
+  void* allocate_under_lock(size_t requested_size, Label label, ThreadCache* cache);
+  void collect_from(ThreadCache& cache, bool blocks_too);
+  void collect_from_all_threads();
+
+  size_t rounded(size_t size) const;
+  size_t requested_size_of(const Block& block) const;
   Pool& pool_of(bool small) { return small ? small_pool_ : large_pool_; }
   Block* take_best_fit(size_t size, bool small);
-  Block* add_segment(size_t block_size, bool small, Label label);
+  Block* find_room(size_t size, bool small, Label label);
+  Block* add_segment(size_t size, bool small, Label label);
   void split(Block* block, size_t size);
+  void count_use(const Block& block, int64_t sign, size_t requested_size);
+  void return_to_pool(Block* block);
   void absorb_next(Block* block);
   void release_idle_segments(size_t reserved_target);
   void release_segment(Block* block);
+  size_t reserved_bytes() const { return statistics_.reserved_bytes.all.current; }
   void report(Action action, uint64_t address, size_t size, Label label = {});
 
   PageSource& pages_;
   Ledger& ledger_;
-  std::mutex mutex_;
+  std::atomic<bool> threads_may_cache_ = true;
+  TinySizes tiny_sizes_;
+
+  alignas(64) SpinLock mutex_;  // a mutex would put threads to sleep for the sake of a hundred nanoseconds
+  AllocatorSettings settings_;
   Pool small_pool_, large_pool_;
-  AddressMap<Block*> in_use_;
+  AddressMap<Block*> in_use_;  // or in a thread cache
   std::map<uint64_t, Segment> segments_;
-  size_t reserved_bytes_ = 0;
-  size_t allocated_bytes_ = 0;
-  size_t peak_allocated_bytes_ = 0;
+  std::set<ThreadCache*> threads_;
+  Statistics statistics_;
+  size_t most_in_use_ = 0;  // which users cannot reset, as they can the peak
   uint64_t frees_ = 0;
   bool caching_ = true;
 };

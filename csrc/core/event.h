@@ -26,6 +26,9 @@ constexpr int8_t kCpuDevice = -1;
 // On the CPU, the pool of a block that is in none of our segments.
 constexpr int16_t kOutsideCache = 1;
 
+// On the CPU, the address of an out-of-memory event when no limit is set.
+constexpr uint64_t kUnknownRoom = UINT64_MAX;
+
 // Ids into tables that Python keeps. Zero is "none".
 struct Label {
   uint32_t site = 0;

@@ -85,7 +85,7 @@ class Ledger {
   void log(Event event);
 
   std::atomic<bool> tracking_ = false;
-  SpinLock mutex_;
+  alignas(64) SpinLock mutex_;  // apart from the flag above, which every allocation reads
   EventClock clock_;
   AddressMap<Block> blocks_;
   std::map<uint64_t, Event> segments_;

@@ -16,17 +16,15 @@ size_t with_spare_page(size_t size) { return size + static_cast<size_t>(getpages
 
 void* AnonymousPages::map(size_t size, bool huge_pages) {
   const size_t kept = with_spare_page(size);
-  const size_t slack = huge_pages ? kHugePageSize : 0;
+  const size_t slack = kHugePageSize;
   void* mapping = mmap(nullptr, kept + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
-  if (!huge_pages) return mapping;
 
-  // The kernel backs only aligned ranges with huge pages.
   const size_t lead = -reinterpret_cast<uintptr_t>(mapping) % kHugePageSize;
   char* aligned = static_cast<char*>(mapping) + lead;
   if (lead != 0) munmap(mapping, lead);
   munmap(aligned + kept, slack - lead);
-  madvise(aligned, size, MADV_HUGEPAGE);  // a hint: where it is refused, small pages serve
+  if (huge_pages) madvise(aligned, size, MADV_HUGEPAGE);  // a hint: where it is refused, small pages serve
   return aligned;
 }
 

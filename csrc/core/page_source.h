@@ -8,7 +8,7 @@ namespace inductor_mem {
 class PageSource {
  public:
   virtual ~PageSource() = default;
-  // Returns null when there is no memory.
+  // Returns a range that starts at a multiple of 2 MiB, as huge pages and TinySizes need; null when there is no memory.
   virtual void* map(size_t size, bool huge_pages) = 0;
   virtual void unmap(void* address, size_t size) = 0;
 };

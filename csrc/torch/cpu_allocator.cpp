@@ -2,6 +2,7 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
+#include <pthread.h>
 
 #include "torch/process.h"
 #include "torch/user_metadata.h"
@@ -22,6 +23,7 @@ struct State {
   c10::Allocator* previous = nullptr;
   c10::DeleterFnPtr previous_deleter = nullptr;
   std::atomic<bool> active = false;
+  std::atomic<FailureObserver> observer = nullptr;
 
   std::mutex foreign_mutex;  // taken before the ledger's lock
   std::map<uint64_t, ForeignStorage> foreign;
@@ -30,6 +32,46 @@ struct State {
 State& state() {
   static auto* const instance = new State;
   return *instance;
+}
+
+// A key's destructor, unlike a thread_local's, runs after those that free the thread's last tensors.
+thread_local ThreadCache* this_threads_cache = nullptr;
+thread_local bool thread_has_ended = false;
+
+ThreadCache* thread_cache() {
+  if (this_threads_cache != nullptr || thread_has_ended) [[likely]]
+    return this_threads_cache;
+  static const std::optional<pthread_key_t> key = []() -> std::optional<pthread_key_t> {
+    pthread_key_t made;
+    const auto end_thread = [](void*) {
+      thread_has_ended = true;
+      state().cache.remove_thread(std::exchange(this_threads_cache, nullptr));
+    };
+    return pthread_key_create(&made, end_thread) == 0 ? std::optional(made) : std::nullopt;
+  }();
+  if (key && pthread_setspecific(*key, &state()) == 0) this_threads_cache = state().cache.add_thread();
+  return this_threads_cache;
+}
+
+std::string in_mebibytes(size_t size) {
+  char text[32];
+  std::snprintf(text, sizeof text, "%.2f MiB", size / 1048576.0);
+  return text;
+}
+
+[[noreturn]] void fail(size_t size) {
+  const CachingAllocator::Usage usage = state().cache.usage();
+  const bool has_limit = usage.limit != SIZE_MAX;
+  if (const FailureObserver observer = state().observer) {
+    observer(size, has_limit ? std::optional(usage.limit - std::min(usage.limit, usage.reserved)) : std::nullopt);
+  }
+  // Libraries that retry with a smaller batch know a failure on the CPU by torch's own first words.
+  C10_THROW_ERROR(
+      OutOfMemoryError,
+      "DefaultCPUAllocator: can't allocate memory: CPU out of memory. Tried to allocate " + in_mebibytes(size) +
+          ". Tensors have " + in_mebibytes(usage.allocated) + " of the " + in_mebibytes(usage.reserved) +
+          " that inductor_mem has reserved. " +
+          (has_limit ? "set_memory_fraction allows " + in_mebibytes(usage.limit) + "." : "The system refused more."));
 }
 
 void report_outside_cache(Action action, uint64_t address, size_t size) {
@@ -42,22 +84,9 @@ void release(void* pointer) {
   if (pointer == nullptr) return;
   // First, because another thread may be given this address as soon as it is free.
   c10::profiledCPUMemoryReporter().Delete(pointer);
-  if (state().cache.release(pointer)) return;
+  if (state().cache.release(pointer, thread_cache())) return;
   report_outside_cache(Action::kFree, reinterpret_cast<uint64_t>(pointer), 0);
   state().previous_deleter(pointer);
-}
-
-// The previous allocator either finds room for the exact size, or raises the error that callers know.
-c10::DataPtr allocate_outside_cache(size_t size) {
-  c10::DataPtr data = state().previous->allocate(size);
-  if (ledger().tracking() && data.compare_exchange_deleter(state().previous_deleter, &release)) {
-    ledger().observe({.address = reinterpret_cast<uint64_t>(data.get()),
-                      .size = size,
-                      .label = allocation_label(),
-                      .pool = kOutsideCache,
-                      .action = Action::kAlloc});
-  }
-  return data;
 }
 
 struct TorchAllocator final : c10::Allocator {
@@ -65,8 +94,7 @@ struct TorchAllocator final : c10::Allocator {
     if (size == 0 || !active()) return state().previous->allocate(size);
     // A large request may set a peak, which must not count storages that are gone.
     if (size > CachingAllocator::kLargestSmallBlock) sweep_foreign_storages();
-    void* pointer = state().cache.allocate(size, allocation_label());
-    if (pointer == nullptr) return allocate_outside_cache(size);
+    void* pointer = allocate_or_throw(size);
     c10::profiledCPUMemoryReporter().New(pointer, size);
     return {pointer, pointer, &release, c10::Device(c10::DeviceType::CPU)};
   }
@@ -91,6 +119,14 @@ bool install() {
 }
 
 }  // namespace
+
+void* allocate_or_throw(size_t size) {
+  void* pointer = state().cache.allocate(size, ledger().tracking() ? allocation_label() : Label{}, thread_cache());
+  if (pointer == nullptr) fail(size);
+  return pointer;
+}
+
+void set_failure_observer(FailureObserver observer) { state().observer = observer; }
 
 CachingAllocator& cache() { return state().cache; }
 

@@ -9,6 +9,11 @@ namespace inductor_mem::cpu {
 
 CachingAllocator& cache();
 
+// Throws c10::OutOfMemoryError, after telling the observer the request and what the limit leaves. No lock is then held.
+void* allocate_or_throw(size_t size);
+using FailureObserver = void (*)(size_t requested, std::optional<size_t> room);
+void set_failure_observer(FailureObserver observer);
+
 // Switching on installs the allocator for good, since its pointers may come back at any time. While off, it passes
 // requests to the allocator it replaced. Returns false if another one holds the place with a higher priority.
 bool set_active(bool on);

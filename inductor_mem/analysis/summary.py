@@ -10,7 +10,7 @@ from inductor_mem.analysis.timeline import Timeline
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.labels import is_compiling
 from inductor_mem.recording.reader import Recording, RecordingError
-from inductor_mem.recording.schema import CPU_DEVICE, Action, device_name
+from inductor_mem.recording.schema import CPU_DEVICE, UNKNOWN_ROOM, Action, device_name
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,8 @@ def _summarize_device(recording: Recording, device: int, timeline: Timeline) -> 
         compiling=peak_among(recording, timeline, starts[compiling]),
         final=int(timeline.requested[-1]),
         peak_reserved=int(timeline.reserved().max()),
-        ooms=[OutOfMemory(int(e["size"]), None if device == CPU_DEVICE else int(e["address"])) for e in failures],
+        ooms=[
+            OutOfMemory(int(e["size"]), None if e["address"] == UNKNOWN_ROOM else int(e["address"])) for e in failures
+        ],
         pools=[] if device == CPU_DEVICE else list(pools_in(recording, timeline.events)),
     )

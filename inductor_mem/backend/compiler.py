@@ -19,7 +19,7 @@ from inductor_mem.backend.roomy_stack import call_with_room
 from inductor_mem.backend.sites import SiteWriter
 from inductor_mem.compat import compiled_graphs, dynamo, dynamo_metadata, inductor, wrapper
 from inductor_mem.recording.tags import join_metadata
-from inductor_mem.tracking import metadata, optimizers, switch
+from inductor_mem.tracking import metadata, optimizers, out_of_memory, switch
 
 
 class Backend:
@@ -95,5 +95,7 @@ def _prepare_dynamo() -> None:
         dynamo_metadata.MetadataApi(*functions, metadata.render, join_metadata),
         dynamo_metadata.MarksApi(inductor_mem.mark_kernels, marks.mark_rendered, marks.render, marks.merge_rendered),
     )
-    for function in itertools.chain(metadata.SCOPE_METHODS, marks.SCOPE_METHODS, optimizers.HOOKS):
+    for function in itertools.chain(
+        metadata.SCOPE_METHODS, marks.SCOPE_METHODS, optimizers.HOOKS, out_of_memory.CALLBACKS
+    ):
         dynamo.never_compile(function)

@@ -29,6 +29,24 @@ def is_nvidia_build() -> bool:
     return torch.version.cuda is not None
 
 
+def is_gpu_build() -> bool:
+    return is_nvidia_build() or torch.version.hip is not None
+
+
+def torch_version() -> tuple[int, int]:
+    major, minor, *_ = torch.__version__.split(".")
+    return int(major), int(minor)
+
+
+def set_accelerator_settings(text: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(text)
+
+
+def observe_cuda_failures(observer: Callable[[int, int, int, int], None]) -> None:
+    """It gets the device, the request, the bytes that the process may use, and those that are free."""
+    torch._C._cuda_attach_out_of_memory_observer(observer)  # type: ignore[attr-defined]
+
+
 def tensor_layout_probe() -> tuple[type, torch.Tensor, int]:
     # A mode that the caller has active could return a fake tensor, or log this one as the job's.
     with without_torch_function(), torch.utils._python_dispatch._disable_current_modes():

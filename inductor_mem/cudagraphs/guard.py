@@ -8,9 +8,7 @@ import torch
 from inductor_mem._problems import warn
 from inductor_mem.compat import cuda_allocator
 from inductor_mem.recording.decisions import Reason
-from inductor_mem.recording.reasons import reason
-
-CACHING_SWITCHES = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING")
+from inductor_mem.recording.reasons import CACHING_SWITCHES, reason
 
 _Answer = tuple[Callable[[], bool], Reason | None]  # whether it still holds; what stands in the way
 

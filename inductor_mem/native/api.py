@@ -17,6 +17,33 @@ class Native(Protocol):
     def set_cpu_allocator(self, on: bool, /) -> bool:
         """Return False if torch's CPU allocator cannot be replaced."""
 
+    def configure_cpu_allocator(
+        self,
+        max_split_size: int,
+        max_non_split_rounding: int,
+        divisions: list[int],
+        limit: int,
+        collect_above: int,
+        spare: int,
+        huge_pages: bool,
+        /,
+    ) -> None:
+        """The fields of csrc/core/allocator_settings.h."""
+
+    def cpu_statistics(self) -> list[int]: ...
+
+    def reset_cpu_statistics(self, peaks: bool, accumulated: bool, /) -> None: ...
+
+    def empty_cpu_cache(self) -> None: ...
+
+    def allocate_raw(self, size: int, /) -> tuple[int, str | None]:
+        """The address, or why there is none."""
+
+    def release_raw(self, address: int, /) -> None: ...
+
+    def observe_cpu_failures(self, callback: Callable[[int, int | None], None], /) -> None:
+        """It gets the requested size, and what the limit leaves."""
+
     def follow_cuda_allocator(self) -> None:
         """CUDA must be initialised. Call again after each set_tracking(True)."""
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from inductor_mem.recording.decisions import Reason
 
+CACHING_SWITCHES = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING")
+
 _NAMES_SHOWN = 4
 
 

@@ -13,6 +13,7 @@ FORMAT_VERSION = 1
 EVENT_FILES = "events-*.npy"
 CPU_DEVICE = -1
 FRAME_SCOPE = ""  # the scope of compiled code that is in no module call: that of the compiled frame itself
+UNKNOWN_ROOM = 2**64 - 1  # on the CPU, the address of an out-of-memory event when no limit is set
 OUTSIDE_CACHE = 1  # on the CPU, the pool of a block that is in none of our segments
 
 EVENT = np.dtype(

@@ -16,7 +16,7 @@ from inductor_mem._version import __version__
 from inductor_mem.cudagraphs import windows
 from inductor_mem.native.api import Native
 from inductor_mem.recording import folders, schema, writer
-from inductor_mem.tracking import captured, definitions, state, switch
+from inductor_mem.tracking import captured, definitions, out_of_memory, state, switch
 
 
 @contextlib.contextmanager
@@ -75,6 +75,7 @@ class _Recorder:
             self._write(captured.everything())
         _problems.listeners.append(self._note)
         self._graphs = windows.Window(self._write_line)
+        out_of_memory.flushers.append(self._flush)
         try:
             self._start_events()
         except OSError:
@@ -126,6 +127,11 @@ class _Recorder:
             self._stop_events()  # later ones would use ids that the file does not define
             self._failure = error
 
+    def _flush(self) -> None:
+        """Events and labels are in the files as they happen; only decisions lag."""
+        with definitions.lock:
+            self._write(self._graphs.decisions())
+
     def _note(self, message: str) -> None:
         self._write_line(schema.Note(message))
 
@@ -137,6 +143,7 @@ class _Recorder:
         with definitions.lock:
             self._pid = 0  # another thread may still be on its way here with a decision
         self._graphs.close()
+        out_of_memory.flushers.remove(self._flush)
         definitions.remove_sink(self._write)
         _problems.listeners.remove(self._note)
         self._metadata.close()

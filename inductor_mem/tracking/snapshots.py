@@ -15,7 +15,7 @@ from inductor_mem._files import write_whole
 from inductor_mem.compat import runtime
 from inductor_mem.native.api import CpuSegment, Native
 from inductor_mem.recording.labels import Label, LabelIds, Labels
-from inductor_mem.recording.schema import CPU_DEVICE, EVENT, Action, device_name
+from inductor_mem.recording.schema import CPU_DEVICE, EVENT, UNKNOWN_ROOM, Action, device_name
 from inductor_mem.tracking import definitions, state, switch
 
 Entry = dict[str, Any]
@@ -53,6 +53,9 @@ def snapshot() -> dict[str, Any]:
         blocks = _live_blocks(live)
         segments += _cpu_segments(native, blocks, len(devices))
         _label_blocks(segments, blocks, describe)
+        for trace in traces.values():
+            trace.append({"action": "snapshot", "addr": 0, "size": 0, "stream": 0, "time_us": time.time_ns() // 1000})
+            trace[-1].update(describe(LabelIds(), 0))
     if not devices or CPU_DEVICE in traces or any(segment["device"] == len(devices) for segment in segments):
         devices.append(CPU_DEVICE)
     return {
@@ -94,7 +97,7 @@ def _traces(events: list[Any], describe: _Describe) -> dict[int, list[Entry]]:
         ids, time_us = LabelIds(site, context, tag), (time_ns + to_unix_ns) // 1000
         if action in _TRACE_ACTIONS:
             entry = {"action": _TRACE_ACTIONS[action], "size": size, "stream": stream, "time_us": time_us}
-            entry["device_free" if action == Action.OUT_OF_MEMORY else "addr"] = address
+            entry["device_free" if action == Action.OUT_OF_MEMORY else "addr"] = address % UNKNOWN_ROOM
             if action == Action.ALLOC:
                 current[address] = (entry, entry, ids)
             elif action in (Action.FREE, Action.FREE_REQUESTED):

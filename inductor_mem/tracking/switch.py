@@ -9,11 +9,21 @@ import torch
 from inductor_mem._config import config
 from inductor_mem._problems import contained, report_problem
 from inductor_mem.compat import runtime
-from inductor_mem.cudagraphs import guard
 from inductor_mem.native import build
 from inductor_mem.native.api import Native
 from inductor_mem.native.toolchain import BuildError, find_cuda_includes
-from inductor_mem.tracking import census, definitions, metadata, models, optimizers, owners, state
+from inductor_mem.recording.reasons import CACHING_SWITCHES
+from inductor_mem.tracking import (
+    census,
+    cpu_settings,
+    definitions,
+    metadata,
+    models,
+    optimizers,
+    out_of_memory,
+    owners,
+    state,
+)
 
 _holders = 0
 _build_error: BuildError | None = None
@@ -24,7 +34,7 @@ _cpu_allocator_on = False
 def apply_config() -> None:
     with definitions.lock:
         wanted = config.tag_allocations or _holders > 0
-        native = _load() if wanted or config.cpu_allocator == "always" else state.native
+        native = load() if wanted or _is_asked_for() else state.native
         if native is None:
             return
         changed = wanted != (state.tagging is not None)
@@ -34,7 +44,7 @@ def apply_config() -> None:
     if wanted and changed:
         metadata.hand_over()
         optimizers.install_hooks()
-        if runtime.is_nvidia_build() or torch.version.hip is not None:
+        if runtime.is_gpu_build():
             runtime.when_cuda_starts(_follow_cuda)
 
 
@@ -77,22 +87,34 @@ def label_existing_memory() -> None:
                 optimizers.claim_state(native, optimizer)
 
 
-def _load() -> Native | None:
+def load() -> Native | None:
     global _build_error
     if state.native is None and _build_error is None:
         try:
             state.native = build.load()
         except BuildError as error:
             _build_error = error
+        else:
+            state.native.observe_cpu_failures(out_of_memory.on_cpu_failure)
+            out_of_memory.flushers.insert(0, label_existing_memory)
+            cpu_settings.send(state.native)
     if state.native is None:
         report_problem("native", f"allocations are not tagged, because {_build_error}.", _build_error)
     return state.native
 
 
+def is_cpu_allocator_on() -> bool:
+    return _cpu_allocator_on
+
+
+def _is_asked_for() -> bool:
+    return config.cpu_allocator == "always" or (config.cpu_allocator == "auto" and cpu_settings.has_limit())
+
+
 def _apply_cpu_allocator(native: Native, tracking_changed: bool) -> None:
     global _cpu_allocator_on
     # device_count() asks NVML; is_available() would initialise the driver, and break a later fork.
-    wanted = config.cpu_allocator == "always" or (
+    wanted = _is_asked_for() or (
         config.cpu_allocator == "auto"
         and state.tagging is not None
         and (_cpu_work_seen or _cpu_allocator_on or torch.cuda.device_count() == 0)
@@ -108,6 +130,7 @@ def _follow_cuda() -> None:
         return
     try:
         native.follow_cuda_allocator()
+        out_of_memory.follow_cuda()
     except RuntimeError as error:
         if not runtime.is_nvidia_build():
             reason = "ROCm is not supported"
@@ -117,6 +140,6 @@ def _follow_cuda() -> None:
             reason = "PyTorch's native caching allocator is not in use; remove backend:cudaMallocAsync from the "
             reason += "allocator settings, or the pluggable allocator"
         report_problem("cuda", f"GPU memory is not tagged: {reason}.", error)
-    for variable in guard.CACHING_SWITCHES:
+    for variable in CACHING_SWITCHES:
         if os.environ.get(variable) == "1":
             report_problem("cuda", f"GPU memory is not tagged: it bypasses the caching allocator; unset {variable}.")

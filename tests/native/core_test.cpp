@@ -125,47 +125,173 @@ void failure_empties_the_cache_and_retries() {
   }
 }
 
-void threads_pass_blocks_without_harming_them() {
-  AnonymousPages pages;
-  Ledger ledger;
-  ledger.set_tracking(true);
-  CachingAllocator allocator(pages, ledger);
-  std::vector<std::atomic<size_t*>> shelves(64);
-  const auto check_and_release = [&](size_t* block) {
-    if (block == nullptr) return;
-    CHECK(block[block[0] - 1] == block[0]);
-    CHECK(allocator.release(block));
-  };
-  std::vector<std::thread> threads;
-  for (unsigned seed = 0; seed < 4; ++seed) {
-    threads.emplace_back([&, seed] {
-      std::mt19937 random(seed);
-      for (int step = 0; step < 20'000; ++step) {
-        const size_t words = 1 + random() % (size_t{1} << random() % 22);
-        auto* block = static_cast<size_t*>(allocator.allocate(words * sizeof(size_t), {}));
-        CHECK(reinterpret_cast<uintptr_t>(block) % 64 == 0);
-        block[0] = block[words - 1] = words;
-        check_and_release(shelves[random() % shelves.size()].exchange(block));
-      }
-    });
-  }
-  for (std::thread& thread : threads) thread.join();
+void limit_empties_the_cache_then_takes_the_smallest_segment_then_fails() {
+  Fixture f;
+  f.allocator.configure({.limit = 40 * kMiB});
+  f.release(f.allocate(30 * kMiB));
+  CHECK(f.allocate(34 * kMiB) != nullptr && f.pages.mapped == 34 * kMiB);
+  CHECK(f.allocate(3 * kMiB) != nullptr && f.pages.mapped == 38 * kMiB);
+  CHECK(f.allocate(3 * kMiB) == nullptr && f.ledger.recent().back().address == 2 * kMiB);
+  CHECK(f.allocate(1) != nullptr);
+  const Statistics statistics = f.allocator.statistics();
+  CHECK(statistics.num_alloc_retries == 3 && statistics.num_ooms == 1);
+}
 
+void oversize_blocks_are_kept_whole_for_requests_near_their_size() {
+  Fixture f;
+  f.allocator.configure({.max_split_size = 50 * kMiB, .spare = 1024 * kMiB});
+  char* large = f.allocate(100 * kMiB);
+  f.release(large);
+  CHECK(f.allocate(30 * kMiB) != large && f.allocate(80 * kMiB) != large && f.allocate(81 * kMiB) == large);
+  const Statistics statistics = f.allocator.statistics();
+  CHECK(statistics.allocated_bytes.all.current == 210 * int64_t{kMiB});
+  CHECK(statistics.oversize_allocations.current == 2 && statistics.oversize_segments.current == 2);
+}
+
+// Checks all that must hold between blocks, segments, statistics and the ledger. `live` has requested sizes.
+void check_invariants(CachingAllocator& allocator, Ledger& ledger, const std::map<char*, size_t>& live) {
+  Statistics counted;
   for (const auto& segment : allocator.segments()) {
+    counted.segment.change(segment.small, 1);
+    counted.reserved_bytes.change(segment.small, segment.size);
     uint64_t next = segment.address;
     bool after_free_block = false;
     for (const auto& block : segment.blocks) {
-      CHECK(block.address == next && block.requested_size <= block.size);
-      CHECK(!(after_free_block && block.requested_size == 0));
-      CHECK(ledger.find(block.address).value_or(Ledger::Block{}).size == block.requested_size);
-      after_free_block = block.requested_size == 0;
+      const bool is_free = block.requested_size == 0;
+      CHECK(block.address == next && block.address % 64 == 0 && block.requested_size <= block.size);
+      CHECK(!(after_free_block && is_free));
+      const auto known = live.find(reinterpret_cast<char*>(block.address));
+      CHECK(block.requested_size == (known == live.end() ? 0 : known->second));
+      CHECK(!ledger.tracking() || ledger.find(block.address).value_or(Ledger::Block{}).size == block.requested_size);
+      if (!is_free || segment.blocks.size() > 1) {
+        (is_free ? counted.inactive_split : counted.allocation).change(segment.small, 1);
+        (is_free ? counted.inactive_split_bytes : counted.allocated_bytes).change(segment.small, block.size);
+      }
+      counted.requested_bytes.change(segment.small, block.requested_size);
+      after_free_block = is_free;
       next += block.size;
     }
     CHECK(next == segment.address + segment.size);
   }
-  for (auto& shelf : shelves) check_and_release(shelf);
+  CHECK(counted.allocation.all.current == static_cast<int64_t>(live.size()));
+
+  Statistics reported = allocator.statistics();
+  counted.oversize_allocations = reported.oversize_allocations;
+  counted.oversize_segments = reported.oversize_segments;
+  std::vector<int64_t> expected, found;
+  counted.for_each([&](const Stat& stat) { expected.push_back(stat.current); });
+  reported.for_each([&](const Stat& stat) {
+    CHECK(stat.current == stat.allocated - stat.freed && stat.current <= stat.peak && stat.current >= 0);
+    found.push_back(stat.current);
+  });
+  CHECK(found == expected);
+}
+
+// A block's first and last pages carry a pattern that only its owner knows.
+void visit_ends(char* block, size_t size, bool write) {
+  const size_t length = std::min<size_t>(size, 4096);
+  const std::string pattern(length, static_cast<char>(size * 31 + 7));
+  for (char* end : {block, block + size - length}) {
+    if (write) std::memcpy(end, pattern.data(), length);
+    CHECK(std::memcmp(end, pattern.data(), length) == 0);
+  }
+}
+
+size_t any_size(std::mt19937& random, unsigned bits) { return 1 + random() % (size_t{1} << random() % bits); }
+
+void random_use_matches_a_model() {
+  for (unsigned seed = 0; seed < 3; ++seed) {
+    std::mt19937 random(seed);
+    AnonymousPages pages;
+    Ledger ledger;
+    CachingAllocator allocator(pages, ledger);
+    ThreadCache* cache = allocator.add_thread();
+    AllocatorSettings settings{.huge_pages = false};
+    std::map<char*, size_t> live;
+    int64_t requested = 0, peak = 0, failures = 0;
+    for (int step = 0; step < 12'000; ++step) {
+      const unsigned choice = random() % 1000;
+      if (choice < 3) {
+        settings.max_split_size = random() % 2 ? 24 * kMiB : SIZE_MAX;
+        settings.roundup_divisions.fill(random() % 3 ? 0 : 4);
+        settings.limit = random() % 2 ? allocator.usage().reserved + 30 * kMiB : SIZE_MAX;
+        settings.collect_above = random() % 2 ? 50 * kMiB : SIZE_MAX;
+        allocator.configure(settings);
+      } else if (choice < 6) {
+        ledger.set_tracking(!ledger.tracking());
+        allocator.report_existing();
+      } else if (choice < 8) {
+        allocator.empty_cache();
+      } else if (choice < 18) {
+        check_invariants(allocator, ledger, live);
+      } else if (random() % 200 >= live.size()) {
+        const size_t size = any_size(random, 27);
+        auto* block = static_cast<char*>(allocator.allocate(size, {}, cache));
+        failures += block == nullptr;
+        CHECK(block != nullptr || settings.limit != SIZE_MAX);
+        if (block == nullptr) continue;
+        CHECK(live.emplace(block, size).second);
+        visit_ends(block, size, true);
+        peak = std::max<int64_t>(peak, requested += size);
+      } else {
+        const auto [block, size] = *std::next(live.begin(), random() % live.size());
+        visit_ends(block, size, false);
+        CHECK(allocator.release(block, cache) && live.erase(block) == 1);
+        requested -= size;
+      }
+    }
+    check_invariants(allocator, ledger, live);
+    CHECK(allocator.statistics().requested_bytes.all.peak == peak && allocator.statistics().num_ooms == failures);
+  }
+}
+
+void threads_pass_blocks_without_harming_them() {
+  AnonymousPages pages;
+  Ledger ledger;
+  CachingAllocator allocator(pages, ledger);
+  allocator.configure({.huge_pages = false});
+  struct Shelf {
+    std::mutex mutex;
+    std::pair<char*, size_t> held;
+  };
+  std::vector<Shelf> shelves(64);
+  std::atomic<int> working = 4;
+  std::vector<std::thread> threads;
+  for (unsigned seed = 0; seed < 4; ++seed) {
+    threads.emplace_back([&, seed] {
+      std::mt19937 random(seed);
+      ThreadCache* cache = allocator.add_thread();
+      for (int step = 0; step < 15'000; ++step) {
+        const size_t size = any_size(random, 23);
+        std::pair mine(static_cast<char*>(allocator.allocate(size, {}, cache)), size);
+        visit_ends(mine.first, size, true);
+        Shelf& shelf = shelves[random() % shelves.size()];
+        std::unique_lock lock(shelf.mutex);
+        std::swap(mine, shelf.held);
+        lock.unlock();
+        if (mine.first == nullptr) continue;
+        visit_ends(mine.first, mine.second, false);
+        CHECK(allocator.release(mine.first, cache));
+      }
+      if (seed % 2 == 0) allocator.remove_thread(cache);
+      --working;
+    });
+  }
+  for (bool tracking = true; working > 0; tracking = !tracking) {
+    ledger.set_tracking(tracking);
+    allocator.report_existing();
+    tracking ? allocator.empty_cache() : void(allocator.segments());
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  for (std::thread& thread : threads) thread.join();
+
+  std::map<char*, size_t> live;
+  for (const Shelf& shelf : shelves) live.insert(shelf.held);
+  check_invariants(allocator, ledger, live);
+  CHECK(allocator.statistics().allocation.all.allocated == 60'000);
+  for (const auto& [block, size] : live) CHECK(allocator.release(block));
   allocator.set_caching(false);
-  CHECK(ledger.live().empty());
+  CHECK(ledger.live().empty() && allocator.usage().reserved == 0);
 }
 
 void ledger_unmaps_parts_of_segments() {
@@ -230,6 +356,9 @@ int main(int count, char** arguments) {
       NAMED(cache_is_bounded_while_sizes_keep_growing),
       NAMED(repeated_step_stops_mapping),
       NAMED(failure_empties_the_cache_and_retries),
+      NAMED(limit_empties_the_cache_then_takes_the_smallest_segment_then_fails),
+      NAMED(oversize_blocks_are_kept_whole_for_requests_near_their_size),
+      NAMED(random_use_matches_a_model),
       NAMED(threads_pass_blocks_without_harming_them),
       NAMED(clock_follows_the_real_one_from_any_counter),
       NAMED(id_table_finds_what_was_defined),

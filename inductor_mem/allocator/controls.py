@@ -1,0 +1,179 @@
+"""torch.cuda.memory's controls, for any device. The default is the current GPU if there is one, else the CPU."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from inductor_mem._config import config
+from inductor_mem._problems import InductorMemError
+from inductor_mem.allocator import statistics
+from inductor_mem.allocator_settings import SettingsError, grammar, parser
+from inductor_mem.compat import runtime
+from inductor_mem.native.api import Native
+from inductor_mem.tracking import cpu_settings, definitions, out_of_memory, state, switch
+
+Device = torch.device | str | int | None
+
+_raw_blocks: set[int] = set()
+
+
+def memory_stats(device: Device = None) -> dict[str, Any]:
+    """With the keys of torch.cuda.memory_stats. On the CPU they count what our allocator has served."""
+    if (gpu := _gpu(device)) is not None:
+        return torch.cuda.memory_stats(gpu)
+    switch.apply_config()
+    counters = None if state.native is None else state.native.cpu_statistics()
+    return statistics.named(counters, cpu_settings.max_split_size())
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    if (gpu := _gpu(device)) is not None:
+        torch.cuda.init()
+        torch.cuda.reset_peak_memory_stats(gpu)
+    elif state.native is not None:
+        state.native.reset_cpu_statistics(True, False)
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    if (gpu := _gpu(device)) is not None:
+        torch.cuda.init()
+        torch.cuda.reset_accumulated_memory_stats(gpu)
+    elif state.native is not None:
+        state.native.reset_cpu_statistics(False, True)
+
+
+def empty_cache(device: Device = None) -> None:
+    """Give idle segments back. PyTorch does so for all GPUs at once."""
+    if _gpu(device) is not None:
+        torch.cuda.empty_cache()
+    elif state.native is not None:
+        state.native.empty_cpu_cache()
+
+
+def set_memory_fraction(fraction: float, device: Device = None) -> None:
+    """Limit what the allocator reserves. On the CPU that is a share of the container's memory, or else the machine's.
+
+    A limit turns the CPU allocator on, and 1 lifts it.
+    """
+    if isinstance(fraction, bool) or not isinstance(fraction, int | float):
+        raise TypeError(f"the fraction must be a number, not {type(fraction).__name__}")
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"the fraction must be from 0 to 1, not {fraction}")
+    if (gpu := _gpu(device)) is not None:
+        torch.cuda.init()
+        torch.cuda.set_per_process_memory_fraction(float(fraction), gpu.index)
+        return
+    if fraction < 1:
+        _needed_for("a limit")
+    cpu_settings.set_fraction(fraction)
+    _send_settings()
+
+
+def set_allocator_settings(settings: str, device: Device = None) -> None:
+    """Replace the settings of the CPU allocator and of PyTorch's, or only of this device. Bad ones change nothing."""
+    values = parser.parse(settings)
+    gpu = None if device is None else _gpu(device)
+    for_cpu, for_torch = gpu is None, gpu is not None or (device is None and runtime.is_gpu_build())
+    if for_cpu and values.get("cpu_memory_fraction", 1) < 1:
+        _needed_for("a limit")
+    if for_torch:
+        theirs = parser.only_for_torch(settings) if for_cpu else settings
+        parser.check_for_torch(theirs, runtime.torch_version())
+        if values.get("backend", torch.cuda.get_allocator_backend()) != torch.cuda.get_allocator_backend():
+            place = next(each.value.position for each in grammar.pairs_in(settings) if each.key.text == "backend")
+            raise SettingsError(settings, place, "only the environment can choose the backend")
+        runtime.set_accelerator_settings(theirs)
+    if for_cpu:
+        cpu_settings.replace(values)
+        _send_settings()
+
+
+def get_allocator_backend(device: Device = None) -> str:
+    """On the CPU: "inductor_mem" while our allocator serves it, else "default"."""
+    if _gpu(device) is not None:
+        return torch.cuda.get_allocator_backend()
+    switch.apply_config()
+    return "inductor_mem" if switch.is_cpu_allocator_on() else "default"
+
+
+def caching_allocator_alloc(size: int, device: Device = None, stream: Any = None) -> int:
+    """The address of a block that is yours until caching_allocator_delete; 0 for no bytes."""
+    if not 0 <= (size := operator.index(size)) < 2**63:
+        raise ValueError(f"cannot allocate {size} bytes")
+    if (gpu := _gpu(device)) is not None:
+        torch.cuda.init()
+        return int(torch.cuda.caching_allocator_alloc(size, gpu.index, stream))
+    if size == 0:
+        return 0
+    native = _needed_for("a raw block")
+    address, failure = native.allocate_raw(size)
+    if failure is not None:
+        raise torch.OutOfMemoryError(failure)
+    _raw_blocks.add(address)
+    return address
+
+
+def caching_allocator_delete(address: int, device: Device = None) -> None:
+    """Without a device, the address tells which."""
+    if address == 0:
+        return
+    if address not in _raw_blocks and _gpu(device) is not None:
+        torch.cuda.caching_allocator_delete(address)
+        return
+    try:
+        _raw_blocks.remove(address)
+    except KeyError:
+        raise ValueError(f"{address!r} is not a live block from caching_allocator_alloc") from None
+    assert state.native is not None
+    state.native.release_raw(address)
+
+
+def attach_out_of_memory_observer(observer: out_of_memory.Observer, device: Device = None) -> Callable[[], None]:
+    """Call `observer` with each failure, before its error is raised. Returns the function that detaches it.
+
+    It gets an object with `device`, `requested_bytes` and `free_bytes`, and may call anything here.
+    """
+    if not callable(observer):
+        raise TypeError(f"the observer must be callable, not {type(observer).__name__}")
+    if (gpu := _gpu(device)) is not None:
+        runtime.when_cuda_starts(out_of_memory.follow_cuda)
+    entry = (str(gpu or "cpu"), observer)
+    out_of_memory.observers.append(entry)
+
+    def detach() -> None:
+        out_of_memory.observers[:] = [each for each in out_of_memory.observers if each is not entry]
+
+    return detach
+
+
+def _gpu(device: Device) -> torch.device | None:
+    """None for the CPU."""
+    has_gpu = torch.cuda.device_count() > 0
+    if device is None:
+        return torch.device("cuda") if has_gpu else None
+    chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if chosen.type == "cpu":
+        return None
+    if chosen.type != "cuda":
+        raise ValueError(f"the device must be the CPU or a CUDA device, not {chosen}")
+    if (chosen.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"there is no {chosen}: this torch sees {torch.cuda.device_count()} GPUs")
+    return chosen
+
+
+def _needed_for(what: str) -> Native:
+    if config.cpu_allocator == "never":
+        raise InductorMemError(f'{what} needs our CPU allocator, which config.cpu_allocator = "never" keeps out')
+    with definitions.lock:
+        if (native := switch.load()) is None:
+            raise InductorMemError(f"{what} needs the native library; run `inductor-mem doctor`")
+    return native
+
+
+def _send_settings() -> None:
+    with definitions.lock:
+        if state.native is not None:
+            cpu_settings.send(state.native)
+    switch.apply_config()

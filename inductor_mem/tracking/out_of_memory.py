@@ -1,0 +1,117 @@
+"""What happens when either allocator fails, just before the job sees the error. No allocator's lock is held."""
+
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from inductor_mem._problems import warn
+from inductor_mem.compat import runtime
+from inductor_mem.native.api import Native
+from inductor_mem.recording.labels import LabelIds, Labels
+from inductor_mem.recording.schema import CPU_DEVICE, EVENT, Action, device_name
+from inductor_mem.report.text import format_size, printable
+from inductor_mem.tracking import definitions, state
+
+_HOLDERS_SHOWN = 8
+_QUIET_SECONDS = 30  # cuDNN and batch-size searches run out of memory on purpose, again and again
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    device: str
+    requested_bytes: int
+    free_bytes: int | None  # on the CPU, what the limit leaves; None without one
+
+
+Observer = Callable[[OutOfMemory], object]
+
+observers: list[tuple[str, Observer]] = []  # with the device, or type of device, that each is for
+flushers: list[Callable[[], None]] = []  # these bring labels and recordings up to date
+
+_thread = threading.local()
+_last_told = float("-inf")
+_follows_cuda = False
+
+
+def follow_cuda() -> None:
+    """CUDA must be initialised. An observer cannot be taken off its allocator again."""
+    global _follows_cuda
+    if not _follows_cuda:
+        runtime.observe_cuda_failures(on_cuda_failure)
+        _follows_cuda = True
+
+
+def on_cuda_failure(device: int, requested: int, allowed: int, free: int) -> None:
+    _handle(device, requested, free)
+
+
+def on_cpu_failure(requested: int, free: int | None) -> None:
+    _handle(CPU_DEVICE, requested, free)
+
+
+CALLBACKS: tuple[Callable[..., None], ...] = (on_cuda_failure, on_cpu_failure)
+
+
+def _handle(device: int, requested: int, free: int | None) -> None:
+    if getattr(_thread, "is_handling", False):  # an observer has run out of memory itself
+        return
+    failure = OutOfMemory(device_name(device), requested, free)
+    theirs = [
+        observer for wanted, observer in list(observers) if wanted in (failure.device, failure.device.split(":")[0])
+    ]
+    _thread.is_handling = True
+    try:
+        for observer in (lambda failure: _explain(device, failure), *theirs):
+            try:
+                observer(failure)
+            except Exception as error:  # it must not take the place of the error that the job is waiting for
+                warn(f"an out-of-memory observer failed ({type(error).__name__}: {error})")
+    finally:
+        _thread.is_handling = False
+
+
+def _explain(device: int, failure: OutOfMemory) -> None:
+    global _last_told
+    if (native := state.tagging) is None or time.monotonic() < _last_told + _QUIET_SECONDS:
+        return
+    _last_told = time.monotonic()
+    for flush in list(flushers):
+        flush()
+    holders = _holders(native, device)
+    lines = [
+        f"inductor_mem: {failure.device} has no room for {format_size(failure.requested_bytes)}. "
+        f"{format_size(holders.total())} is live, held by:"
+    ]
+    lines += [f"  {format_size(size):>10}  {printable(name)}" for name, size in holders.most_common(_HOLDERS_SHOWN)]
+    if rest := holders.most_common()[_HOLDERS_SHOWN:]:
+        lines.append(f"  {format_size(sum(size for _, size in rest)):>10}  {len(rest)} others")
+    print("\n".join(lines), file=sys.stderr, flush=True)
+
+
+def _holders(native: Native, device: int) -> Counter[str]:
+    events = np.frombuffer(native.live_events(), EVENT)
+    blocks: dict[int, tuple[LabelIds, int]] = {}
+    for address, size, site, context, tag, action in events[events["device"] == device][
+        ["address", "size", "site", "context", "tag", "action"]
+    ].tolist():
+        if action == Action.EXISTING_BLOCK:
+            blocks[address] = (LabelIds(site, context, tag), size)
+        elif action == Action.CLAIM:
+            blocks[address] = (blocks[address][0]._replace(owner=site), size)
+    labels = Labels(definitions.everything())
+    holders: Counter[str] = Counter()
+    for (ids, size), count in Counter(blocks.values()).items():
+        label = labels.describe(ids, size)
+        words = [
+            label.role,
+            None if label.module is None else f"of {label.module or label.model}",
+            label.source and f"at {label.source}",
+            f"tagged {label.user_metadata}" if label.role == "unknown" and label.user_metadata else None,
+        ]
+        holders[" ".join(filter(None, words))] += size * count
+    return holders
