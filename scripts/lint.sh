@@ -5,4 +5,4 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-find csrc tests/native \( -name '*.h' -o -name '*.cpp' \) -exec clang-format --dry-run --Werror {} +
+find csrc tests/native benchmarks \( -name '*.h' -o -name '*.cpp' \) -exec clang-format --dry-run --Werror {} +

@@ -285,14 +285,30 @@ def test_cpu_allocator_honours_the_settings(ours):
 
 @pytest.mark.gpu
 def test_settings_reach_both_allocators_without_our_keys():
+    def torchs_own():
+        """Its statistics go on showing the value that it started with."""
+        return torch.cuda.memory._snapshot()["allocator_settings"]["max_split_size"]
+
     block(1, "cuda")
     inductor_mem.set_allocator_settings("max_split_size_mb:64,cpu_spare_mb:1")
     for bad in ("backend:cudaMallocAsync", "max_split_size_mb:19"):
         with pytest.raises(ValueError, match="at position"):
             inductor_mem.set_allocator_settings(bad)
-    found = [memory_stats(device)["max_split_size"] for device in ("cpu", "cuda")]
+    found = [memory_stats("cpu")["max_split_size"], torchs_own()]
     inductor_mem.set_allocator_settings("")
-    assert (found, memory_stats()["max_split_size"]) == ([64 * MIB] * 2, -1)
+    assert (found, torchs_own()) == ([64 * MIB] * 2, -1)
+
+
+@pytest.mark.skipif(
+    torch.version.cuda is None or torch.__version__ < "2.13", reason="needs a CUDA build that tells its settings"
+)
+def test_torch_is_handed_the_settings_less_our_keys():
+    inductor_mem.set_allocator_settings("cpu_spare_mb:1, roundup_power2_divisions:[4:2, >:4]")
+    with pytest.raises(ValueError, match="only the environment"):
+        inductor_mem.set_allocator_settings("backend:cudaMallocAsync")
+    found = torch._C._accelerator_getAllocatorSettings()
+    inductor_mem.set_allocator_settings("")
+    assert found == "roundup_power2_divisions:[4:2,>:4]"
 
 
 def test_first_variable_that_is_set_wins_and_a_bad_one_is_a_warning(tmp_path):

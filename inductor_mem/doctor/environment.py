@@ -37,11 +37,11 @@ def check(environment: Mapping[str, str], torch_version: tuple[int, int] | None)
             text = f"shadowed: torch ignores it, because {used} {how}. Keep all settings in one of them"
             yield Finding(name, text, is_problem=True)
 
-    for reader, name in (("torch", used), ("CPU allocator", parser.first_set(parser.CPU_VARIABLES, environment))):
-        if name is None:
+    for reader, source in (("torch", used), ("CPU allocator", parser.first_set(parser.CPU_VARIABLES, environment))):
+        if source is None:
             yield Finding(f"{reader} settings", "defaults; no variable is set")
-        elif name in parsed:
-            yield Finding(f"{reader} settings", f"from {name}: {environment[name].strip() or 'defaults'}")
+        elif source in parsed:
+            yield Finding(f"{reader} settings", f"from {source}: {environment[source].strip() or 'defaults'}")
 
 
 def predict_graphs(environment: Mapping[str, str]) -> Finding:
