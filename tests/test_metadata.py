@@ -86,7 +86,7 @@ def test_metadata_set_before_the_native_library_is_loaded(tmp_path):
             assert inductor_mem.get_memory_metadata() == "early"
             with inductor_mem.config.patch(tag_allocations=True, cpu_allocator="always"):
                 kept = torch.empty(1234)
-                print(inductor_mem.snapshot()["device_traces"][-1][-1]["user_metadata"])
+                print(inductor_mem.snapshot()["device_traces"][-1][-2]["user_metadata"])
         print(repr(inductor_mem.get_memory_metadata()))
     """
     assert run_script(tmp_path, script).stdout.split() == ["early", "''"]

@@ -1,4 +1,5 @@
 import pickle
+import pickletools
 
 import pytest
 import torch
@@ -45,6 +46,39 @@ def test_pytorchs_viewer_reads_the_dump(device, tagging, tmp_path):
     assert "867.2KiB" in _memory_viz.trace(snapshot)
     stacks = _memory_viz.memory(snapshot, format_flamegraph=str)
     assert any("inner.0" in line and line.endswith(f" {result.nbytes}") for line in stacks.splitlines())
+
+
+# All that the unpickler of PyTorch's web viewer understands.
+VIEWERS_OPCODES = """APPEND APPENDS BINFLOAT BINGET BININT BININT1 BININT2 BINPUT BINUNICODE DICT EMPTY_DICT EMPTY_LIST
+    EMPTY_TUPLE FRAME LIST LONG1 LONG_BINGET LONG_BINPUT MARK MEMOIZE NEWFALSE NEWTRUE NONE PROTO SETITEM SETITEMS
+    SHORT_BINUNICODE STOP TUPLE TUPLE1 TUPLE2 TUPLE3"""
+
+
+def test_web_viewer_can_load_a_cpu_run_and_step_back_through_it(host_tracked, tmp_path):
+    older = torch.ones(5000)
+    with inductor_mem.config.patch(tag_allocations=True):
+        inductor_mem.snapshot()
+        del older
+        compile_ours(Projection())(torch.ones(60_000, 8)).sum().backward()
+        inductor_mem.empty_cache("cpu")
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(1 << 50)
+        inductor_mem.dump_snapshot(tmp_path / "snapshot.pickle")
+    contents = (tmp_path / "snapshot.pickle").read_bytes()
+    assert {opcode.name for opcode, _, _ in pickletools.genops(contents)} <= set(VIEWERS_OPCODES.split())
+
+    snapshot = pickle.loads(contents)
+    trace = snapshot["device_traces"][snapshot["devices"].index("cpu")]
+    actions = "alloc free_requested free_completed segment_alloc segment_free oom snapshot"
+    assert {event["action"] for event in trace} == set(actions.split())
+    segments = {segment["address"]: segment["total_size"] for segment in snapshot["segments"]}
+    for event in reversed(trace):
+        if event["action"] == "segment_free":
+            segments[event["addr"]] = event["size"]
+        elif event["action"] == "segment_alloc":
+            del segments[event["addr"]]
+        elif event["action"] in ("alloc", "free_completed"):
+            assert any(start <= event["addr"] <= start + size - event["size"] for start, size in segments.items())
 
 
 def test_failed_dump_names_the_path_and_leaves_nothing(tagging, tmp_path):

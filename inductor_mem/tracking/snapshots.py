@@ -15,7 +15,7 @@ from inductor_mem._files import write_whole
 from inductor_mem.compat import runtime
 from inductor_mem.native.api import CpuSegment, Native
 from inductor_mem.recording.labels import Label, LabelIds, Labels
-from inductor_mem.recording.schema import CPU_DEVICE, EVENT, UNKNOWN_ROOM, Action, device_name
+from inductor_mem.recording.schema import CPU_DEVICE, EVENT, OUTSIDE_CACHE, UNKNOWN_ROOM, Action, device_name
 from inductor_mem.tracking import definitions, state, switch
 
 Entry = dict[str, Any]
@@ -93,7 +93,7 @@ def _traces(events: list[Any], describe: _Describe) -> dict[int, list[Entry]]:
     traces: dict[int, list[Entry]] = {}
     current: dict[int, tuple[Entry, Entry, LabelIds]] = {}  # address: its alloc entry, latest contents, their ids
     waiting: set[int] = set()  # only a free that had to wait has an event for its request
-    for time_ns, address, size, stream, site, context, tag, _, device, action in events:
+    for time_ns, address, size, stream, site, context, tag, pool, device, action in events:
         ids, time_us = LabelIds(site, context, tag), (time_ns + to_unix_ns) // 1000
         if action in _TRACE_ACTIONS:
             entry = {"action": _TRACE_ACTIONS[action], "size": size, "stream": stream, "time_us": time_us}
@@ -111,6 +111,8 @@ def _traces(events: list[Any], describe: _Describe) -> dict[int, list[Entry]]:
                     trace.append({**entry, "action": "free_requested"})
                 waiting.discard(address)
             trace.append(entry)
+            if (device, pool, action) == (CPU_DEVICE, OUTSIDE_CACHE, Action.FREE):
+                trace.append({**entry, "action": "segment_free"})  # the viewer needs a segment around every block
         elif address in current and action in (Action.RELABEL, Action.REFINE, Action.CLAIM):
             entry, contents, before = current[address]
             if action == Action.RELABEL:
