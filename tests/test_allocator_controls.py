@@ -311,6 +311,19 @@ def test_torch_is_handed_the_settings_less_our_keys():
     assert found == "roundup_power2_divisions:[4:2,>:4]"
 
 
+def test_limit_from_the_environment_holds_from_the_first_compile(tmp_path):
+    script = """
+        import torch
+        compiled = torch.compile(lambda x: x @ x.T, backend="inductor_mem")
+        try:
+            compiled(torch.ones(20_000, 1))
+        except torch.OutOfMemoryError as error:
+            print(error)
+    """
+    settings = f"cpu_memory_fraction:{200 * MIB / host_memory.total_bytes():.9f}"
+    assert "allows 200.00 MiB" in run_script(tmp_path, script, INDUCTOR_MEM_ALLOC_CONF=settings).stdout
+
+
 def test_first_variable_that_is_set_wins_and_a_bad_one_is_a_warning(tmp_path):
     script = """
         import os, torch, inductor_mem

@@ -44,8 +44,9 @@ def fraction() -> float:
 
 
 def has_limit() -> bool:
-    """Without reading the environment, which only an allocator that is on anyway should do."""
-    return (_settings is not None or _fraction is not None) and fraction() < 1
+    """Torch's own variables cannot set one, so a job that leaves our allocator off is never warned about them."""
+    is_mentioned = "cpu_memory_fraction" in os.environ.get(parser.OUR_VARIABLE, "")
+    return (is_mentioned or _settings is not None or _fraction is not None) and fraction() < 1
 
 
 def max_split_size() -> int | None:
