@@ -94,14 +94,18 @@ def test_onednn_and_shared_memory_give_the_same_results(host_tracked):
     assert torch.equal(newer.to_dense(), image)
 
 
-def test_fork_while_another_thread_allocates(tmp_path):
-    script = """
+CHURN = """
         import os, signal, threading, torch, inductor_mem
         inductor_mem.config.cpu_allocator = "always"
         stop = threading.Event()
         def churn():
             while not stop.is_set():
                 torch.unbind_copy(torch.empty(200, 3))
+"""
+
+
+def test_fork_while_another_thread_allocates(tmp_path):
+    script = """
         with inductor_mem.record("run.imem"):
             thread = threading.Thread(target=churn)
             thread.start()
@@ -118,7 +122,7 @@ def test_fork_while_another_thread_allocates(tmp_path):
         folder = pathlib.Path("run.imem/rank-0")
         print(77_777 * 4 in read_recording(folder).events["size"], "child" in (folder / "metadata.jsonl").read_text())
     """
-    assert run_script(tmp_path, script, OMP_NUM_THREADS=1).stdout.split() == ["False", "False"]
+    assert run_script(tmp_path, CHURN + script, OMP_NUM_THREADS=1).stdout.split() == ["False", "False"]
 
 
 LOADER = """
@@ -146,12 +150,6 @@ def test_data_loader_workers_by_fork_and_by_spawn(tmp_path, mode):
 
 def test_fork_while_another_thread_uses_its_cache(tmp_path):
     script = """
-        import os, signal, threading, torch, inductor_mem
-        inductor_mem.config.cpu_allocator = "always"
-        stop = threading.Event()
-        def churn():
-            while not stop.is_set():
-                torch.unbind_copy(torch.empty(200, 3))
         (thread := threading.Thread(target=churn)).start()
         for _ in range(60):
             if (child := os.fork()) == 0:
@@ -162,7 +160,7 @@ def test_fork_while_another_thread_uses_its_cache(tmp_path):
         stop.set()
         print("done")
     """
-    assert run_script(tmp_path, script, OMP_NUM_THREADS=1).stdout.strip() == "done"
+    assert run_script(tmp_path, CHURN + script, OMP_NUM_THREADS=1).stdout.strip() == "done"
 
 
 @pytest.mark.parametrize("is_tagging", [False, True])

@@ -16,9 +16,7 @@ def as_lines(outcomes: Iterable[Outcome]) -> Iterator[str]:
 
 
 def as_junit(outcomes: Sequence[Outcome]) -> bytes:
-    counts = {"tests": str(len(outcomes)), "failures": str(sum(not each.passed for each in outcomes)), "errors": "0"}
-    root = ElementTree.Element("testsuites", counts)
-    suite = ElementTree.SubElement(root, "testsuite", counts, name="inductor-mem")
+    root, suite = _new_suite(tests=len(outcomes), failures=sum(not each.passed for each in outcomes), errors=0)
     for outcome in outcomes:
         names = {"classname": f"inductor-mem.{outcome.requirement}", "name": printable(outcome.subject)}
         case = ElementTree.SubElement(suite, "testcase", names)
@@ -34,12 +32,17 @@ def as_junit(outcomes: Sequence[Outcome]) -> bytes:
 
 def error_as_junit(message: str) -> bytes:
     """So that a CI system never shows an earlier run's file, or none, for a check that could not be made."""
-    counts = {"tests": "1", "failures": "0", "errors": "1"}
-    root = ElementTree.Element("testsuites", counts)
-    suite = ElementTree.SubElement(root, "testsuite", counts, name="inductor-mem")
+    root, suite = _new_suite(tests=1, failures=0, errors=1)
     case = ElementTree.SubElement(suite, "testcase", classname="inductor-mem", name="check")
     ElementTree.SubElement(case, "error", message=printable(message))
     return _serialized(root)
+
+
+def _new_suite(tests: int, failures: int, errors: int) -> tuple[ElementTree.Element, ElementTree.Element]:
+    """The document's root, and the one suite in it."""
+    counts = {"tests": str(tests), "failures": str(failures), "errors": str(errors)}
+    root = ElementTree.Element("testsuites", counts)
+    return root, ElementTree.SubElement(root, "testsuite", counts, name="inductor-mem")
 
 
 def _details(outcome: Outcome) -> Iterator[str]:

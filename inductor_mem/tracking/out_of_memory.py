@@ -7,15 +7,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from inductor_mem._problems import warn
 from inductor_mem.compat import runtime
 from inductor_mem.native.api import Native
-from inductor_mem.recording.labels import LabelIds, Labels
-from inductor_mem.recording.schema import CPU_DEVICE, EVENT, Action, device_name
+from inductor_mem.recording.labels import Labels
+from inductor_mem.recording.schema import CPU_DEVICE, device_name
 from inductor_mem.report.text import format_size, printable
 from inductor_mem.tracking import definitions, state
+from inductor_mem.tracking.live import live_blocks
 
 _HOLDERS_SHOWN = 8
 _QUIET_SECONDS = 30  # cuDNN and batch-size searches run out of memory on purpose, again and again
@@ -94,18 +93,10 @@ def _explain(device: int, failure: OutOfMemory) -> None:
 
 
 def _holders(native: Native, device: int) -> Counter[str]:
-    events = np.frombuffer(native.live_events(), EVENT)
-    blocks: dict[int, tuple[LabelIds, int]] = {}
-    for address, size, site, context, tag, action in events[events["device"] == device][
-        ["address", "size", "site", "context", "tag", "action"]
-    ].tolist():
-        if action == Action.EXISTING_BLOCK:
-            blocks[address] = (LabelIds(site, context, tag), size)
-        elif action == Action.CLAIM:
-            blocks[address] = (blocks[address][0]._replace(owner=site), size)
+    blocks = Counter((ids, size) for place, size, ids in live_blocks(native).values() if place == device)
     labels = Labels(definitions.everything())
     holders: Counter[str] = Counter()
-    for (ids, size), count in Counter(blocks.values()).items():
+    for (ids, size), count in blocks.items():
         label = labels.describe(ids, size)
         words = [
             label.role,

@@ -17,6 +17,7 @@ from inductor_mem.native.api import CpuSegment, Native
 from inductor_mem.recording.labels import Label, LabelIds, Labels
 from inductor_mem.recording.schema import CPU_DEVICE, EVENT, OUTSIDE_CACHE, UNKNOWN_ROOM, Action, device_name
 from inductor_mem.tracking import definitions, state, switch
+from inductor_mem.tracking.live import live_blocks
 
 Entry = dict[str, Any]
 _Describe = Callable[[LabelIds, int], Entry]
@@ -46,11 +47,10 @@ def snapshot() -> dict[str, Any]:
     devices = [*range(torch.cuda.device_count() if on_gpu else 0)]
     traces: dict[int, list[Entry]] = {}
     if (native := state.native) is not None:
-        live, recent = (np.frombuffer(raw, EVENT).tolist() for raw in (native.live_events(), native.recent_events()))
+        blocks, recent = live_blocks(native), np.frombuffer(native.recent_events(), EVENT).tolist()
         labels = Labels(definitions.everything())
         describe = functools.cache(lambda ids, size: _label_fields(labels.describe(ids, size)))
         traces = _traces(recent, describe)
-        blocks = _live_blocks(live)
         segments += _cpu_segments(native, blocks, len(devices))
         _label_blocks(segments, blocks, describe)
         for trace in traces.values():
@@ -123,17 +123,6 @@ def _traces(events: list[Any], describe: _Describe) -> dict[int, list[Entry]]:
             contents.update(describe(ids, size))
             current[address] = (entry, contents, ids)
     return traces
-
-
-def _live_blocks(events: list[Any]) -> dict[int, tuple[int, int, LabelIds]]:
-    """Address: device, size and ids."""
-    blocks = {}
-    for _, address, size, _, site, context, tag, _, device, action in events:
-        if action == Action.EXISTING_BLOCK:
-            blocks[address] = (device, size, LabelIds(site, context, tag))
-        elif action == Action.CLAIM:
-            blocks[address] = (device, size, blocks[address][2]._replace(owner=site))
-    return blocks
 
 
 def _cpu_segments(native: Native, live: dict[int, tuple[int, int, LabelIds]], number: int) -> Iterator[Entry]:
