@@ -256,6 +256,16 @@ PyObject* claim_one(PyObject*, Arguments args) {
   Py_RETURN_NONE;
 }
 
+PyObject* claim_unowned(PyObject*, Arguments args) {
+  ledger().claim_unowned(as_integer(args[0]), as_integer(args[1]), as_integer(args[2]));
+  Py_RETURN_NONE;
+}
+
+PyObject* mark_step(PyObject*, Arguments args) {
+  ledger().observe({.address = as_integer(args[0]), .action = Action::kStep});
+  Py_RETURN_NONE;
+}
+
 PyObject* adopt(PyObject*, Arguments args) {
   for (PyObject* item : as_items(args[0])) {
     const c10::TensorImpl* tensor = as_tensor(item);
@@ -408,6 +418,8 @@ PyMethodDef methods[] = {
     method<api::claim_state, 3>("claim_state"),
     method<api::claim_one<tensors::Claim::kSharedState>, 2>("claim_shared_state"),
     method<api::claim_one<tensors::Claim::kInput>, 2>("claim_input"),
+    method<api::claim_unowned, 3>("claim_unowned"),
+    method<api::mark_step, 1>("mark_step"),
     method<api::adopt, 1>("adopt"),
     method<api::unlabelled, 1>("unlabelled"),
     method<api::is_claimed_state, 1>("is_claimed_state"),

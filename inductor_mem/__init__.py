@@ -11,7 +11,7 @@ from inductor_mem._problems import InductorMemError, InductorMemWarning
 from inductor_mem._version import __version__
 
 if TYPE_CHECKING:
-    from inductor_mem import allocator_settings, annotations
+    from inductor_mem import allocator_settings, annotations, results
     from inductor_mem.allocator.controls import (
         attach_out_of_memory_observer,
         caching_allocator_alloc,
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     )
     from inductor_mem.annotations import mark_kernels
     from inductor_mem.cudagraphs.windows import cudagraph_decisions
+    from inductor_mem.report.api import analyze, diff, export
     from inductor_mem.tracking.metadata import get_memory_metadata, set_memory_metadata, tag
     from inductor_mem.tracking.models import name_modules
     from inductor_mem.tracking.recorder import record
@@ -36,14 +37,17 @@ __all__ = [
     "InductorMemWarning",
     "__version__",
     "allocator_settings",
+    "analyze",
     "annotations",
     "attach_out_of_memory_observer",
     "caching_allocator_alloc",
     "caching_allocator_delete",
     "config",
     "cudagraph_decisions",
+    "diff",
     "dump_snapshot",
     "empty_cache",
+    "export",
     "get_allocator_backend",
     "get_memory_metadata",
     "mark_kernels",
@@ -52,6 +56,7 @@ __all__ = [
     "record",
     "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",
+    "results",
     "set_allocator_settings",
     "set_memory_fraction",
     "set_memory_metadata",
@@ -60,6 +65,9 @@ __all__ = [
 ]
 
 _LOADED_LATE = {
+    "analyze": "report.api",
+    "diff": "report.api",
+    "export": "report.api",
     "attach_out_of_memory_observer": "allocator.controls",
     "caching_allocator_alloc": "allocator.controls",
     "caching_allocator_delete": "allocator.controls",
@@ -88,7 +96,7 @@ def _load(name: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("allocator_settings", "annotations"):
+    if name in ("allocator_settings", "annotations", "results"):
         return importlib.import_module(f"inductor_mem.{name}")
     if name not in _LOADED_LATE:
         raise AttributeError(f"module 'inductor_mem' has no attribute {name!r}")

@@ -17,7 +17,7 @@ class InductorMemWarning(UserWarning):
 
 # Messages by topic. Recordings copy them, so that a report can say what it lacks.
 reported: dict[str, str] = {}
-listeners: list[Callable[[str], None]] = []
+listeners: list[Callable[[str, str], None]] = []
 
 
 def report_problem(topic: str, message: str, cause: BaseException | None = None) -> None:
@@ -28,7 +28,7 @@ def report_problem(topic: str, message: str, cause: BaseException | None = None)
         return
     reported[topic] = message
     for listener in listeners:
-        listener(message)
+        listener(topic, message)
     warn(message)
 
 
@@ -37,9 +37,9 @@ def warn(message: str) -> None:
     warnings.warn_explicit(message, InductorMemWarning, "inductor_mem", 0)
 
 
-def missing_observations() -> list[str]:
+def missing_observations() -> dict[str, str]:
     """The problems so far, apart from those of other recordings."""
-    return [message for topic, message in reported.items() if not topic.startswith("recording ")]
+    return {topic: message for topic, message in reported.items() if not topic.startswith("recording ")}
 
 
 def report_fault(activity: str, error: Exception) -> None:

@@ -1,4 +1,5 @@
 import os
+import re
 import tempfile
 
 import pytest
@@ -16,6 +17,7 @@ import torch
 
 import inductor_mem
 from inductor_mem import _problems
+from inductor_mem.cli import main
 from inductor_mem.cudagraphs import guard
 from inductor_mem.tracking import out_of_memory, switch
 
@@ -66,3 +68,17 @@ def lenient():
 @pytest.fixture
 def recording(tmp_path, host_tracked):
     return tmp_path / "run.imem"
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, status):
+        found = main([*map(str, words)])
+        printed = capsys.readouterr()
+        assert found == status, printed
+        assert status != 2 or (printed.out, printed.err.count("\n")) == ("", 1)
+        return re.sub(r" +$", "", printed.err if status == 2 else printed.out, flags=re.M)
+
+    return run

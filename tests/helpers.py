@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import json
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -13,12 +14,11 @@ from pathlib import Path
 import torch
 
 import inductor_mem
-from inductor_mem.analysis.summary import summarize
-from inductor_mem.recording.reader import process_folders, read_recording
-from inductor_mem.report import as_json
 
 PROJECT = Path(__file__).parent.parent
 FIXTURES = PROJECT / "tests" / "fixtures"
+PROBLEMS = FIXTURES / "problems"  # made by scripts/record_snapshot_fixtures.py
+PROBLEM_COUNTS = json.loads((PROBLEMS / "counts.json").read_text())
 EXAMPLE = PROJECT / "examples" / "train_transformer.py"
 
 compile_ours = functools.partial(torch.compile, backend="inductor_mem")
@@ -60,9 +60,12 @@ def full_name(device):
     return "cuda:0" if device == "cuda" else device
 
 
+def stock_snapshot(name):
+    return pickle.loads(gzip.decompress((PROBLEMS / f"{name}.pickle.gz").read_bytes()))
+
+
 def report_of(path):
-    summaries = [summarize(read_recording(folder)) for folder in process_folders(Path(path))]
-    return json.loads(json.dumps(as_json.report(summaries)))
+    return json.loads(json.dumps(inductor_mem.analyze(path).to_dict()))
 
 
 def device_report(path, device="cpu"):

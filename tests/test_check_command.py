@@ -12,24 +12,8 @@ import pytest
 from expecttest import assert_expected_inline
 from helpers import FIXTURES, PROJECT, bytes_by, cli, python, report_of, write_script
 
-from inductor_mem.cli import main
-
 REPLAYED, TROUBLED, BYPASSED = (FIXTURES / f"{name}.imem" for name in ("replayed", "troubled", "bypassed"))
 REQUIRE = "--require-cudagraphs"
-
-
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words, status):
-        found = main([*map(str, words)])
-        printed = capsys.readouterr()
-        assert found == status, printed
-        assert status != 2 or (printed.out, printed.err.count("\n")) == ("", 1)
-        return re.sub(r" +$", "", printed.err if status == 2 else printed.out, flags=re.M)
-
-    return run
 
 
 def edited(original, destination, edit):
@@ -129,6 +113,10 @@ def test_report_shows_the_pool_by_graph_and_module(command):
     assert_expected_inline(
         command("report", REPLAYED, status=0).split("\n\n", 3)[3],
         """\
+By pool  most reserved  most live  reserved at the end  live at the end
+(0, 1)       418.0 MiB  348.0 MiB            418.0 MiB              0 B
+default       44.0 MiB   24.0 MiB             44.0 MiB         20.0 MiB
+
 Pool (0, 1): 418.0 MiB reserved, which max_memory_allocated leaves out under replay
 Graph                       needs  mostly for
 0/0 backward compiling  348.0 MiB  (root) 316.0 MiB, down 32.0 MiB

@@ -120,7 +120,8 @@ def test_fork_while_another_thread_allocates(tmp_path):
         from inductor_mem.recording.reader import read_recording
         import pathlib
         folder = pathlib.Path("run.imem/rank-0")
-        print(77_777 * 4 in read_recording(folder).events["size"], "child" in (folder / "metadata.jsonl").read_text())
+        sizes = read_recording(folder).devices[-1].events["size"]
+        print(77_777 * 4 in sizes, "child" in (folder / "metadata.jsonl").read_text())
     """
     assert run_script(tmp_path, CHURN + script, OMP_NUM_THREADS=1).stdout.split() == ["False", "False"]
 

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from hypothesis import strategies as st
 import inductor_mem
 from inductor_mem import InductorMemWarning
 from inductor_mem.analysis.timeline import Timeline
-from inductor_mem.recording.labels import LabelIds
+from inductor_mem.recording.contents import DeviceLog, Recording
+from inductor_mem.recording.labels import Labels
 from inductor_mem.recording.reader import read_recording
 from inductor_mem.recording.schema import EVENT, Action
 
@@ -92,7 +94,7 @@ def test_running_recording_can_be_read_across_chunks(recording):
             allocate(11)
         running = read_recording(recording / "rank-0")
     assert not running.complete
-    assert np.count_nonzero(running.events["size"] == 11) == 80_000
+    assert np.count_nonzero(running.devices[-1].events["size"] == 11) == 80_000
     assert len(list(recording.glob("rank-0/events-*.npy"))) == 2
 
 
@@ -153,8 +155,11 @@ def test_timeline_agrees_with_a_plain_replay(steps):
             del live[address]
         moments.append(list(live.values()))
 
-    timeline = Timeline(np.array(rows, EVENT))
+    log = DeviceLog("cpu", np.array(rows, EVENT))
+    with mock.patch("inductor_mem.analysis.timeline._SORTED_AT_ONCE", 3):
+        timeline = Timeline.of(Recording("planted", 0, None, [log], Labels(())), log)
     for moment, blocks in enumerate(moments):
-        expected = sorted((each["size"], LabelIds(site=each["site"], owner=each["owner"])) for each in blocks)
-        assert sorted((block.size, block.ids) for block in timeline.alive_at(moment)) == expected
-        assert timeline.requested[moment] == sum(size for size, _ in expected)
+        expected = sorted((each["size"], each["site"], each["owner"]) for each in blocks)
+        alive = timeline.spans.alive_at(moment)
+        assert sorted(zip(alive.size, alive.site, alive.owner, strict=True)) == expected
+        assert timeline.live[moment] == sum(size for size, *_ in expected)

@@ -48,12 +48,12 @@ def test_json_has_the_documented_keys(report):
     assert_expected_inline(" ".join(document), """schema devices processes cudagraphs""")
     assert_expected_inline(
         " ".join(device),
-        """device rank final_bytes peak_reserved_bytes peak_bytes peak_seconds at_peak running compiling ooms leaks pools""",
+        """device rank history initial_bytes final_bytes final_reserved_bytes peak_reserved_bytes peak_bytes peak_seconds at_peak peak_step steps running compiling at_end ooms leaks steps_searched default_pool pools""",
     )
     assert_expected_inline(" ".join(device["running"]), """peak_bytes peak_seconds at_peak""")
     assert_expected_inline(
         json.dumps(device["running"]["at_peak"][1]),
-        """{"bytes": 33554432, "model": "Transformer", "module": "blocks.1.up", "role": "saved_activation", "op": "aten.addmm", "source": "train_transformer.py:30", "buffer": "buf39", "tensor": null, "shape": [2048, 4096], "dtype": "float32", "compile_context": "0/0 forward", "user_metadata": "step 1"}""",
+        """{"bytes": 33554432, "model": "Transformer", "module": "blocks.1.up", "role": "saved_activation", "op": "aten.addmm", "source": "train_transformer.py:30", "buffer": "buf39", "tensor": null, "shape": [2048, 4096], "dtype": "float32", "compile_context": "0/0 forward", "user_metadata": "step 1", "stack": null}""",
     )
 
 
@@ -182,7 +182,7 @@ def replaced_by_pipe(folder):
 
 DAMAGE = {
     "no such recording": lambda folder: shutil.rmtree(folder.parent),
-    "is a file": lambda folder: shutil.rmtree(folder.parent) or folder.parent.write_bytes(b"\x80\x04."),
+    "is not a snapshot": lambda folder: shutil.rmtree(folder.parent) or folder.parent.write_bytes(b"\x80\x04N."),
     "is not a recording": shutil.rmtree,
     "metadata.jsonl: No such file": lambda folder: (folder / "metadata.jsonl").unlink(),
     "does not start with a process line": lambda folder: (folder / "metadata.jsonl").write_bytes(b""),

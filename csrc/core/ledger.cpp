@@ -140,6 +140,15 @@ void Ledger::claim(uint64_t address, uint64_t size, uint32_t owner, bool is_stat
   }
 }
 
+void Ledger::claim_unowned(uint64_t address, uint32_t owner, uint32_t replaced) {
+  std::lock_guard lock(mutex_);
+  Block* block = blocks_.find(address);
+  if (block != nullptr && block->owner != owner && (block->owner == 0 || block->owner == replaced)) {
+    block->owner = owner;
+    log(event_of(Action::kClaim, address, *block));
+  }
+}
+
 std::optional<Ledger::Block> Ledger::find(uint64_t address) {
   std::lock_guard lock(mutex_);
   const Block* block = blocks_.find(address);

@@ -55,12 +55,14 @@ class Ledger {
   void begin_catch_up();
   void end_catch_up();
 
-  // These three take the time of the last observed event.
+  // These four take the time of the last observed event.
   void relabel(uint64_t address, Label label);
   // Only a block that `call_site` allocated: the result of a call may be a view of its input.
   void refine(uint64_t address, uint32_t call_site, uint32_t site);
   // Only a block of this size: a replayed CUDA graph has tensors at addresses that the allocator gave to others.
   void claim(uint64_t address, uint64_t size, uint32_t owner, bool is_state);
+  // Only a block that has no owner, or the one to be replaced.
+  void claim_unowned(uint64_t address, uint32_t owner, uint32_t replaced);
 
   std::optional<Block> find(uint64_t address);
 

@@ -27,12 +27,15 @@ class Group:
     def size(self) -> int:
         return self.by_role.total()
 
+    def title(self, grouping: str) -> str:
+        return f"(no {grouping})" if self.name is None else self.name or "(root)"
+
     def add(self, holder: Holder, path: Iterable[str | None]) -> None:
         group = self
-        group.by_role[holder.label.role] += holder.size
+        group.by_role[holder.label.role] += holder.bytes
         for name in path:
             group = group.children.setdefault(name, Group(name))
-            group.by_role[holder.label.role] += holder.size
+            group.by_role[holder.label.role] += holder.bytes
 
     def largest_first(self) -> list["Group"]:
         return sorted(self.children.values(), key=lambda group: (-group.size, group.name or ""))
@@ -46,8 +49,9 @@ def group_by(holders: Iterable[Holder], grouping: str) -> Group:
 
 
 def module_tree(holders: Iterable[Holder]) -> Group:
-    """Models, and None for what has no module; beneath a model, its modules under their full names."""
+    """Models with their modules' full names beneath them, call stacks where there is no module, and None."""
     total = Group(None)
     for holder in holders:
-        total.add(holder, [holder.label.model, *holder.label.module_path()])
+        label = holder.label
+        total.add(holder, [label.model, *label.module_path()] if label.model else label.stack or [None])
     return total

@@ -1,49 +1,61 @@
-"""Who needs the memory of CUDA's private pools.
+"""What each of a GPU's pools reserves, what is live in it, and who needs the private ones.
 
 A replay allocates nothing, so the allocator counts a pool as free while graphs use it. What a graph held while it was
 warmed up or recorded is what each replay holds.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from inductor_mem.analysis.holders import Peak, peak_among
-from inductor_mem.analysis.timeline import Rows, Timeline
+from inductor_mem.analysis.holders import Peak, highest_among, peak_at
+from inductor_mem.analysis.timeline import Level, Rows, Timeline
 from inductor_mem.recording.labels import LabelIds
-from inductor_mem.recording.reader import Recording
-from inductor_mem.recording.schema import Action, Events
+from inductor_mem.recording.schema import Action, pool_id
 
 
 @dataclass(frozen=True)
 class Pool:
-    id: tuple[int, int]
-    reserved: int
-    peak_live: int
-    needs: list[Peak]  # of each graph, largest first; what was alive from earlier graphs of the step counts
+    id: tuple[int, int]  # (0, 0) is the default pool
+    reserved_bytes: int | None  # at most; None where the device's peak is not known
+    peak_live_bytes: int | None
+    final_reserved_bytes: int
+    final_live_bytes: int
+    graphs: list[Peak]  # each one's need, largest first; what was alive from earlier graphs of the step counts
+
+    @property
+    def is_private(self) -> bool:
+        return self.id != (0, 0)
 
 
-def pools_in(recording: Recording, events: Events) -> Iterator[Pool]:
-    """`events` are those of one GPU."""
-    for number in np.unique(events["pool"]).tolist():
-        if number == 0:
-            continue
-        timeline = Timeline(events[events["pool"] == number])
-        if (reserved := int(timeline.reserved().max())) > 0:
-            found = (peak_among(recording, timeline, moments) for moments in _moments_by_graph(recording, timeline))
-            needs = sorted(filter(None, found), key=lambda peak: -peak.size)
-            peak_live = needs[0].size if needs else int(timeline.requested.max())
-            yield Pool((max(number, 0), max(-number, 0)), reserved, peak_live, needs)
+def pools_in(timeline: Timeline, tells_peak: bool) -> list[Pool]:
+    """Largest first."""
+    levels = {0: timeline.reserved} if timeline.is_cpu else timeline.reserved_by_pool
+    if list(levels) == [0]:
+        pools = [_pool(timeline, 0, levels[0])]
+    else:
+        pools = [_pool(timeline.only(timeline.spans.pool == number), number, level) for number, level in levels.items()]
+    pools.sort(key=lambda pool: -(pool.reserved_bytes or 0))
+    return pools if tells_peak else [replace(pool, reserved_bytes=None, peak_live_bytes=None) for pool in pools]
 
 
-def _moments_by_graph(recording: Recording, timeline: Timeline) -> Iterator[Rows]:
-    moments = timeline.rows_with(Action.ALLOC)
+def _pool(timeline: Timeline, number: int, reserved: Level) -> Pool:
+    moments = (highest_among(timeline, each) for each in (_moments_by_graph(timeline) if number else ()))
+    needs = sorted((peak_at(timeline, each) for each in moments if each is not None), key=lambda peak: -peak.bytes)
+    peak_live = needs[0].bytes if needs else int(timeline.live.max())
+    highest, final = int(reserved.values.max()), int(reserved.values[-1])
+    return Pool(pool_id(number), highest, peak_live, final, int(timeline.live[-1]), needs)
+
+
+def _moments_by_graph(timeline: Timeline) -> Iterator[Rows]:
+    moments = timeline.spans.start[timeline.spans.action == Action.ALLOC]
+    events = timeline.log.events
     # To restore a checkpoint, graph trees briefly allocate the whole pool. That is no graph's need, and has no site.
-    if (has_site := timeline.events["site"][moments] != 0).any():
+    if (has_site := events["site"][moments] != 0).any():
         moments = moments[has_site]
-    contexts = timeline.events["context"][moments]
+    contexts = events["context"][moments]
     graphs: dict[str | None, list[int]] = {}  # a graph has a context for each module instance
     for context in np.unique(contexts).tolist():
-        graphs.setdefault(recording.labels.describe(LabelIds(context=context), 0).compile_context, []).append(context)
+        graphs.setdefault(timeline.labels.describe(LabelIds(context=context), 0).compile_context, []).append(context)
     return (moments[np.isin(contexts, members)] for members in graphs.values())

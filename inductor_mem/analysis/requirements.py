@@ -46,6 +46,7 @@ class Outcome:
     passed: bool
     summary: str
     reasons: list[Reason] = field(default_factory=list)
+    details: list[str] = field(default_factory=list)
 
 
 def evaluate(decisions_by_rank: Mapping[int, Sequence[Decision]], wanted: Requirements) -> list[Outcome]:

@@ -2,75 +2,100 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from inductor_mem.analysis.holders import Peak, peak_among
+from inductor_mem.analysis.holders import Holder, Peak, holders_at, peak_at
+from inductor_mem.analysis.leaks import Leak, find_leaks
+from inductor_mem.analysis.out_of_memory import OutOfMemory, explain_failures
 from inductor_mem.analysis.pools import Pool, pools_in
-from inductor_mem.analysis.timeline import Timeline
+from inductor_mem.analysis.steps import FEWEST_STEPS
+from inductor_mem.analysis.views import View
+from inductor_mem.recording.contents import History, Recording
 from inductor_mem.recording.decisions import Decision
-from inductor_mem.recording.labels import is_compiling
-from inductor_mem.recording.reader import Recording, RecordingError
-from inductor_mem.recording.schema import CPU_DEVICE, UNKNOWN_ROOM, Action, device_name
+from inductor_mem.recording.schema import Action
 
 
-@dataclass(frozen=True)
-class OutOfMemory:
-    requested: int
-    free: int | None
+@dataclass(frozen=True, repr=False)
+class DeviceReport:
+    """One device of one process. Sizes are requested bytes, and what the file cannot tell is None."""
 
-
-@dataclass(frozen=True)
-class DeviceSummary:
     device: str
     rank: int
+    history: History
+    initial_bytes: int  # alive before the history
     running: Peak | None
     compiling: Peak | None
-    final: int
-    peak_reserved: int
+    peak_step: int | None
+    peak_reserved_bytes: int | None
+    final_bytes: int
+    final_reserved_bytes: int
+    at_end: list[Holder]
+    steps: int | None
     ooms: list[OutOfMemory]
+    leaks: list[Leak] | None  # None without a history
+    steps_searched: int  # for leaks; 0 if there were too few
     pools: list[Pool]
 
     @property
     def peak(self) -> Peak | None:
-        return max(filter(None, (self.running, self.compiling)), key=lambda peak: peak.size, default=None)
+        return max(filter(None, (self.running, self.compiling)), key=lambda peak: peak.bytes, default=None)
+
+    @property
+    def peak_bytes(self) -> int | None:
+        if self.peak is not None:
+            return self.peak.bytes
+        return None if self.peak_reserved_bytes is None else 0
+
+    def __repr__(self) -> str:
+        return f"<DeviceReport {self.device} rank={self.rank} peak_bytes={self.peak_bytes}>"
 
 
 @dataclass(frozen=True)
-class ProcessSummary:
+class ProcessReport:
     rank: int
-    devices: list[DeviceSummary]
-    decisions: list[Decision]
-    notes: list[str]
-    complete: bool
+    devices: list[DeviceReport]
+    cudagraphs: list[Decision]
+    notes: list[str]  # on what was not observed
+    complete: bool  # False if the job died, or still runs
+    lacks_memory: bool  # a note says that some memory was not counted
+    is_snapshot: bool
+
+    @classmethod
+    def of(cls, recording: Recording, devices: list[DeviceReport]) -> "ProcessReport":
+        notes = [note.message for note in recording.notes]
+        lacks_memory = any(note.memory_is_missing for note in recording.notes)
+        return cls(
+            recording.rank, devices, recording.decisions, notes, recording.complete, lacks_memory, recording.is_snapshot
+        )
+
+    def notices(self) -> list[str]:
+        return [*self.notes, *["the recording is unfinished: the job died, or still runs."] * (not self.complete)]
 
 
-def summarize(recording: Recording) -> ProcessSummary:
-    column = recording.events["device"]
-    devices = sorted(np.unique(column).tolist(), key=lambda device: (device == CPU_DEVICE, device))
-    summaries = []
-    for device in devices:
-        events = recording.events if len(devices) == 1 else recording.events[column == device]
-        summaries.append(_summarize_device(recording, device, Timeline(events)))
-    return ProcessSummary(recording.process.rank, summaries, recording.decisions, recording.notes, recording.complete)
-
-
-def _summarize_device(recording: Recording, device: int, timeline: Timeline) -> DeviceSummary:
-    if timeline.requested.min() < 0:
-        raise RecordingError(f"{recording.folder} is damaged: more is freed than was allocated")
-    starts = timeline.block_starts()
-    contexts = timeline.events["context"][starts]
-    # An existing block keeps the context that it was made in, but says nothing of what is going on now.
-    compiling = is_compiling(contexts) & (timeline.events["action"][starts] == Action.ALLOC)
-    failures = timeline.events[timeline.rows_with(Action.OUT_OF_MEMORY)]
-    return DeviceSummary(
-        device=device_name(device),
-        rank=recording.process.rank,
-        running=peak_among(recording, timeline, starts[~compiling]),
-        compiling=peak_among(recording, timeline, starts[compiling]),
-        final=int(timeline.requested[-1]),
-        peak_reserved=int(timeline.reserved().max()),
-        ooms=[
-            OutOfMemory(int(e["size"]), None if e["address"] == UNKNOWN_ROOM else int(e["address"])) for e in failures
-        ],
-        pools=[] if device == CPU_DEVICE else list(pools_in(recording, timeline.events)),
+def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
+    timeline, window, last = view.timeline, view.window, view.window[-1]
+    running, compiling = (None if moment is None else peak_at(timeline, moment) for moment in view.peak_moments)
+    highest = max((each for each in view.peak_moments if each is not None), key=timeline.live.item, default=None)
+    failures = zip(
+        timeline.rows_with(Action.OUT_OF_MEMORY).tolist(),
+        explain_failures(view.whole, view.steps, device_memory),
+        strict=True,
+    )
+    loops = [loop[(window.start - 1 <= loop) & (loop <= last)] for loop in view.steps.loops]
+    loops = [loop for loop in loops if len(loop) >= FEWEST_STEPS]
+    return DeviceReport(
+        device=timeline.log.name,
+        rank=view.rank,
+        history=timeline.log.history,
+        initial_bytes=int(timeline.live[view.whole.first_news - 1]) if view.whole.first_news else 0,
+        running=running,
+        compiling=compiling,
+        peak_step=None if highest is None else view.steps.number_at(max(highest, window.start)),
+        peak_reserved_bytes=view.whole.reserved.highest(window) if view.tells_peak else None,
+        final_bytes=int(timeline.live[last]),
+        final_reserved_bytes=int(view.whole.reserved.at(last)),
+        at_end=holders_at(timeline, last),
+        steps=len(view.steps.ends) or None,
+        ooms=[failure for moment, failure in failures if moment in window],
+        leaks=None if timeline.log.history == "none" else find_leaks(timeline, loops),
+        steps_searched=sum(map(len, loops)),
+        pools=pools_in(view.whole, view.tells_peak),
     )

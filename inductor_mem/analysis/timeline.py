@@ -1,84 +1,209 @@
-"""One device's memory over time."""
+"""One device's memory over time. A moment is a row of its events, and means just after that event."""
 
+import dataclasses
+import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from inductor_mem.recording.labels import LabelIds
-from inductor_mem.recording.schema import CPU_DEVICE, OUTSIDE_CACHE, Action, Events
+from inductor_mem.recording.contents import DeviceLog, Recording, RecordingError
+from inductor_mem.recording.labels import Label, LabelIds, Labels
+from inductor_mem.recording.schema import (
+    BLOCK_STARTS,
+    CPU_DEVICE,
+    OUTSIDE_CACHE,
+    SEGMENT_ENDS,
+    SEGMENT_STARTS,
+    Action,
+    Events,
+    device_name,
+)
 
-_BLOCK_STARTS = (Action.ALLOC, Action.EXISTING_BLOCK)
-_SEGMENT_STARTS = (Action.SEGMENT_ALLOC, Action.SEGMENT_MAP, Action.EXISTING_SEGMENT)
-_SEGMENT_ENDS = (Action.SEGMENT_FREE, Action.SEGMENT_UNMAP)
-# Each of these ends what a block held before.
-_BOUNDARIES = (*_BLOCK_STARTS, Action.RELABEL, Action.FREE)
+Rows = npt.NDArray[Any]  # of integers, as narrow as they may be
+Sizes = npt.NDArray[np.int64]
+Mask = npt.NDArray[np.bool_]
 
-Rows = npt.NDArray[np.intp]
+_SPAN_STARTS = (*BLOCK_STARTS, Action.RELABEL)
+_SORTED_AT_ONCE = 1 << 16  # few enough to stay in the processor's cache
 
 
 @dataclass(frozen=True)
-class LiveBlock:
-    size: int
-    ids: LabelIds
+class Spans:
+    """Each stretch in which a block held one thing, with all that was ever learnt of that. In order of their starts."""
+
+    start: Rows
+    end: Rows  # the first moment without it; past the last moment if it stays
+    size: Sizes
+    site: Rows
+    context: Rows
+    tag: Rows
+    owner: Rows
+    pool: Rows
+    action: Rows  # of its start
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, which: Rows | Mask) -> "Spans":
+        return Spans(*(getattr(self, field.name)[which] for field in dataclasses.fields(self)))
+
+    def alive_at(self, moment: int) -> "Spans":
+        begun = np.searchsorted(self.start, self.start.dtype.type(moment), side="right")
+        return self[np.flatnonzero(self.end[:begun] > moment)]
 
 
+@dataclass(frozen=True)
+class Level:
+    """An amount that changes at few moments."""
+
+    moments: Rows
+    values: Sizes  # before the first, and after each
+
+    def at(self, moments: Any) -> Any:
+        return self.values[np.searchsorted(self.moments, moments, side="right")]
+
+    def highest(self, window: range) -> int:
+        first, last = np.searchsorted(self.moments, [window.start, window.stop - 1], side="right")
+        return int(self.values[first : last + 1].max())
+
+
+@dataclass(frozen=True)
 class Timeline:
-    """A moment is a row of `events`, and means just after that event."""
+    log: DeviceLog
+    labels: Labels
+    actions: Rows
+    spans: Spans
 
-    def __init__(self, events: Events) -> None:
-        self.events = events
-        self._action = np.ascontiguousarray(events["action"])
-        self.requested = np.cumsum(self._changes(_BLOCK_STARTS, (Action.FREE,)))
+    @classmethod
+    def of(cls, recording: Recording, log: DeviceLog) -> "Timeline":
+        actions = np.ascontiguousarray(log.events["action"])
+        try:
+            return cls(log, recording.labels, actions, _find_spans(log.events, actions))
+        except _Unbalanced as error:
+            raise RecordingError(f"{recording.name} is damaged: {error}") from None
 
-    def reserved(self) -> npt.NDArray[np.int64]:
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.log.name == device_name(CPU_DEVICE)
+
+    @functools.cached_property
+    def first_news(self) -> int:
+        """The first event that does not just say what was there before."""
+        is_old = _is_one_of(self.actions, (Action.EXISTING_BLOCK, Action.EXISTING_SEGMENT, Action.CLAIM))
+        return len(self) if is_old.all() else int(is_old.argmin())
+
+    def only(self, which: Rows | Mask) -> "Timeline":
+        """With just these spans."""
+        return dataclasses.replace(self, spans=self.spans[which])
+
+    @functools.cached_property
+    def live(self) -> Sizes:
+        """Requested bytes at each moment."""
+        changes = np.zeros(len(self) + 1, np.int64)
+        changes[self.spans.end] = -self.spans.size
+        changes[self.spans.start] += self.spans.size
+        return np.cumsum(changes, out=changes)[:-1]
+
+    @functools.cached_property
+    def reserved(self) -> Level:
         """Segments, and the CPU blocks that are in none."""
-        changes = self._changes(_SEGMENT_STARTS, _SEGMENT_ENDS)
-        outside = (self.events["device"] == CPU_DEVICE) & (self.events["pool"] == OUTSIDE_CACHE)
-        changes[outside] = self._changes(_BLOCK_STARTS, (Action.FREE,))[outside]
-        return np.cumsum(changes, out=changes)
+        rows = self.rows_with(*SEGMENT_STARTS, *SEGMENT_ENDS)
+        if self.is_cpu:
+            outside = np.flatnonzero(self.log.events["pool"] == OUTSIDE_CACHE)
+            rows = np.union1d(rows, outside[np.isin(self.actions[outside], (*BLOCK_STARTS, Action.FREE))])
+        return self._level(rows)
+
+    @functools.cached_property
+    def reserved_by_pool(self) -> dict[int, Level]:
+        """On a GPU. Pool 0 is the default one."""
+        rows = self.rows_with(*SEGMENT_STARTS, *SEGMENT_ENDS)
+        pools = self.log.events["pool"][rows]
+        return {pool: self._level(rows[pools == pool]) for pool in sorted(set(pools.tolist()), key=abs)}
 
     def rows_with(self, *actions: Action) -> Rows:
-        wanted = np.zeros(256, dtype=bool)
-        wanted[list(actions)] = True
-        return np.flatnonzero(wanted[self._action])
+        return np.flatnonzero(_is_one_of(self.actions, actions))
 
-    def block_starts(self) -> Rows:
-        return self.rows_with(*_BLOCK_STARTS)
+    def seconds_at(self, moments: Any) -> Any:
+        """For one moment or an array of them; None if the events have no times."""
+        if self.log.started_ns is None:
+            return None
+        started = np.uint64(max(self.log.started_ns, 0))
+        seconds = (np.maximum(self.log.events["time_ns"][moments], started) - started) / 1e9
+        return seconds if np.ndim(seconds) else float(seconds)
 
-    def alive_at(self, moment: int) -> list[LiveBlock]:
-        """The blocks of that moment, with all that was ever learnt of what they then held."""
-        boundaries = self.rows_with(*_BOUNDARIES)
-        split = int(np.searchsorted(boundaries, moment, side="right"))
-        latest = self._first_row_of_each_address(boundaries[:split][::-1])
-        starts = {address: row for address, row in latest.items() if self._action[row] != Action.FREE}
-        ends = self._first_row_of_each_address(self._at_addresses(boundaries[split:], starts))
+    def label_of_event(self, moment: int) -> Label:
+        """What was going on then. An existing block keeps the label that it was made with, which does not say."""
+        site, context, tag, size = self.log.events[["site", "context", "tag", "size"]][moment].item()
+        is_request = self.actions[moment] in (Action.ALLOC, Action.OUT_OF_MEMORY)
+        return self.labels.describe(LabelIds(site, context, tag) if is_request else LabelIds(), size)
 
-        ids = {a: LabelIds(*self.events[["site", "context", "tag"]][row].item()) for a, row in starts.items()}
-        corrections = self._at_addresses(self.rows_with(Action.REFINE, Action.CLAIM), starts)
-        for row in self._within_spans(corrections, starts, ends).tolist():
-            address, site = self.events[["address", "site"]][row].item()
-            is_claim = self._action[row] == Action.CLAIM
-            ids[address] = ids[address]._replace(owner=site) if is_claim else ids[address]._replace(site=site)
-        return [LiveBlock(int(self.events["size"][row]), ids[address]) for address, row in starts.items()]
+    def _level(self, rows: Rows) -> Level:
+        signs = np.where(np.isin(self.actions[rows], (*SEGMENT_ENDS, Action.FREE)), -1, 1)
+        return Level(rows, np.append(0, np.cumsum(self.log.events["size"][rows].astype(np.int64) * signs)))
 
-    def _changes(self, gains: tuple[Action, ...], losses: tuple[Action, ...]) -> npt.NDArray[np.int64]:
-        signs = np.zeros(256, dtype=np.int8)
-        signs[list(gains)], signs[list(losses)] = 1, -1
-        change = self.events["size"].astype(np.int64)
-        change *= signs[self._action]
-        return change
 
-    def _first_row_of_each_address(self, rows: Rows) -> dict[int, int]:
-        addresses, first = np.unique(self.events["address"][rows], return_index=True)
-        return dict(zip(addresses.tolist(), rows[first].tolist(), strict=True))
+class _Unbalanced(Exception):
+    pass
 
-    def _at_addresses(self, rows: Rows, blocks: dict[int, int]) -> Rows:
-        return rows[np.isin(self.events["address"][rows], np.fromiter(blocks, np.uint64))]
 
-    def _within_spans(self, rows: Rows, starts: dict[int, int], ends: dict[int, int]) -> Rows:
-        addresses = sorted(starts)
-        block = np.searchsorted(np.array(addresses, np.uint64), self.events["address"][rows])
-        first = np.array([starts[address] for address in addresses], np.intp)
-        last = np.array([ends.get(address, len(self.events)) for address in addresses], np.intp)
-        return rows[(first[block] < rows) & (rows < last[block])]
+def _is_one_of(actions: Rows, wanted: tuple[Action, ...]) -> Mask:
+    found = np.zeros(len(actions), bool)
+    for action in wanted:
+        found |= actions == int(action)
+    return found
+
+
+def _find_spans(events: Events, actions: Rows) -> Spans:
+    """Goes through the events in pieces, each sorted by address together with the spans that are still open."""
+    total = len(events)
+    is_start = _is_one_of(actions, _SPAN_STARTS)
+    is_about_block = is_start | _is_one_of(actions, (Action.FREE, Action.REFINE, Action.CLAIM))
+    start: Rows = np.flatnonzero(is_start).astype(np.int32 if total < 2**31 else np.int64)
+    columns = {name: np.empty(len(start), events.dtype[name]) for name in ("site", "context", "tag", "pool", "action")}
+    owner, size = np.zeros(len(start), np.uint32), np.empty(len(start), np.int64)
+    spans = Spans(start, np.full_like(start, total), size, owner=owner, **columns)
+
+    still_open, done, made = np.empty(0, np.intp), 0, 0
+    while done < total:
+        piece = slice(done, done + max(_SORTED_AT_ONCE, len(still_open)))
+        rows = done + np.flatnonzero(is_about_block[piece])
+        new = slice(made, made + int(np.count_nonzero(is_start[piece])))
+        for name, column in {**columns, "size": size}.items():
+            column[new] = events[name][start[new]]
+        numbers = made - 1 + np.cumsum(is_start[rows])
+        _pair_up(events, actions, spans, np.append(start[still_open], rows), np.append(still_open, numbers))
+        still_open = np.append(still_open, np.arange(new.start, new.stop))
+        still_open = still_open[spans.end[still_open] == total]
+        done, made = piece.stop, new.stop
+    if len(size) and (size.min() < 0 or size.sum(dtype=float) > 2**62):
+        raise _Unbalanced("its sizes are beyond any memory")
+    return spans
+
+
+def _pair_up(events: Events, actions: Rows, spans: Spans, rows: Rows, numbers: Rows) -> None:
+    """Ends and corrects spans. Where a row starts a span, `numbers` says which."""
+    address = events["address"][rows]
+    order = np.argsort(address, kind="stable")
+    address, rows = address[order], rows[order]
+    action = actions[rows]
+    is_free = action == int(Action.FREE)
+    is_boundary = is_free | _is_one_of(action, _SPAN_STARTS)
+    latest = np.maximum.accumulate(np.where(is_boundary, np.arange(len(rows)), -1))
+    before = np.append(-1, latest)[:-1]
+    in_span = (before >= 0) & (address[before] == address) & ~is_free[before]
+    span = numbers[order[before]]
+
+    if (is_free & ~in_span).any() or (events["size"][rows[is_free]] > spans.size[span[is_free]].view(np.uint64)).any():
+        raise _Unbalanced("more is freed than was allocated")
+    ends = is_boundary & in_span
+    if (events["size"][rows[ends]] != spans.size[span[ends]].view(np.uint64)).any():
+        raise _Unbalanced("its allocations and frees do not match")
+    spans.end[span[ends]] = rows[ends]
+    for correction, column in ((Action.REFINE, spans.site), (Action.CLAIM, spans.owner)):
+        found = in_span & (action == int(correction))
+        column[span[found]] = events["site"][rows[found]]  # of several, numpy keeps the last

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem._version import __version__
-from inductor_mem.cli import annotate, build, check, doctor, report, run
+from inductor_mem.cli import annotate, build, check, diff, doctor, export, report, run
 from inductor_mem.report.text import printable
 
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"inductor-mem {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, report, check, annotate, doctor, build):
+    for command in (run, report, check, diff, export, annotate, doctor, build):
         command.add_parser(commands)
     arguments = parser.parse_args(argv)
     status = 0

@@ -21,12 +21,14 @@ def add_parser(commands: Any) -> None:
 def _annotate(arguments: argparse.Namespace) -> int:
     # Imported late: `run` must not load numpy before the script has set its thread counts.
     from inductor_mem.recording.graphs import Graph
-    from inductor_mem.recording.reader import process_folders, read_recording
+    from inductor_mem.recording.sources import recordings_in
     from inductor_mem.report.annotated_trace import annotate_file
 
     graphs: dict[int, list[Graph]] = {}
-    for recording in map(read_recording, process_folders(arguments.path)):
-        graphs.setdefault(recording.process.pid, []).extend(recording.graphs)  # ranks in containers may share a pid
+    for recording in recordings_in(arguments.path, with_events=False):
+        if recording.pid is None:
+            raise InductorMemError(f"{arguments.path} is a snapshot, which has no kernels; give a recording")
+        graphs.setdefault(recording.pid, []).extend(recording.graphs)  # ranks in containers may share a pid
     try:
         times = annotate_file(arguments.trace, graphs, arguments.output)
     except OSError as error:

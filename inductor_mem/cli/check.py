@@ -8,22 +8,27 @@ from typing import Any
 from inductor_mem._files import write_whole
 from inductor_mem._problems import InductorMemError
 from inductor_mem.analysis.requirements import NothingToCheck, Outcome, Requirements, evaluate
-from inductor_mem.cli.project_settings import find_settings
+from inductor_mem.cli import reading
+from inductor_mem.cli.project_settings import find_settings, parse_budget, parse_tolerance
 from inductor_mem.report import outcomes as present
 from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
+
+_GRAPH_SETTINGS = ("require_cudagraphs", "allow", "expect", "max_rerecordings")
+_BUDGET_SETTINGS = ("max_peak", "max_module", "max_tag", "max_leak")
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "check",
-        help="fail unless a recording's CUDA graphs ran as required",
+        help="fail unless a run kept to its memory budgets, and its CUDA graphs ran as required",
         epilog="A flag replaces the setting of its name under [tool.inductor-mem]. Status 0: passed; 1: failed; "
         "2: bad input, or nothing to check.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
     codes: dict[str, Any] = {"metavar": "CODE", "action": "extend", "type": lambda text: text.split(",")}
-    parser.add_argument("path", type=Path, metavar="PATH", help="the folder that `run` or record() wrote")
+    budget: dict[str, Any] = {"metavar": "NAME=SIZE", "action": "append", "type": reading.argument_type(parse_budget)}
+    parser.add_argument("path", type=Path, metavar="PATH", help=reading.PATH_HELP)
     parser.add_argument(
         "--require-cudagraphs",
         action=argparse.BooleanOptionalAction,
@@ -32,19 +37,30 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--allow", **codes, help="a reason that does not fail --require-cudagraphs; may be repeated")
     parser.add_argument("--expect", **codes, help="a reason that some graph must have, and that is allowed")
     parser.add_argument("--max-rerecordings", type=int, metavar="N", help="for each graph, beyond its first recording")
+    parser.add_argument("--max-peak", **reading.SIZE, help="for each device: 20GiB, '20 GB', 512m")
+    parser.add_argument("--max-module", **budget, help="for a module with its children; blocks.* is each block")
+    parser.add_argument("--max-tag", **budget, help="for the blocks that were made under a tag")
+    parser.add_argument("--max-leak", **reading.SIZE, help="growth in a step; 0 for none")
+    parser.add_argument("--baseline", type=Path, metavar="PATH", help="a run whose peak must not be passed")
+    parser.add_argument(
+        "--tolerance",
+        type=reading.argument_type(parse_tolerance),
+        help="over the baseline: 5%% or a size; by default 1%%",
+    )
+    reading.add_filters(parser, with_tag=False)
     parser.add_argument("--junit", type=Path, metavar="FILE", help="also write the outcomes as JUnit XML")
     parser.add_argument("--config", type=Path, metavar="FILE", help="instead of the nearest pyproject.toml")
     parser.set_defaults(handler=_check)
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    flags = {name: value for name, value in vars(arguments).items() if name not in ("path", "handler", "config")}
+    flags = vars(arguments)
     junit = flags.get("junit")
     try:
-        source, settings = find_settings(getattr(arguments, "config", None))
+        source, settings = find_settings(flags.get("config"))
         settings |= flags
-        junit = settings.pop("junit", None)
-        outcomes = _evaluate(arguments.path, _requirements(settings, source))
+        junit = settings.get("junit")
+        outcomes = _evaluate(arguments.path, _requirements(settings, source), settings)
     except InductorMemError as error:
         _write_junit(junit, present.error_as_junit(str(error)))
         raise
@@ -66,31 +82,58 @@ def _check(arguments: argparse.Namespace) -> int:
 
 def _requirements(settings: dict[str, Any], source: Path | None) -> Requirements:
     try:
-        wanted = Requirements(**settings)
+        wanted = Requirements(**{name: settings[name] for name in _GRAPH_SETTINGS if name in settings})
     except ValueError as error:
         raise InductorMemError(f"{error} (settings were read from {source})" if source else str(error)) from error
-    if not wanted.asks_for_something():
-        raise InductorMemError("nothing to check: give --require-cudagraphs, --expect or --max-rerecordings")
+    if not wanted.asks_for_something() and not _is_about_memory(settings):
+        raise InductorMemError("nothing to check: give --require-cudagraphs, --max-peak, --baseline or the like")
     return wanted
 
 
-def _evaluate(path: Path, wanted: Requirements) -> list[Outcome]:
-    # Imported late: `run` must not load numpy before the script has set its thread counts.
-    from inductor_mem.recording.reader import process_folders, read_recording
+def _is_about_memory(settings: dict[str, Any]) -> bool:
+    return any(settings.get(name) not in (None, []) for name in (*_BUDGET_SETTINGS, "baseline"))
 
-    decisions, unfinished = {}, []
-    for folder in process_folders(path):
-        recording = read_recording(folder)
-        rank = recording.process.rank
-        if rank in decisions:
-            raise InductorMemError(f"{path} holds two recordings of rank {rank}")
-        decisions[rank] = recording.decisions
-        if not recording.complete:
-            unfinished.append(Outcome("complete", f"rank {rank}", False, "the job died, or still runs"))
+
+def _evaluate(path: Path, wanted: Requirements, settings: dict[str, Any]) -> list[Outcome]:
+    # Imported late: `run` must not load numpy before the script has set its thread counts.
+    from inductor_mem.analysis.summary import ProcessReport
+    from inductor_mem.recording.sources import recordings_in
+
     try:
-        return evaluate(decisions, wanted) + unfinished
+        if _is_about_memory(settings):
+            processes, outcomes = _evaluate_memory(path, settings)
+        else:
+            processes, outcomes = [ProcessReport.of(each, []) for each in recordings_in(path, with_events=False)], []
+        if wanted.asks_for_something():
+            if any(each.is_snapshot for each in processes):
+                raise NothingToCheck("a snapshot does not say whether CUDA graphs ran; record with `inductor-mem run`")
+            outcomes += evaluate({each.rank: each.cudagraphs for each in processes}, wanted)
     except NothingToCheck as error:
         raise InductorMemError(f"nothing to check in {path}: {error}") from error
+    unfinished = (each for each in processes if not each.complete)
+    return outcomes + [
+        Outcome("complete", f"rank {each.rank}", False, "the job died, or still runs") for each in unfinished
+    ]
+
+
+def _evaluate_memory(path: Path, settings: dict[str, Any]) -> tuple[list[Any], list[Outcome]]:
+    from inductor_mem.analysis import budgets
+
+    selection = reading.selection_from(settings)
+    named = {name: dict(settings.get(name, ())) for name in ("max_module", "max_tag")}
+    auditor = budgets.Auditor(budgets.Budgets(settings.get("max_peak"), max_leak=settings.get("max_leak"), **named))
+    with reading.opened(path, selection) as run:
+        processes = run.reports(auditor.look_at)
+    outcomes = auditor.outcomes()
+    if "baseline" in settings:
+        with reading.opened(settings["baseline"], selection) as run:
+            baseline = [device for process in run.reports() for device in process.devices]
+        devices = [device for process in processes for device in process.devices]
+        outcomes += budgets.against_baseline(devices, baseline, settings.get("tolerance", budgets.DEFAULT_TOLERANCE))
+    unobserved = (each for each in processes if each.lacks_memory)
+    return processes, outcomes + [
+        Outcome("observed", f"rank {each.rank}", False, " ".join(each.notes)) for each in unobserved
+    ]
 
 
 def _write_junit(path: Path | None, contents: bytes) -> None:

@@ -5,14 +5,20 @@ import json
 from pathlib import Path
 from typing import Any
 
+from inductor_mem.cli import reading
 from inductor_mem.report import GROUPING_NAMES
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("report", help="say who holds the peak of a recording", allow_abbrev=False)
-    parser.add_argument("path", type=Path, metavar="PATH", help="the folder that `run` or record() wrote")
+    parser = commands.add_parser(
+        "report", help="say who holds the memory, why it ran out, and what leaks", allow_abbrev=False
+    )
+    parser.add_argument("path", type=Path, metavar="PATH", help=reading.PATH_HELP)
     parser.add_argument("--json", action="store_true", help="print every block at the peak, as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page that needs no network")
     parser.add_argument("--by", choices=GROUPING_NAMES, help="sum by this, instead of up the module tree")
+    reading.add_filters(parser)
+    parser.add_argument("--device-memory", **reading.SIZE, help="the GPU's size, which a snapshot does not give")
     parser.add_argument(
         "--cudagraphs", action="store_true", help="every CUDA graph decision, capture and pool, instead"
     )
@@ -20,14 +26,22 @@ def add_parser(commands: Any) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    # Imported late: `run` must not load numpy before the script has set its thread counts.
-    from inductor_mem.analysis.summary import summarize
-    from inductor_mem.recording.reader import process_folders, read_recording
+    with reading.opened(arguments.path, reading.selection_from(vars(arguments))) as run:
+        if arguments.html is None:
+            processes = run.reports()
+        else:
+            from inductor_mem.report.exporting import output_file
+            from inductor_mem.report.page.builder import Page
+
+            with output_file(arguments.html, arguments.path) as file:
+                page = Page()
+                processes = page.read(run)
+                file.write(page.render(run.name, processes))
+
     from inductor_mem.report import as_json, tables, terminal
 
-    processes = [summarize(read_recording(folder)) for folder in process_folders(arguments.path)]
     if arguments.json:
-        print(json.dumps(as_json.report(processes, arguments.by), indent=1))
+        print(json.dumps(as_json.report(processes, arguments.by)))
     elif arguments.cudagraphs:
         terminal.print_cudagraphs(tables.new_console(), processes)
     else:

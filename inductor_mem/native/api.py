@@ -70,6 +70,11 @@ class Native(Protocol):
 
     def claim_input(self, tensor: Any, owner: int, /) -> None: ...
 
+    def claim_unowned(self, address: int, owner: int, replaced: int, /) -> None:
+        """Only a block that has no owner, or the one to be replaced."""
+
+    def mark_step(self, optimizer: int, /) -> None: ...
+
     def adopt(self, tensors: Items, /) -> None:
         """Start counting CPU tensors, and their gradients, that are older than the allocator."""
 

@@ -32,6 +32,10 @@ class Label:
     dtype: str | None
     compile_context: str | None
     user_metadata: str | None
+    stack: tuple[str, ...] | None = None  # only from PyTorch's snapshots: the frames outside torch, outermost first
+
+    def shape_text(self) -> str | None:
+        return None if self.shape is None else f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
     def module_path(self) -> list[str]:
         """The full names from below the root down to the module: blocks, blocks.1, blocks.1.up."""
@@ -52,6 +56,15 @@ class Labels:
         self._modules = {each.id: each for each in known if isinstance(each, Module)}
         self._owners = {each.id: each for each in known if isinstance(each, Owner)}
         self._tags = {each.id: each.text for each in known if isinstance(each, Tag)}
+
+    def is_in_module_call(self, site: int) -> bool | None:
+        """Only for a site that is a mere stack, and so may stand for many module instances."""
+        return None
+
+    def metadata_of(self, site: int) -> tuple[str | None, bool]:
+        """What the site adds to a tag, and whether it replaces it."""
+        found = self._sites.get(site, _NO_SITE)
+        return found.metadata, found.replaces_metadata
 
     def describe(self, ids: LabelIds, size: int) -> Label:
         compiling = is_compiling(ids.context)

@@ -1,6 +1,7 @@
 """Format 1, as docs/recording-format.md describes it. csrc/core/event.h holds the same event layout."""
 
 import enum
+import typing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -47,6 +48,17 @@ class Action(enum.IntEnum):
     RELABEL = 11
     REFINE = 12
     CLAIM = 13
+    STEP = 14
+
+
+BLOCK_STARTS = (Action.ALLOC, Action.EXISTING_BLOCK)
+SEGMENT_STARTS = (Action.SEGMENT_ALLOC, Action.SEGMENT_MAP, Action.EXISTING_SEGMENT)
+SEGMENT_ENDS = (Action.SEGMENT_FREE, Action.SEGMENT_UNMAP)
+
+
+def pool_id(number: int) -> tuple[int, int]:
+    """PyTorch's name for the pool of an event on a GPU."""
+    return max(number, 0), max(-number, 0)
 
 
 def device_name(device: int) -> str:
@@ -128,6 +140,16 @@ class Note:
     """Something that was not observed."""
 
     message: str
+    memory_is_missing: bool = False  # and not only labels
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a device had to give when an allocation failed. One follows each such event."""
+
+    device: int
+    total: int
+    limit: int | None
 
 
 @dataclass(frozen=True)
@@ -138,7 +160,5 @@ class End:
 
 
 Definition = Site | Context | Module | Owner | Tag
-Record = Process | Definition | Decision | Graph | Note | End
-RECORD_TYPES: dict[str, type[Record]] = {
-    kind.__name__.lower(): kind for kind in (Process, Site, Context, Module, Owner, Tag, Decision, Graph, Note, End)
-}
+Record = Process | Definition | Decision | Graph | Note | Capacity | End
+RECORD_TYPES: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in typing.get_args(Record)}

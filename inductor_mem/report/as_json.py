@@ -1,57 +1,104 @@
-"""``report --json``. Its keys are public: add to them, but never rename or remove one."""
+"""``report --json`` and ``diff --json``. Their keys are public: add to them, but never rename or remove one."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from inductor_mem.analysis.comparison import DeviceDiff
 from inductor_mem.analysis.groups import group_by
-from inductor_mem.analysis.holders import Peak
+from inductor_mem.analysis.holders import Holder, Peak
+from inductor_mem.analysis.out_of_memory import OutOfMemory
 from inductor_mem.analysis.pools import Pool
-from inductor_mem.analysis.summary import DeviceSummary, ProcessSummary
+from inductor_mem.analysis.summary import DeviceReport, ProcessReport
+from inductor_mem.recording.labels import Label
 
 SCHEMA = 1
 
+_Json = dict[str, Any]
 
-def report(processes: Sequence[ProcessSummary], grouping: str | None = None) -> dict[str, Any]:
+
+def report(processes: Sequence[ProcessReport], grouping: str | None = None) -> _Json:
     return {
         "schema": SCHEMA,
         "devices": [_device(device, grouping) for process in processes for device in process.devices],
         "processes": [{"rank": each.rank, "complete": each.complete, "notes": each.notes} for each in processes],
         "cudagraphs": [
-            {"rank": process.rank, **dataclasses.asdict(each)} for process in processes for each in process.decisions
+            {"rank": process.rank, **dataclasses.asdict(each)} for process in processes for each in process.cudagraphs
         ],
     }
 
 
-def _device(device: DeviceSummary, grouping: str | None) -> dict[str, Any]:
-    nothing: dict[str, Any] = {"peak_bytes": 0, "peak_seconds": None, "at_peak": []}
+def diff(devices: Sequence[DeviceDiff], notes: Sequence[str]) -> _Json:
+    return {"schema": SCHEMA, "devices": [_device_diff(each) for each in devices], "notes": list(notes)}
+
+
+def _device(device: DeviceReport, grouping: str | None) -> _Json:
+    nothing: _Json = {"peak_bytes": device.peak_bytes, "peak_seconds": None, "at_peak": []}
+    default = [_pool(pool, grouping) for pool in device.pools if not pool.is_private]
     return {
         "device": device.device,
         "rank": device.rank,
-        "final_bytes": device.final,
-        "peak_reserved_bytes": device.peak_reserved,
+        "history": device.history,
+        "initial_bytes": device.initial_bytes,
+        "final_bytes": device.final_bytes,
+        "final_reserved_bytes": device.final_reserved_bytes,
+        "peak_reserved_bytes": device.peak_reserved_bytes,
         **(_peak(device.peak, grouping) or nothing),
+        "peak_step": device.peak_step,
+        "steps": device.steps,
         "running": _peak(device.running, grouping),
         "compiling": _peak(device.compiling, grouping),
-        "ooms": [{"requested_bytes": oom.requested, "free_bytes": oom.free} for oom in device.ooms],
-        "leaks": None,
-        "pools": [_pool(pool, grouping) for pool in device.pools],
+        "at_end": _blocks(device.at_end),
+        "ooms": [_failure(each) for each in device.ooms],
+        "leaks": None if device.leaks is None else [_flat(each, "label") for each in device.leaks],
+        "steps_searched": device.steps_searched,
+        "default_pool": default[0] if default else None,
+        "pools": [_pool(pool, grouping) for pool in device.pools if pool.is_private],
     }
 
 
-def _pool(pool: Pool, grouping: str | None) -> dict[str, Any]:
+def _label(label: Label) -> _Json:
+    return {**vars(label), "stack": label.stack and list(label.stack)}
+
+
+def _flat(record: Any, label_field: str) -> _Json:
+    fields = dict(vars(record))
+    label = fields.pop(label_field)
+    return {**fields, **_label(label)}
+
+
+def _blocks(holders: Sequence[Holder]) -> list[_Json]:
+    rows = [(each, {"bytes": each.bytes // each.blocks, **_label(each.label)}) for each in holders]
+    rows.sort(key=lambda pair: -pair[1]["bytes"])
+    return [row for holder, row in rows for _ in range(holder.blocks)]
+
+
+def _failure(failure: OutOfMemory) -> _Json:
+    holders = None if failure.holders is None else _blocks(failure.holders)
+    return {**vars(failure), "asked_by": _label(failure.asked_by), "holders": holders}
+
+
+def _pool(pool: Pool, grouping: str | None) -> _Json:
     graphs = [
         {"compile_context": need.reached_by.compile_context, **(_peak(need, grouping or "module") or {})}
-        for need in pool.needs
+        for need in pool.graphs
     ]
-    return {"id": pool.id, "reserved_bytes": pool.reserved, "peak_live_bytes": pool.peak_live, "graphs": graphs}
+    return {**vars(pool), "id": list(pool.id), "graphs": graphs}
 
 
-def _peak(peak: Peak | None, grouping: str | None) -> dict[str, Any] | None:
+def _peak(peak: Peak | None, grouping: str | None) -> _Json | None:
     if peak is None:
         return None
-    fields: dict[str, Any] = {"peak_bytes": peak.size, "peak_seconds": peak.seconds}
+    fields: _Json = {"peak_bytes": peak.bytes, "peak_seconds": peak.seconds}
     if grouping is not None:
         groups = group_by(peak.holders, grouping).largest_first()
         fields["groups"] = [{"name": each.name, "bytes": each.size, "by_role": dict(each.by_role)} for each in groups]
-    return {**fields, "at_peak": [{"bytes": each.size, **dataclasses.asdict(each.label)} for each in peak.holders]}
+    return {**fields, "at_peak": _blocks(peak.holders)}
+
+
+def _device_diff(device: DeviceDiff) -> _Json:
+    changes = [
+        {**vars(each), "change_bytes": each.change_bytes, "mostly": _label(each.mostly)} for each in device.changes
+    ]
+    causes = [vars(each).copy() for each in device.causes]
+    return {**vars(device), "change_bytes": device.change_bytes, "changes": changes, "causes": causes}

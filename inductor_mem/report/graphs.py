@@ -4,25 +4,26 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
+from inductor_mem._sizes import format_size
 from inductor_mem.analysis.groups import group_by
 from inductor_mem.analysis.pools import Pool
 from inductor_mem.analysis.requirements import causes_of_rerecordings
 from inductor_mem.recording.decisions import Decision, Reason, title_of
 from inductor_mem.recording.reasons import listed
 from inductor_mem.report.tables import new_table, plain
-from inductor_mem.report.text import format_size
 
 _BRIEF_ROWS = 6
+_BRIEF_POOLS = 2
 _MODULES_SHOWN = 3
 _WORST_FIRST = ("disabled", "not_replayed", "partial", "replayed")
 _STYLES = {"disabled": "red", "not_replayed": "red", "partial": "yellow", "replayed": "green"}
 
 
 def print_pools(console: Console, pools: Sequence[Pool], in_full: bool) -> None:
-    for pool in pools:
+    for pool in [each for each in pools if each.is_private][: None if in_full else _BRIEF_POOLS]:
         console.print()
-        headline = f"Pool {pool.id}: {format_size(pool.reserved)} reserved"
-        if not pool.needs:
+        headline = f"Pool {pool.id}: {format_size(pool.reserved_bytes or pool.final_reserved_bytes)} reserved"
+        if not pool.graphs:
             console.print(plain(headline, "bold") + plain("; filled before the recording began"))
             continue
         console.print(plain(headline, "bold") + plain(", which max_memory_allocated leaves out under replay"))
@@ -30,11 +31,13 @@ def print_pools(console: Console, pools: Sequence[Pool], in_full: bool) -> None:
         table.add_column("Graph", no_wrap=True)
         table.add_column("needs", justify="right", no_wrap=True)
         table.add_column("mostly for")
-        for need in pool.needs if in_full else pool.needs[:_BRIEF_ROWS]:
-            modules = group_by(need.holders, "module").largest_first()[:_MODULES_SHOWN]
-            names = ["(no module)" if each.name is None else each.name or "(root)" for each in modules]
-            shares = ", ".join(f"{name} {format_size(each.size)}" for name, each in zip(names, modules, strict=True))
-            table.add_row(plain(need.reached_by.compile_context or "(eager)"), format_size(need.size), plain(shares))
+        for need in pool.graphs if in_full else pool.graphs[:_BRIEF_ROWS]:
+            grouping = "line" if any(each.label.stack for each in need.holders) else "module"
+            groups = group_by(need.holders, grouping).largest_first()[:_MODULES_SHOWN]
+            shares = ", ".join(f"{each.title(grouping)} {format_size(each.size)}" for each in groups)
+            table.add_row(
+                plain(need.reached_by.compile_context or "(not named)"), format_size(need.bytes), plain(shares)
+            )
         console.print(table)
 
 

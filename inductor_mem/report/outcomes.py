@@ -46,6 +46,7 @@ def _new_suite(tests: int, failures: int, errors: int) -> tuple[ElementTree.Elem
 
 
 def _details(outcome: Outcome) -> Iterator[str]:
+    yield from map(printable, outcome.details)
     for each in outcome.reasons:
         yield printable(each.headline())
         yield printable(f"  Fix: {each.fix}")

@@ -1,6 +1,8 @@
 """The look that all terminal output shares."""
 
+import io
 import sys
+from collections.abc import Callable
 
 from rich.console import Console
 from rich.table import Table
@@ -14,6 +16,27 @@ WIDTH_WITHOUT_TERMINAL = 120
 def new_console() -> Console:
     escape_what_stdout_cannot_encode()
     return Console(width=None if sys.stdout.isatty() else WIDTH_WITHOUT_TERMINAL, highlight=False)
+
+
+def as_text(show: Callable[[Console], None]) -> str:
+    output = io.StringIO()
+    show(Console(file=output, width=WIDTH_WITHOUT_TERMINAL, highlight=False, force_jupyter=False, color_system=None))
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def as_html(show: Callable[[Console], None]) -> str:
+    """With no script and no background, so that it shows in any notebook and theme."""
+    console = Console(
+        file=io.StringIO(), width=WIDTH_WITHOUT_TERMINAL, highlight=False, force_jupyter=False, record=True
+    )
+    show(console)
+    frame = '<pre style="white-space:pre;overflow-x:auto;line-height:1.35">{code}</pre>'
+    return console.export_html(code_format=frame, inline_styles=True)
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    """One line, which is left to the terminal to wrap, so that a search of a log finds all of it."""
+    console.print(plain(text, style), soft_wrap=True)
 
 
 def new_table() -> Table:

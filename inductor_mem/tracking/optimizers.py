@@ -1,4 +1,4 @@
-"""Labels optimizer state, and what an optimizer's step allocates along the way."""
+"""Labels optimizer state and what an optimizer's step allocates along the way, and marks the end of each step."""
 
 import contextlib
 import itertools
@@ -139,6 +139,7 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
     if (native := state.tagging) is not None:
         try:
             claim_state(native, optimizer)
+            native.mark_step(id(optimizer))
         except Exception as error:
             report_fault("labelling optimizer state", error)
 

@@ -7,13 +7,16 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from inductor_mem._problems import warn
+from inductor_mem._sizes import format_size
 from inductor_mem.compat import runtime
 from inductor_mem.native.api import Native
 from inductor_mem.recording.labels import Labels
-from inductor_mem.recording.schema import CPU_DEVICE, device_name
-from inductor_mem.report.text import format_size, printable
-from inductor_mem.tracking import definitions, state
+from inductor_mem.recording.schema import CPU_DEVICE, Capacity, device_name
+from inductor_mem.report.text import printable
+from inductor_mem.tracking import cpu_settings, definitions, host_memory, state
 from inductor_mem.tracking.live import live_blocks
 
 _HOLDERS_SHOWN = 8
@@ -76,7 +79,11 @@ def _handle(device: int, requested: int, free: int | None) -> None:
 
 def _explain(device: int, failure: OutOfMemory) -> None:
     global _last_told
-    if (native := state.tagging) is None or time.monotonic() < _last_told + _QUIET_SECONDS:
+    if (native := state.tagging) is None:
+        return
+    with definitions.lock:
+        definitions.tell_sinks([_capacity(device)])
+    if time.monotonic() < _last_told + _QUIET_SECONDS:
         return
     _last_told = time.monotonic()
     for flush in list(flushers):
@@ -90,6 +97,15 @@ def _explain(device: int, failure: OutOfMemory) -> None:
     if rest := holders.most_common()[_HOLDERS_SHOWN:]:
         lines.append(f"  {format_size(sum(size for _, size in rest)):>10}  {len(rest)} others")
     print("\n".join(lines), file=sys.stderr, flush=True)
+
+
+def _capacity(device: int) -> Capacity:
+    if device == CPU_DEVICE:
+        total, fraction = host_memory.total_bytes(), cpu_settings.fraction()
+    else:
+        total = torch.cuda.get_device_properties(device).total_memory
+        fraction = torch.cuda.get_per_process_memory_fraction(device)
+    return Capacity(device, total, int(fraction * total) if fraction < 1 else None)
 
 
 def _holders(native: Native, device: int) -> Counter[str]:

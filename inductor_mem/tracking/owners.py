@@ -105,6 +105,12 @@ def claim_models(native: Native) -> None:
     _current_slots().found_unlabelled = False  # these may be from before tagging began
 
 
+def keep_models_claimed(native: Native) -> None:
+    """Look afresh if some state has moved, as it does in model.to()."""
+    if not native.is_claimed_state([slot.tensor() for slot in _current_slots().by_tensor_id.values()]):
+        claim_models(native)
+
+
 def gradients_need_a_look() -> bool:
     """Autograd may copy or sum a gradient after compiled code has made it, and eager code makes them unlabelled.
 

@@ -55,6 +55,10 @@ def _start(run_folder: Path, rank: int) -> "_Recorder | None":
         return None
 
 
+def _as_note(topic: str, message: str) -> schema.Note:
+    return schema.Note(message, memory_is_missing=topic in ("native", "cpu", "cuda"))
+
+
 class _Recorder:
     """Without the native library, of which the switch has warned, it still records CUDA graph decisions."""
 
@@ -69,7 +73,7 @@ class _Recorder:
         self._write(
             [schema.Process(schema.FORMAT_VERSION, rank, self._pid, time.time_ns(), time.monotonic_ns(), versions)]
         )
-        self._write([schema.Note(message) for message in _problems.missing_observations()])
+        self._write([_as_note(*each) for each in _problems.missing_observations().items()])
         with definitions.lock:
             definitions.add_sink(self._write)
             self._write(captured.everything())
@@ -91,7 +95,7 @@ class _Recorder:
         cut_short = self._failure
         if cut_short is not None:
             self._failure = None
-            self._note(f"the recording ended before the job did: {cut_short.strerror}.")
+            self._write_line(schema.Note(f"the recording ended before the job did: {cut_short.strerror}.", True))
         with definitions.lock:
             self._write([*self._graphs.decisions(), schema.End(self._events)])
         self._close()
@@ -132,8 +136,8 @@ class _Recorder:
         with definitions.lock:
             self._write(self._graphs.decisions())
 
-    def _note(self, message: str) -> None:
-        self._write_line(schema.Note(message))
+    def _note(self, topic: str, message: str) -> None:
+        self._write_line(_as_note(topic, message))
 
     def _write_line(self, record: schema.Record) -> None:
         with definitions.lock:

@@ -1,6 +1,5 @@
 """The state of now and the recent events, in the schema of torch.cuda.memory._snapshot()."""
 
-import dataclasses
 import functools
 import os
 import pickle
@@ -14,24 +13,21 @@ import torch
 from inductor_mem._files import write_whole
 from inductor_mem.compat import runtime
 from inductor_mem.native.api import CpuSegment, Native
-from inductor_mem.recording.labels import Label, LabelIds, Labels
+from inductor_mem.recording.labels import LabelIds, Labels
 from inductor_mem.recording.schema import CPU_DEVICE, EVENT, OUTSIDE_CACHE, UNKNOWN_ROOM, Action, device_name
+from inductor_mem.report.exports.snapshot_fields import (
+    ACTION_NAMES,
+    PICKLE_PROTOCOL,
+    Entry,
+    label_fields,
+    step_annotation,
+)
 from inductor_mem.tracking import definitions, state, switch
 from inductor_mem.tracking.live import live_blocks
 
-Entry = dict[str, Any]
 _Describe = Callable[[LabelIds, int], Entry]
 
-_TRACE_ACTIONS = {
-    Action.ALLOC: "alloc",
-    Action.FREE_REQUESTED: "free_requested",
-    Action.FREE: "free_completed",
-    Action.SEGMENT_ALLOC: "segment_alloc",
-    Action.SEGMENT_FREE: "segment_free",
-    Action.SEGMENT_MAP: "segment_map",
-    Action.SEGMENT_UNMAP: "segment_unmap",
-    Action.OUT_OF_MEMORY: "oom",
-}
+_RECENT_EVENTS = 1 << 17  # as many as the ledger keeps
 
 
 def snapshot() -> dict[str, Any]:
@@ -46,11 +42,13 @@ def snapshot() -> dict[str, Any]:
     segments: list[Entry] = runtime.cuda_snapshot()["segments"] if on_gpu else []
     devices = [*range(torch.cuda.device_count() if on_gpu else 0)]
     traces: dict[int, list[Entry]] = {}
+    steps: list[Entry] = []
+    recent: list[Any] = []
     if (native := state.native) is not None:
         blocks, recent = live_blocks(native), np.frombuffer(native.recent_events(), EVENT).tolist()
         labels = Labels(definitions.everything())
-        describe = functools.cache(lambda ids, size: _label_fields(labels.describe(ids, size)))
-        traces = _traces(recent, describe)
+        describe = functools.cache(lambda ids, size: label_fields(labels.describe(ids, size)))
+        traces = _traces(recent, describe, steps)
         segments += _cpu_segments(native, blocks, len(devices))
         _label_blocks(segments, blocks, describe)
         for trace in traces.values():
@@ -62,32 +60,17 @@ def snapshot() -> dict[str, Any]:
         "devices": [device_name(device) for device in devices],
         "segments": segments,
         "device_traces": [traces.get(device, []) for device in devices],
+        "external_annotations": steps,
+        "is_cut": len(recent) == _RECENT_EVENTS,
     }
 
 
 def dump_snapshot(path: str | os.PathLike[str]) -> None:
     """Pickle snapshot() for PyTorch's memory viewer. The file is written whole or not at all."""
-    write_whole(path, pickle.dumps(snapshot(), protocol=4))  # the viewer's unpickler stops at protocol 4
+    write_whole(path, pickle.dumps(snapshot(), protocol=PICKLE_PROTOCOL))
 
 
-def _label_fields(label: Label) -> Entry:
-    frames = []  # innermost first, as in a stack
-    if label.role != "unknown":
-        filename, _, line = (label.source or ":0").rpartition(":")
-        what = " ".join(filter(None, (label.role, label.tensor or label.op, label.buffer)))
-        frames.append({"filename": filename or "<inductor_mem>", "line": int(line), "name": what})
-    if label.module is not None:
-        names = [*reversed(label.module_path()), label.model]
-        frames += [{"filename": "<module>", "line": 0, "name": name} for name in names]
-    return {
-        "frames": frames,
-        "compile_context": label.compile_context or "N/A",
-        "user_metadata": label.user_metadata or "",
-        "label": dataclasses.asdict(label),
-    }
-
-
-def _traces(events: list[Any], describe: _Describe) -> dict[int, list[Entry]]:
+def _traces(events: list[Any], describe: _Describe, steps: list[Entry]) -> dict[int, list[Entry]]:
     """An alloc entry describes the block's first contents; `reused_as` lists the later ones."""
     to_unix_ns = time.time_ns() - time.monotonic_ns()
     traces: dict[int, list[Entry]] = {}
@@ -95,9 +78,12 @@ def _traces(events: list[Any], describe: _Describe) -> dict[int, list[Entry]]:
     waiting: set[int] = set()  # only a free that had to wait has an event for its request
     for time_ns, address, size, stream, site, context, tag, pool, device, action in events:
         ids, time_us = LabelIds(site, context, tag), (time_ns + to_unix_ns) // 1000
-        if action in _TRACE_ACTIONS:
-            entry = {"action": _TRACE_ACTIONS[action], "size": size, "stream": stream, "time_us": time_us}
-            entry["device_free" if action == Action.OUT_OF_MEMORY else "addr"] = address % UNKNOWN_ROOM
+        if action == Action.STEP:
+            steps.append(step_annotation(address, time_us))
+        elif action in ACTION_NAMES:
+            entry = {"action": ACTION_NAMES[action], "size": size, "stream": stream, "time_us": time_us}
+            if address != UNKNOWN_ROOM:
+                entry["device_free" if action == Action.OUT_OF_MEMORY else "addr"] = address
             if action == Action.ALLOC:
                 current[address] = (entry, entry, ids)
             elif action in (Action.FREE, Action.FREE_REQUESTED):
@@ -116,7 +102,7 @@ def _traces(events: list[Any], describe: _Describe) -> dict[int, list[Entry]]:
         elif address in current and action in (Action.RELABEL, Action.REFINE, Action.CLAIM):
             entry, contents, before = current[address]
             if action == Action.RELABEL:
-                contents = {"time_us": time_us}
+                contents = {"time_us": time_us, "position": len(traces[device])}
                 entry.setdefault("reused_as", []).append(contents)
             else:
                 ids = before._replace(site=site) if action == Action.REFINE else before._replace(owner=site)

@@ -1,0 +1,161 @@
+"""Holds a run's memory against what a CI job allows. Nothing passes for lack of evidence."""
+
+import fnmatch
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import numpy as np
+
+from inductor_mem._sizes import format_change, format_size
+from inductor_mem.analysis.comparison import compare, paired
+from inductor_mem.analysis.distinct import kinds_of, tags_of
+from inductor_mem.analysis.groups import group_by
+from inductor_mem.analysis.requirements import NothingToCheck, Outcome
+from inductor_mem.analysis.selection import has_tag
+from inductor_mem.analysis.steps import FEWEST_STEPS
+from inductor_mem.analysis.summary import DeviceReport
+from inductor_mem.analysis.timeline import Mask
+from inductor_mem.analysis.views import View
+from inductor_mem.recording.labels import Label
+from inductor_mem.recording.reasons import listed
+
+DEFAULT_TOLERANCE = Fraction(1, 100)
+
+_DETAILS = 4
+
+
+@dataclass(frozen=True)
+class Budgets:
+    """Each holds for every device of every rank."""
+
+    max_peak: int | None = None
+    max_module: Mapping[str, int] = field(default_factory=dict)
+    max_tag: Mapping[str, int] = field(default_factory=dict)
+    max_leak: int | None = None
+
+
+class Auditor:
+    """Takes a run's devices one by one."""
+
+    def __init__(self, budgets: Budgets) -> None:
+        self._budgets = budgets
+        self._outcomes: list[Outcome] = []
+        self._found: set[tuple[str, str]] = set()
+        self._known: dict[str, dict[str, None]] = {"module": {}, "tag": {}}
+        self._saw_peak = self._saw_loop = False
+
+    def look_at(self, view: View, report: DeviceReport) -> None:
+        budgets, subject = self._budgets, subject_of(report)
+        self._saw_peak |= view.tells_peak
+        if budgets.max_peak is not None:
+            self._outcomes.append(_peak_within(report, budgets.max_peak))
+        for kind, name, limit, which in (*self._modules(view), *self._tags(view)):
+            live = view.whole.only(which).live[max(view.window.start - 1, 0) : view.window.stop]
+            peak = int(live.max()) if view.tells_peak else None
+            self._outcomes.append(_within(f"max-{kind}", f"{subject} {name or '(root)'}", peak, limit, report))
+        if budgets.max_leak is not None and report.steps_searched:
+            self._saw_loop = True
+            self._outcomes.append(_leaks_within(report, budgets.max_leak))
+
+    def outcomes(self) -> list[Outcome]:
+        if not self._saw_peak:
+            raise NothingToCheck("it has no history of allocations, so cannot tell a peak")
+        for kind, names in (("module", self._budgets.max_module), ("tag", self._budgets.max_tag)):
+            for name in names:
+                if (kind, name) not in self._found:
+                    others = listed([*self._known[kind]]) or "none"
+                    raise NothingToCheck(f"no block has the {kind} {name!r}; there are {others}")
+        if self._budgets.max_leak is not None and not self._saw_loop:
+            raise NothingToCheck(f"telling a leak takes {FEWEST_STEPS} steps")
+        return self._outcomes
+
+    def _modules(self, view: View) -> Iterator[tuple[str, str, int, Mask]]:
+        if not self._budgets.max_module:
+            return
+        codes, labels = kinds_of(view.whole.spans, view.whole.labels)
+        paths = [set() if label.module is None else {"", *label.module_path()} for label in labels]
+        names = sorted(set().union(*paths), key=lambda name: (name.count("."), name))
+        self._known["module"].update(dict.fromkeys(filter(None, names)))
+        for pattern, limit in self._budgets.max_module.items():
+            for name in names:
+                # A star stands within one level: blocks.* is each block, and not each of their parts too.
+                if name == pattern or (
+                    name and name.count(".") == pattern.count(".") and fnmatch.fnmatchcase(name, pattern)
+                ):
+                    self._found.add(("module", pattern))
+                    yield "module", name, limit, np.array([name in path for path in paths], bool)[codes]
+
+    def _tags(self, view: View) -> Iterator[tuple[str, str, int, Mask]]:
+        if not self._budgets.max_tag:
+            return
+        codes, texts = tags_of(view.whole.spans, view.whole.labels)
+        self._known["tag"].update(dict.fromkeys(filter(None, texts)))
+        for tag, limit in self._budgets.max_tag.items():
+            if (matches := np.array([has_tag(text, tag) for text in texts], bool)).any():
+                self._found.add(("tag", tag))
+                yield "tag", tag, limit, matches[codes]
+
+
+def subject_of(report: DeviceReport) -> str:
+    return f"rank {report.rank} {report.device}" if report.rank else report.device
+
+
+def against_baseline(
+    reports: Sequence[DeviceReport], baseline: Sequence[DeviceReport], tolerance: int | Fraction
+) -> Iterator[Outcome]:
+    """`tolerance` is bytes, or a share of the baseline."""
+    pairs, _ = paired(baseline, reports)
+    for before, after in pairs:
+        if before.running is None or after.running is None:
+            whose = "the baseline" if before.running is None else "the run"
+            yield Outcome("baseline", subject_of(after), False, f"{whose} cannot tell its peak")
+            continue
+        diff = compare(before, after)
+        allowed = tolerance if isinstance(tolerance, int) else int(tolerance * diff.before_bytes)
+        sizes = f"{format_size(diff.after_bytes)} against {format_size(diff.before_bytes)}"
+        summary = f"peak while running {sizes}: {format_change(diff.change_bytes)}, {format_size(allowed)} allowed"
+        details = [cause.explanation for cause in diff.causes]
+        details += [f"{format_change(each.change_bytes)} {owner_of(each.mostly)}" for each in diff.changes[:_DETAILS]]
+        passed = diff.change_bytes <= allowed
+        yield Outcome("baseline", subject_of(after), passed, summary, details=[] if passed else details)
+    for side, index, absence in ((reports, 1, "not in the baseline"), (baseline, 0, "only in the baseline")):
+        for report in side:
+            if not any(report is pair[index] for pair in pairs):
+                yield Outcome("baseline", subject_of(report), False, f"{absence}; --device leaves it out")
+
+
+def owner_of(label: Label) -> str:
+    module = None if label.module is None else f"of {label.module or label.model}"
+    return " ".join(filter(None, (label.role, module, label.source and f"at {label.source}")))
+
+
+def _within(requirement: str, subject: str, peak: int | None, limit: int, report: DeviceReport) -> Outcome:
+    if peak is None:
+        return Outcome(requirement, subject, False, "the file cannot tell its peak")
+    margin = f"{format_size(abs(peak - limit))} {'over' if peak > limit else 'under'}"
+    extent = ", in what is left of a cut history" if report.history == "cut" else ""
+    return Outcome(
+        requirement, subject, peak <= limit, f"peak {format_size(peak)}, {margin} {format_size(limit)}{extent}"
+    )
+
+
+def _peak_within(report: DeviceReport, limit: int) -> Outcome:
+    outcome = _within("max-peak", subject_of(report), report.peak_bytes, limit, report)
+    if not outcome.passed and (peak := report.peak) is not None:
+        if peak is report.compiling and report.running is not None:
+            outcome.details.append(f"That is while compiling; while running it is {format_size(report.running.bytes)}")
+        has_modules = any(each.label.module is not None for each in peak.holders)
+        for grouping in ("role", "module" if has_modules else "line"):
+            groups = group_by(peak.holders, grouping).largest_first()[:_DETAILS]
+            shares = ", ".join(f"{each.title(grouping)} {format_size(each.size)}" for each in groups)
+            outcome.details.append(f"By {grouping}: {shares}")
+    return outcome
+
+
+def _leaks_within(report: DeviceReport, limit: int) -> Outcome:
+    leaks = report.leaks or []
+    growth = sum(leak.bytes_per_step for leak in leaks)
+    details = [f"{format_size(leak.bytes_per_step)} a step: {owner_of(leak.label)}" for leak in leaks[:_DETAILS]]
+    summary = f"grows by {format_size(growth)} a step, limit {format_size(limit)}"
+    return Outcome("max-leak", subject_of(report), growth <= limit, summary, details=details if growth > limit else [])

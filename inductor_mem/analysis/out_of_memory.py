@@ -1,0 +1,201 @@
+"""Why an allocation failed, and what would help."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from inductor_mem._sizes import format_size
+from inductor_mem.analysis.holders import Holder, holders_at
+from inductor_mem.analysis.steps import Steps
+from inductor_mem.analysis.timeline import Timeline
+from inductor_mem.recording.labels import Label
+from inductor_mem.recording.schema import UNKNOWN_ROOM, Action, Capacity
+
+Verdict = Literal["live_data", "fragmentation", "graph_pools", "limit", "outside_pytorch"]
+
+_MIB = 2**20
+_CONTEXT_ALLOWANCE = 1024 * _MIB  # CUDA's context and libraries, which every job has
+_DRIVER_SLACK = 64 * _MIB  # the driver refuses the last of what it calls free
+_LEAST_WASTE = 0.05  # of the memory in play; winning back less only puts the failure off
+_WITH_HOLDERS = 8  # cuDNN and batch-size searches fail on purpose, again and again
+_BY_ROLE = {
+    "saved_activation": "Checkpoint the layers that save most, or use a smaller batch. Under torch.compile, lower "
+    "torch._functorch.config.activation_memory_budget.",
+    "optimizer_state": "Shard the optimizer's state (FSDP, ZeRO), or use an optimizer that keeps less.",
+    "parameter": "Shard the model, or load it in a smaller dtype.",
+    "gradient": "Shard the gradients (FSDP), and call zero_grad(set_to_none=True).",
+    "output": "Outputs are being kept: drop them, or move them off the device.",
+    "compile": "Compiling takes it: turn max-autotune off, or compile with a smaller batch first.",
+}
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    requested_bytes: int
+    free_bytes: int | None  # on the device; on the CPU, under the limit
+    seconds: float | None
+    step: int | None
+    verdict: Verdict
+    explanation: str
+    fix: str
+    live_bytes: int
+    reserved_bytes: int
+    fragmented_bytes: int  # reserved in the default pool, and not live
+    pool_idle_bytes: int  # reserved in private pools, and not live
+    outside_bytes: int | None  # taken on the device, and not by this process's allocator
+    limit_bytes: int | None
+    asked_by: Label
+    holders: list[Holder] | None  # only for the last few failures
+
+
+@dataclass(frozen=True)
+class _State:
+    requested: int
+    free: int | None
+    live: int
+    reserved: int
+    pool_idle: int
+    total: int | None
+    limit: int | None
+    is_cpu: bool
+    is_expandable: bool
+
+    @property
+    def fragmented(self) -> int:
+        return max(self.reserved - self.live - self.pool_idle, 0)
+
+    @property
+    def outside(self) -> int | None:
+        if self.is_cpu or self.total is None or self.free is None:
+            return None
+        return max(self.total - self.free - self.reserved, 0)
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether a limit refused what the device had."""
+        if self.is_cpu:
+            return self.free is not None
+        needed = 20 * _MIB if _MIB < self.requested < 10 * _MIB else self.requested + 2 * _MIB  # a whole segment
+        may_be_set = self.total is None or self.limit is not None
+        return may_be_set and self.free is not None and self.free >= needed + _DRIVER_SLACK
+
+
+def explain_failures(timeline: Timeline, steps: Steps, device_memory: int | None) -> list[OutOfMemory]:
+    """`device_memory` is for a file that does not give it."""
+    moments = timeline.rows_with(Action.OUT_OF_MEMORY)
+    if len(moments) == 0:
+        return []
+    pool_idle = np.zeros(len(moments), np.int64)
+    if not timeline.is_cpu and (private := [level for pool, level in timeline.reserved_by_pool.items() if pool]):
+        pool_idle = sum(level.at(moments) for level in private) - timeline.only(timeline.spans.pool != 0).live[moments]
+    capacities: list[Capacity | None] = [*timeline.log.capacities] or [None]
+    if len(capacities) != len(moments):
+        capacities = capacities[-1:] * len(moments)
+    is_expandable = len(timeline.rows_with(Action.SEGMENT_MAP, Action.SEGMENT_UNMAP)) > 0
+
+    failures = []
+    for index, (moment, capacity) in enumerate(zip(moments.tolist(), capacities, strict=True)):
+        free, requested = timeline.log.events[["address", "size"]][moment].item()
+        state = _State(
+            requested=requested,
+            free=None if free == UNKNOWN_ROOM else free,
+            live=int(timeline.live[moment]),
+            reserved=int(timeline.reserved.at(moment)),
+            pool_idle=max(int(pool_idle[index]), 0),
+            total=capacity.total if capacity else None,
+            limit=capacity.limit if capacity else None,
+            is_cpu=timeline.is_cpu,
+            is_expandable=is_expandable,
+        )
+        holders = holders_at(timeline, moment) if index >= len(moments) - _WITH_HOLDERS else None
+        failures.append(_judged(state, device_memory, holders, timeline, moment, steps))
+    return failures
+
+
+def _judged(
+    state: _State,
+    device_memory: int | None,
+    holders: list[Holder] | None,
+    timeline: Timeline,
+    moment: int,
+    steps: Steps,
+) -> OutOfMemory:
+    is_limited = state.is_limited
+    if state.total is None and device_memory is not None:
+        state = _State(**{**vars(state), "total": device_memory})
+    verdict = _verdict(state, is_limited)
+    explanation, fix = _words(verdict, state, is_limited, holders or [])
+    return OutOfMemory(
+        requested_bytes=state.requested,
+        free_bytes=state.free,
+        seconds=timeline.seconds_at(moment),
+        step=steps.number_at(moment),
+        verdict=verdict,
+        explanation=explanation,
+        fix=fix,
+        live_bytes=state.live,
+        reserved_bytes=state.reserved,
+        fragmented_bytes=state.fragmented,
+        pool_idle_bytes=state.pool_idle,
+        outside_bytes=state.outside,
+        limit_bytes=state.limit,
+        asked_by=timeline.label_of_event(moment),
+        holders=holders,
+    )
+
+
+def _verdict(state: _State, is_limited: bool) -> Verdict:
+    outside = 0 if is_limited else max((state.outside or 0) - _CONTEXT_ALLOWANCE, 0)
+    waste: dict[Verdict, int] = {
+        "fragmentation": state.fragmented,
+        "graph_pools": state.pool_idle,
+        "outside_pytorch": outside,
+    }
+    room = state.free or 0
+    if is_limited and not state.is_cpu:
+        room = max((state.limit or 0) - state.reserved, 0)
+    wasted = sum(waste.values())
+    if wasted + room >= state.requested and wasted > _LEAST_WASTE * (state.reserved + outside):
+        return max(waste, key=waste.__getitem__)
+    return "limit" if is_limited else "live_data"
+
+
+def _words(verdict: Verdict, state: _State, is_limited: bool, holders: list[Holder]) -> tuple[str, str]:
+    limit = "a limit" if state.limit is None else f"the limit of {format_size(state.limit)}"
+    aside = f" The device has room, but {limit} keeps it back." if is_limited else ""
+    if verdict == "fragmentation":
+        found = f"{format_size(state.fragmented)} is reserved and unused, in pieces that cannot serve the request."
+        if state.is_cpu:
+            fix = "Add max_split_size_mb:64 to INDUCTOR_MEM_ALLOC_CONF, so that large blocks stay whole."
+        elif state.is_expandable:
+            fix = "Segments are expandable already. Use fewer streams, or make long-lived tensors before the others."
+        else:
+            fix = "Set PYTORCH_ALLOC_CONF=expandable_segments:True."
+        return found + aside, fix
+    if verdict == "graph_pools":
+        found = f"Private pools keep {format_size(state.pool_idle)} for CUDA graphs, which nothing else can use."
+        fix = 'Capture fewer shapes, share one pool, or compile without CUDA graphs (mode="default").'
+        return found + aside, fix
+    if verdict == "outside_pytorch":
+        found = f"{format_size(state.outside or 0)} of the device is taken, and not by this job's allocator."
+        return found, "Look in nvidia-smi for other processes, then at NCCL and other libraries in this one."
+    if verdict == "limit":
+        call = "inductor_mem.set_memory_fraction" if state.is_cpu else "torch.cuda.set_per_process_memory_fraction"
+        had_room = "" if state.is_cpu else " The device itself had room."
+        found = f"With {format_size(state.live)} live, the request would pass {limit} on this process.{had_room}"
+        return found, f"Raise the memory fraction ({call}, or in the allocator's settings), or hold less."
+    found = f"{format_size(state.live)} is live, and too little is wasted to make up for the request."
+    if state.total is None and not state.is_cpu:
+        within_reach = format_size(state.reserved + (state.free or 0))
+        found += f" If the device has much more than {within_reach}, others took the rest: give --device-memory."
+    return found, _fix_for_live_data(state, holders)
+
+
+def _fix_for_live_data(state: _State, holders: list[Holder]) -> str:
+    if state.requested > state.live:
+        return "The request is larger than all that is live: split that computation, or check its shapes."
+    for role, fix in _BY_ROLE.items():
+        if 3 * sum(each.bytes for each in holders if each.label.role == role) > state.live:
+            return fix
+    return "No setting helps: use a smaller batch or model, checkpoint activations, or free the largest holders."

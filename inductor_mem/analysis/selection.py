@@ -1,0 +1,42 @@
+"""Narrows a recording to a device, a tag and some steps. Imports no numpy: the command line is built from it."""
+
+import re
+from dataclasses import dataclass
+
+from inductor_mem._problems import InductorMemError
+
+
+class NothingSelected(InductorMemError):
+    pass
+
+
+@dataclass(frozen=True)
+class Selection:
+    device: str | None = None
+    tag: str | None = None
+    steps: tuple[int, int] | None = None  # the first and the last; from the end if negative
+    device_memory: int | None = None  # for a snapshot, which does not say
+
+    def has_device(self, name: str) -> bool:
+        return self.device in (None, name, name.partition(":")[0])
+
+
+def parse_device(value: object) -> str:
+    text = str(value).strip().lower()
+    if match := re.fullmatch(r"(?:cuda:)?([0-9]{1,3})", text):
+        return f"cuda:{int(match[1])}"
+    if text not in ("cpu", "cuda"):
+        raise ValueError(f"{value!r} is not a device; write cpu, cuda or cuda:N")
+    return text
+
+
+def parse_steps(value: object) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(-?[0-9]{1,18})\s*(?:(\.\.|[-\u2013])\s*(-?[0-9]{1,18})?\s*)?", str(value))
+    if match is None:
+        raise ValueError(f"{value!r} is not a step; write 3, 3..5, 3.. or -1 for the last. The first is 0")
+    return int(match[1]), int(match[3] or -1) if match[2] else int(match[1])
+
+
+def has_tag(metadata: str | None, tag: str) -> bool:
+    """Whether it is one of the nested tags, or a run of them."""
+    return metadata is not None and f"/{tag}/" in f"/{metadata}/"

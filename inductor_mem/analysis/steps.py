@@ -1,0 +1,89 @@
+"""Where the steps of a job end: at its optimizer's, and otherwise where its allocations start over."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from inductor_mem.analysis.distinct import distinct_rows, kinds_of
+from inductor_mem.analysis.timeline import Mask, Rows, Spans, Timeline
+from inductor_mem.recording.labels import is_compiling
+from inductor_mem.recording.schema import Action
+
+FEWEST_STEPS = 4
+"""To tell a loop, or growth in one."""
+
+_STATE_ROLES = ("parameter", "buffer", "optimizer_state")
+_MOST_KEPT = 0.25
+
+
+@dataclass(frozen=True)
+class Steps:
+    ends: Rows  # the last moment of each finished step
+    loops: list[Rows]  # for each loop, the moments at which it is at the same point
+
+    def number_at(self, moment: int) -> int | None:
+        return int(np.searchsorted(self.ends, moment)) if len(self.ends) else None
+
+
+def find_steps(timeline: Timeline) -> Steps:
+    trained = _optimizer_steps(timeline)
+    spans = timeline.spans
+    # What follows the training, an evaluation say, may be a loop of its own.
+    first = int(np.searchsorted(spans.start, trained[-1])) if len(trained) else 0
+    is_allocation = (spans.action[first:] == int(Action.ALLOC)) & ~is_compiling(spans.context[first:])
+    restarts = _restarts(timeline, spans[first + np.flatnonzero(is_allocation)]) - 1
+    ends = np.concatenate([trained, restarts[1:], np.full(min(len(restarts), 1), len(timeline) - 1)])
+    return Steps(ends, [loop for loop in (trained, restarts) if len(loop) >= FEWEST_STEPS])
+
+
+def _optimizer_steps(timeline: Timeline) -> Rows:
+    """Those of the optimizer that steps most; of equals, the one that comes last in a step."""
+    rows = timeline.rows_with(Action.STEP)
+    codes, _ = distinct_rows(timeline.log.events["address"][rows].view(np.int64) & (2**62 - 1))
+    counts = np.bincount(codes)
+    if len(rows) == 0 or counts.max() == 1:  # a new optimizer for each step, or just one step
+        return rows
+    return np.extract(codes == codes[np.flatnonzero(counts[codes] == counts.max())[-1]], rows)
+
+
+def _restarts(timeline: Timeline, allocations: Spans) -> Rows:
+    """The moments of the allocation that opens each round of the outermost loop."""
+    nothing: Rows = np.empty(0, np.intp)
+    kinds, labels = kinds_of(allocations, timeline.labels)
+    wanted = ~np.array([label.role in _STATE_ROLES for label in labels], bool)[kinds]
+    has_site = allocations.site != 0
+    wanted &= has_site if (wanted & has_site).any() else True
+    if not wanted.all():
+        allocations = allocations[wanted]
+    if len(allocations) < FEWEST_STEPS:
+        return nothing
+    places, examples = distinct_rows(
+        *([allocations.site, allocations.context] if has_site.any() else [allocations.size])
+    )
+    counts = np.bincount(places)
+    later_quarters = np.array_split(places, 4)[1:]
+    recurs: Mask = np.sum([np.bincount(each, minlength=len(counts)) > 0 for each in later_quarters], axis=0) >= 2
+    if not recurs.any():
+        return nothing
+    # Inner loops allocate more often than the outermost. So may a few places less often, to log every tenth step say.
+    rounds, support = np.unique(counts[recurs], return_counts=True)
+    once_a_round = recurs & (counts == rounds[4 * support >= support.max()][0])
+    restarts: Rows = allocations.start[places == places[np.argmax(once_a_round[places])]]
+    if len(restarts) < FEWEST_STEPS:
+        return nothing
+
+    in_call = [timeline.labels.is_in_module_call(site) for site in allocations.site[examples].tolist()]
+    if has_site.any() and None in in_call:  # our own sites tell one layer from the next
+        return restarts
+    return restarts if _are_steps(allocations, places, recurs, np.array(in_call, bool), restarts) else nothing
+
+
+def _are_steps(allocations: Spans, places: Rows, recurs: Mask, in_call: Mask, restarts: Rows) -> bool:
+    """The layers of one forward repeat too, and so does loading weights. Both would pass for a leak."""
+    if in_call.any():
+        if np.count_nonzero(places == places[np.argmax(in_call[places])]) < FEWEST_STEPS:
+            return False  # the model began only once
+        if (recurs & ~in_call).any() and (recurs & in_call).any():
+            return True  # the loop is outside the model
+    inside = (restarts[0] <= allocations.start) & (allocations.start < restarts[-1])
+    return bool(np.mean(allocations.end[inside] > restarts[-1]) <= _MOST_KEPT)

@@ -1,0 +1,97 @@
+"""A device's timeline, as a selection leaves it."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from inductor_mem.analysis.distinct import tags_of
+from inductor_mem.analysis.holders import peak_moments
+from inductor_mem.analysis.selection import NothingSelected, Selection, has_tag
+from inductor_mem.analysis.steps import Steps, find_steps
+from inductor_mem.analysis.timeline import Timeline
+from inductor_mem.recording.contents import Recording
+from inductor_mem.recording.reasons import listed
+from inductor_mem.recording.schema import Action
+
+
+@dataclass(frozen=True)
+class View:
+    rank: int
+    devices_in_process: int
+    whole: Timeline
+    timeline: Timeline  # only the chosen tag's blocks
+    steps: Steps
+    window: range  # the chosen steps' moments
+
+    @functools.cached_property
+    def peak_moments(self) -> tuple[int | None, int | None]:
+        """While running, and while compiling."""
+        if not self.tells_peak:
+            return None, None
+        return peak_moments(self.timeline, self.window, is_part=self.timeline is not self.whole)
+
+    @functools.cached_property
+    def tells_peak(self) -> bool:
+        """What is left of a cut history may be only the way down from the peak."""
+        if self.whole.log.history != "cut":
+            return self.whole.log.history != "none"
+        first = self.whole.rows_with(Action.ALLOC)[0]
+        return bool(self.whole.live[first:].max() >= self.whole.live[: first + 1].max())
+
+
+class Viewer:
+    """Remembers what it saw, to say why if the selection leaves nothing of a whole run."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        self._devices: dict[str, None] = {}
+        self._tags: dict[str, None] = {}
+        self._has_device = self._has_tag = False
+        self._has_steps = False
+        self._most_steps = 0
+
+    def views_of(self, recording: Recording) -> Iterator[View]:
+        for log in recording.devices:
+            self._devices[log.name] = None
+            if not self._selection.has_device(log.name):
+                continue
+            self._has_device = True
+            whole = Timeline.of(recording, log)
+            if (timeline := self._with_tag(whole)) is not None:
+                self._has_tag = True
+                steps = find_steps(whole)
+                self._most_steps = max(self._most_steps, len(steps.ends))
+                if (window := self._window(steps, len(whole))) is not None:
+                    self._has_steps = True
+                    yield View(recording.rank, len(recording.devices), whole, timeline, steps, window)
+
+    def require_something(self, name: str) -> None:
+        wanted = self._selection
+        if wanted.device is not None and not self._has_device:
+            raise NothingSelected(f"{name} has no device {wanted.device}; it has {listed([*self._devices]) or 'none'}")
+        if wanted.tag is not None and not self._has_tag:
+            raise NothingSelected(f"{name} has no tag {wanted.tag!r}; it has {listed([*self._tags]) or 'none'}")
+        if wanted.steps is not None and not self._has_steps:
+            known = f"steps 0 to {self._most_steps - 1}" if self._most_steps else "neither an optimizer nor a loop"
+            raise NothingSelected(f"{name} has no such step; it has {known}")
+
+    def _with_tag(self, timeline: Timeline) -> Timeline | None:
+        if (tag := self._selection.tag) is None:
+            return timeline
+        codes, texts = tags_of(timeline.spans, timeline.labels)
+        self._tags.update(dict.fromkeys(filter(None, texts)))
+        matches = np.array([has_tag(text, tag) for text in texts], bool)
+        return timeline.only(matches[codes]) if matches.any() else None
+
+    def _window(self, steps: Steps, moments: int) -> range | None:
+        if self._selection.steps is None:
+            return range(moments)
+        count = len(steps.ends)
+        first, last = (each + count if each < 0 else each for each in self._selection.steps)
+        # After the finished steps comes the one that was under way, and in which a job fails.
+        edges = np.concatenate([[0], steps.ends + 1, [moments]])
+        if count == 0 or not 0 <= first <= min(last, count):
+            return None
+        return range(int(edges[first]), int(edges[min(last, count) + 1])) or None

@@ -1,0 +1,71 @@
+"""The options and the progress bar of the commands that read a run."""
+
+import argparse
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from inductor_mem._sizes import parse_size
+from inductor_mem.analysis.selection import Selection, parse_device, parse_steps
+from inductor_mem.report.text import keep_end, printable
+
+if TYPE_CHECKING:
+    from inductor_mem.analysis.runs import Run
+
+PATH_HELP = "the folder that `run` or record() wrote, or a PyTorch snapshot"
+
+_QUIET_SECONDS = 1.0
+_SECONDS_BETWEEN_LOG_LINES = 10.0
+
+
+def argument_type(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Otherwise argparse puts its own words in the place of the parser's."""
+
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return convert
+
+
+SIZE: dict[str, Any] = {"type": argument_type(parse_size), "metavar": "SIZE"}
+
+
+def add_filters(parser: argparse.ArgumentParser, with_tag: bool = True) -> None:
+    parser.add_argument("--device", type=argument_type(parse_device), help="only cpu, cuda or cuda:N")
+    parser.add_argument("--step", type=argument_type(parse_steps), help="only step 3, 3..5, 3.. or -1; the first is 0")
+    if with_tag:
+        parser.add_argument("--tag", help="only the blocks that were made under this tag")
+
+
+def selection_from(options: dict[str, Any]) -> Selection:
+    return Selection(*map(options.get, ("device", "tag", "step", "device_memory")))
+
+
+@contextlib.contextmanager
+def opened(path: Path, selection: Selection) -> Iterator["Run"]:
+    """A read that takes long shows its progress on stderr."""
+    # Imported late: `run` must not load numpy before the script has set its thread counts.
+    from inductor_mem.analysis.runs import Run
+
+    on_terminal, name = sys.stderr.isatty(), keep_end(printable(str(path)), 40)
+    next_time = time.monotonic() + (_QUIET_SECONDS if on_terminal else _SECONDS_BETWEEN_LOG_LINES)
+    is_shown = False
+
+    def show(share: float) -> None:
+        nonlocal next_time, is_shown
+        if time.monotonic() >= next_time:
+            next_time = time.monotonic() + (0.1 if on_terminal else _SECONDS_BETWEEN_LOG_LINES)
+            is_shown = on_terminal
+            print(f"inductor-mem: reading {name}, {share:.0%}", end="\r" if on_terminal else "\n", file=sys.stderr)
+
+    try:
+        yield Run(path, selection, show)
+    finally:
+        if is_shown:
+            print("\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,51 @@
+"""Reads eager autograd's graph without running any of it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+_saved_names: dict[type, list[str]] = {}
+
+
+def nodes_behind(tensors: Iterable[Any], since: int = 0) -> Iterator[Any]:
+    """Those made from that sequence number on. The nodes that accumulate gradients count as made last of all."""
+    waiting: list[Any] = [each.grad_fn for each in tensors if isinstance(each, torch.Tensor)]
+    seen: set[Node] = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and node._sequence_nr() >= since:
+            seen.add(node)
+            yield node
+            waiting += [each for each, _ in node.next_functions]
+
+
+def saved_by(node: Node) -> Iterator[torch.Tensor]:
+    """Reading a saved tensor the public way would run its unpack hook, and so a checkpoint's recomputation."""
+    kind = type(node)
+    if kind not in _saved_names:
+        _saved_names[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    for name in _saved_names[kind]:
+        try:
+            found = getattr(node, name)
+            contents = [each.data for each in (found if isinstance(found, tuple) else (found,)) if each is not None]
+        except RuntimeError:  # an earlier backward has freed them
+            continue
+        yield from (each for each in contents if isinstance(each, torch.Tensor))
+
+
+def leaf_of(node: Node) -> torch.Tensor | None:
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def wrap_backward(wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """`wrapper` gets the engine's entry and its arguments, of which the first is the roots. Returns the undoing."""
+    stock = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = lambda *args, **kwargs: wrapper(stock, *args, **kwargs)
+    return lambda: setattr(torch.autograd, "_engine_run_backward", stock)
+
+
+def is_transforming() -> bool:
+    """Under torch.func or a tracer, tensors and their graphs are not the job's own."""
+    return torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling() or torch.jit.is_tracing()

@@ -1,0 +1,42 @@
+"""What one process left behind, whether as a recording of ours or as a snapshot of PyTorch's."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from inductor_mem._problems import InductorMemError
+from inductor_mem.recording import schema
+from inductor_mem.recording.decisions import Decision
+from inductor_mem.recording.graphs import Graph
+from inductor_mem.recording.labels import Labels
+
+History = Literal["whole", "started_late", "cut", "none"]
+
+
+class RecordingError(InductorMemError):
+    """The recording or snapshot is missing, damaged, or of a newer format."""
+
+
+@dataclass(frozen=True)
+class DeviceLog:
+    """It starts with what was there before, and has the steps of all optimizers."""
+
+    name: str
+    events: schema.Events
+    history: History = "whole"
+    started_ns: int | None = None  # None if the events have no times
+    capacities: list[schema.Capacity] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Recording:
+    name: str  # for messages
+    rank: int
+    pid: int | None
+    devices: list[DeviceLog]
+    labels: Labels
+    decisions: list[Decision] = field(default_factory=list)
+    graphs: list[Graph] = field(default_factory=list)
+    notes: list[schema.Note] = field(default_factory=list)
+    complete: bool = True
+    is_snapshot: bool = False
+    unix_offset_ns: int = 0  # added to an event's time

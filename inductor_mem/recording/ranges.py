@@ -1,0 +1,35 @@
+"""A device's segments, as address ranges. An expandable one is unmapped in other pieces than it was mapped in."""
+
+import bisect
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Segment(NamedTuple):
+    address: int
+    size: int
+    stream: int = 0
+    pool: int = 0
+
+
+class Segments:
+    def __init__(self) -> None:
+        self._sorted: list[Segment] = []
+
+    def __iter__(self) -> Iterator[Segment]:
+        return iter(self._sorted)
+
+    def add(self, segment: Segment) -> None:
+        self.remove(segment.address, segment.size)
+        bisect.insort(self._sorted, segment)
+
+    def remove(self, address: int, size: int) -> None:
+        end = address + size
+        first = last = bisect.bisect_left(self._sorted, (end,))
+        while first > 0 and self._sorted[first - 1].address + self._sorted[first - 1].size > address:
+            first -= 1
+        if first < last:
+            low, high = self._sorted[first], self._sorted[last - 1]
+            below = low._replace(size=address - low.address)
+            above = high._replace(address=end, size=high.address + high.size - end)
+            self._sorted[first:last] = [each for each in (below, above) if each.size > 0]

@@ -1,0 +1,1 @@
+"""Reads the snapshots of torch.cuda.memory, of every release, as recordings."""

@@ -1,0 +1,63 @@
+"""A comparison of two runs, on a terminal."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from inductor_mem._sizes import format_change, format_size
+from inductor_mem.analysis.comparison import DeviceDiff
+from inductor_mem.report.findings import place_of, what_is
+from inductor_mem.report.tables import new_table, plain, say
+from inductor_mem.report.text import keep_end
+
+_ROWS = 14
+
+
+def headline(diff: DeviceDiff) -> str:
+    moment = "peak while running" if diff.moment == "peak" else "live at the end"
+    share = f", {diff.change_bytes / diff.before_bytes:+.1%}" if diff.before_bytes else ""
+    change = f"{format_change(diff.change_bytes)}{share}" if diff.change_bytes else "no change"
+    rank = f"rank {diff.rank} " if diff.rank else ""
+    return (
+        f"{rank}{diff.device}: {moment} {format_size(diff.before_bytes)} -> {format_size(diff.after_bytes)} ({change})"
+    )
+
+
+def print_diff(console: Console, diffs: Sequence[DeviceDiff], notes: Sequence[str]) -> None:
+    for index, diff in enumerate(diffs):
+        if index:
+            console.print()
+        say(console, headline(diff), "bold")
+        if diff.by_role:
+            say(console, "By role: " + ", ".join(f"{role} {format_change(n)}" for role, n in diff.by_role.items()))
+        for cause in diff.causes:
+            say(console, f"Cause: {cause.explanation}", "yellow")
+            if cause.fix:
+                say(console, f"  Fix: {cause.fix}", "dim")
+        if diff.changes:
+            console.print()
+            _print_changes(console, diff)
+    for note in notes:
+        say(console, f"Note: {note}", "yellow")
+
+
+def _print_changes(console: Console, diff: DeviceDiff) -> None:
+    table = new_table()
+    for heading in ("Change", "before", "after", "blocks"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for heading in ("role", "where"):
+        table.add_column(heading, no_wrap=True)
+    table.add_column("mostly", overflow="fold")
+    for each in diff.changes[:_ROWS]:
+        label = each.mostly
+        table.add_row(
+            plain(format_change(each.change_bytes), "red" if each.change_bytes > 0 else "green"),
+            *(format_size(size) if size else "-" for size in (each.before_bytes, each.after_bytes)),
+            f"{each.before_blocks} -> {each.after_blocks}",
+            plain(each.role),
+            plain(keep_end(place_of(each), max(console.width // 4, 12))),
+            plain(" ".join(filter(None, (what_is(label).removeprefix("-"), label.shape_text())))),
+        )
+    if rest := diff.changes[_ROWS:]:
+        table.add_row(format_change(sum(each.change_bytes for each in rest)), "", "", "", "", f"({len(rest)} more)")
+    console.print(table)

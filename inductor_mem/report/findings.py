@@ -1,0 +1,72 @@
+"""The sentences that the terminal and the HTML page share."""
+
+from inductor_mem._sizes import format_size
+from inductor_mem.analysis.budgets import owner_of
+from inductor_mem.analysis.comparison import Change
+from inductor_mem.analysis.holders import Holder
+from inductor_mem.analysis.leaks import Leak
+from inductor_mem.analysis.out_of_memory import OutOfMemory
+from inductor_mem.analysis.summary import DeviceReport
+from inductor_mem.recording.labels import Label
+
+VERDICT_TITLES = {
+    "live_data": "live data",
+    "fragmentation": "fragmentation",
+    "graph_pools": "CUDA graph pools",
+    "limit": "a set limit",
+    "outside_pytorch": "memory outside PyTorch",
+}
+
+
+def history_notice(device: DeviceReport) -> str | None:
+    before = format_size(device.initial_bytes)
+    if device.history == "none":
+        return "The file has no history of allocations. torch.cuda.memory._record_memory_history() keeps one."
+    if device.history == "cut":
+        peak = "an earlier peak may have been higher" if device.peak else "the peak was before it"
+        return f"The history is cut: it begins with {before} alive, and {peak}. A larger max_entries keeps more."
+    return f"The history begins with {before} already alive." if device.history == "started_late" else None
+
+
+def failure_headline(failures: list[OutOfMemory]) -> str:
+    last = failures[-1]
+    times = "Out of memory" if len(failures) == 1 else f"Out of memory {len(failures)} times, last"
+    where = f" at {last.asked_by.source}" if last.asked_by.source else ""
+    free = "" if last.free_bytes is None else f", with {format_size(last.free_bytes)} free"
+    return f"{times} asking for {format_size(last.requested_bytes)}{where}{free}"
+
+
+def describe_owner(label: Label) -> str:
+    """Without a module, the innermost frame says most."""
+    words = owner_of(label)
+    if label.module is None and label.stack and not label.stack[-1].startswith(f"{label.source} "):
+        words += f", in {label.stack[-1]}"
+    if label.module is None and label.user_metadata:
+        words += f", tag {label.user_metadata}"
+    return words.removeprefix("unknown ").removeprefix("unknown, ")
+
+
+def largest_owners(holders: list[Holder], count: int) -> list[tuple[str, int]]:
+    sizes: dict[str, int] = {}
+    for holder in holders:
+        name = describe_owner(holder.label)
+        sizes[name] = sizes.get(name, 0) + holder.bytes
+    return sorted(sizes.items(), key=lambda pair: -pair[1])[:count]
+
+
+def leak_line(leak: Leak) -> str:
+    what = " ".join(filter(None, (leak.label.op, leak.label.shape_text())))
+    owner = describe_owner(leak.label) + (f" ({what})" if what else "")
+    return f"{format_size(leak.bytes_per_step)} a step, {format_size(leak.held_bytes)} by now: {owner}"
+
+
+def place_of(change: Change) -> str:
+    return change.source or "(no module)" if change.module is None else change.module or "(root)"
+
+
+def what_is(label: Label) -> str:
+    return label.tensor or label.op or (label.stack[-1] if label.stack else "-")
+
+
+def size_or_unknown(size: int | None) -> str:
+    return "unknown" if size is None else format_size(size)

@@ -1,0 +1,30 @@
+"""The types that analyze() and diff() return. Needs no torch."""
+
+from inductor_mem.analysis.comparison import Cause, Change, DeviceDiff
+from inductor_mem.analysis.holders import Holder, Peak
+from inductor_mem.analysis.leaks import Leak
+from inductor_mem.analysis.out_of_memory import OutOfMemory
+from inductor_mem.analysis.pools import Pool
+from inductor_mem.analysis.summary import DeviceReport, ProcessReport
+from inductor_mem.recording.decisions import Capture, Decision, Reason
+from inductor_mem.recording.labels import Label
+from inductor_mem.report.api import Diff, Report
+
+__all__ = [
+    "Capture",
+    "Cause",
+    "Change",
+    "Decision",
+    "DeviceDiff",
+    "DeviceReport",
+    "Diff",
+    "Holder",
+    "Label",
+    "Leak",
+    "OutOfMemory",
+    "Peak",
+    "Pool",
+    "ProcessReport",
+    "Reason",
+    "Report",
+]
