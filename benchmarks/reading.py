@@ -47,6 +47,11 @@ def write_snapshot(path: Path, events: int) -> None:
         shift = number * (stop - start)
         trace += [{**each, "time_us": each["time_us"] + shift, "frames": each["frames"] + outer} for each in step]
         notes.append({**ends[-1], "time_us": stop + shift})
+    for segment in list(snapshot["segments"]):
+        idle = {"address": segment["address"] + 2**46, "size": segment["total_size"], "requested_size": 0}
+        blocks = [{**idle, "state": "inactive", "frames": []}]
+        unused = dict.fromkeys(("allocated_size", "active_size", "requested_size"), 0)
+        snapshot["segments"].append({**segment, **unused, "address": idle["address"], "blocks": blocks})
     with path.open("wb") as file:
         pickle.dump({**snapshot, "device_traces": [trace], "external_annotations": notes}, file)
 
@@ -97,7 +102,7 @@ def cost_of(command: list[str | Path], folder: str) -> Cost:
     """Memory is the sum of the peaks of the process and its children."""
     peaks: dict[str, int] = {}
     started = time.perf_counter()
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=folder)
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=folder)
     while child.poll() is None:
         try:
             for pid in [child.pid, *Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split()]:

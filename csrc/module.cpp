@@ -1,10 +1,9 @@
 // The Python face of the native library. inductor_mem/native/api.py documents each function.
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "binding.h"
+// Python.h asks to come first.
 #include <pthread.h>
 
 #include <algorithm>
-#include <span>
 
 #include "torch/cpu_allocator.h"
 #include "torch/cuda_tracker.h"
@@ -14,40 +13,6 @@
 
 namespace inductor_mem {
 namespace {
-
-using Arguments = std::span<PyObject* const>;
-
-// Thrown when a Python exception is already set.
-struct PythonError {};
-
-PyObject* checked(PyObject* object) {
-  if (object == nullptr) throw PythonError{};
-  return object;
-}
-
-uint64_t as_integer(PyObject* object) {
-  const uint64_t value = PyLong_AsUnsignedLong(object);
-  if (value == UINT64_MAX && PyErr_Occurred()) throw PythonError{};
-  return value;
-}
-
-std::string as_text(PyObject* bytes) {
-  char* data;
-  Py_ssize_t size;
-  if (PyBytes_AsStringAndSize(bytes, &data, &size) != 0) throw PythonError{};
-  return {data, static_cast<size_t>(size)};
-}
-
-Arguments as_items(PyObject* sequence) {
-  if (!PyList_Check(sequence) && !PyTuple_Check(sequence)) throw std::invalid_argument("expected a list or a tuple");
-  return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence))};
-}
-
-void append_new(PyObject* list, PyObject* item) {
-  const int status = PyList_Append(list, checked(item));
-  Py_DECREF(item);
-  if (status != 0) throw PythonError{};
-}
 
 PyObject* as_bytes(const std::vector<Event>& events) {
   return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(events.data()), events.size() * sizeof(Event));
@@ -62,12 +27,6 @@ const c10::TensorImpl* impl_of(PyObject* tensor) { return *reinterpret_cast<c10:
 const c10::TensorImpl* as_tensor(PyObject* object) {
   return tensor_type != nullptr && PyObject_TypeCheck(object, tensor_type) ? impl_of(object) : nullptr;
 }
-
-// Another thread may hold an allocator's lock while it waits for the GIL.
-struct WithoutGil {
-  PyThreadState* const saved = PyEval_SaveThread();
-  ~WithoutGil() { PyEval_RestoreThread(saved); }
-};
 
 void before_fork() {
   cpu::before_fork();
@@ -262,7 +221,7 @@ PyObject* claim_unowned(PyObject*, Arguments args) {
 }
 
 PyObject* mark_step(PyObject*, Arguments args) {
-  ledger().observe({.address = as_integer(args[0]), .action = Action::kStep});
+  ledger().observe({.address = as_integer(args[0]), .size = as_integer(args[1]), .action = Action::kStep});
   Py_RETURN_NONE;
 }
 
@@ -354,7 +313,13 @@ PyObject* cpu_segments(PyObject*, Arguments) {
 
 PyObject* start_recording(PyObject*, Arguments args) {
   cpu::sweep_foreign_storages();
-  return PyLong_FromLong(ledger().start_recording(as_integer(args[0]), static_cast<int>(as_integer(args[1]))));
+  return PyLong_FromLong(
+      ledger().start_recording(as_integer(args[0]), static_cast<int>(as_integer(args[1])), as_integer(args[2])));
+}
+
+PyObject* recording_progress(PyObject*, Arguments args) {
+  const Ledger::RecordingResult outcome = ledger().progress(as_integer(args[0]));
+  return Py_BuildValue("ki", outcome.events, outcome.error);
 }
 
 PyObject* stop_recording(PyObject*, Arguments args) {
@@ -364,26 +329,6 @@ PyObject* stop_recording(PyObject*, Arguments args) {
 }
 
 }  // namespace api
-
-template <PyObject* (*function)(PyObject*, Arguments), Py_ssize_t arity>
-PyObject* guarded(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  if (count != arity) return PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", arity, count);
-  try {
-    return function(self, {args, static_cast<size_t>(count)});
-  } catch (const PythonError&) {
-  } catch (const c10::Error& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
-}
-
-template <PyObject* (*function)(PyObject*, Arguments), Py_ssize_t arity>
-PyMethodDef method(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(&guarded<function, arity>)), METH_FASTCALL,
-          nullptr};
-}
 
 PyObject* site_functions(PyObject*, Arguments args) {
   static PyMethodDef calls[] = {{"site", api::enter_site<false>, METH_O, nullptr},
@@ -419,7 +364,7 @@ PyMethodDef methods[] = {
     method<api::claim_one<tensors::Claim::kSharedState>, 2>("claim_shared_state"),
     method<api::claim_one<tensors::Claim::kInput>, 2>("claim_input"),
     method<api::claim_unowned, 3>("claim_unowned"),
-    method<api::mark_step, 1>("mark_step"),
+    method<api::mark_step, 2>("mark_step"),
     method<api::adopt, 1>("adopt"),
     method<api::unlabelled, 1>("unlabelled"),
     method<api::is_claimed_state, 1>("is_claimed_state"),
@@ -430,7 +375,8 @@ PyMethodDef methods[] = {
     method<api::live_events, 0>("live_events"),
     method<api::recent_events, 0>("recent_events"),
     method<api::cpu_segments, 0>("cpu_segments"),
-    method<api::start_recording, 2>("start_recording"),
+    method<api::start_recording, 3>("start_recording"),
+    method<api::recording_progress, 1>("recording_progress"),
     method<api::stop_recording, 1>("stop_recording"),
     {},
 };

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from inductor_mem._config import config
 from inductor_mem._problems import InductorMemError, InductorMemWarning
+from inductor_mem._replacing import in_place_of_inductor
 from inductor_mem._version import __version__
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ __all__ = [
     "export",
     "get_allocator_backend",
     "get_memory_metadata",
+    "in_place_of_inductor",
     "mark_kernels",
     "memory_stats",
     "name_modules",

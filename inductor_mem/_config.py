@@ -7,24 +7,42 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+from inductor_mem._sizes import format_size, parse_size
+
 _CHOICES: dict[str, tuple[Any, ...]] = {  # the first is the default
     "tag_allocations": (False, True),
     "cpu_allocator": ("auto", "always", "never"),
     "annotate_kernels": (True, False),
     "strict": (False, True),
 }
+_SIZE = "max_recording_size"
+_DEFAULT_SIZE, _LEAST_SIZE = "512MiB", 32 << 20
+_NAMES = (*_CHOICES, _SIZE)
 _BOOLEAN_WORDS = {"1": True, "true": True, "0": False, "false": False}
 
 
 def _unknown_setting(name: str) -> AttributeError:
-    nearest = difflib.get_close_matches(name, _CHOICES, n=1)
+    nearest = difflib.get_close_matches(name, _NAMES, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return AttributeError(f"inductor_mem.config has no setting {name!r}.{hint} The settings are {', '.join(_CHOICES)}.")
+    return AttributeError(f"inductor_mem.config has no setting {name!r}.{hint} The settings are {', '.join(_NAMES)}.")
+
+
+def recording_size(value: object, what: str = "the size") -> int:
+    try:
+        size = parse_size(value)
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from None
+    if size < _LEAST_SIZE:
+        raise ValueError(f"{what} must be at least {format_size(_LEAST_SIZE)}, not {value!r}")
+    return min(size, 2**62)
 
 
 def _check(name: str, value: Any) -> None:
-    if name not in _CHOICES:
+    if name not in _NAMES:
         raise _unknown_setting(name)
+    if name == _SIZE:
+        recording_size(value, f"inductor_mem.config.{name}")
+        return
     choices = _CHOICES[name]
     right_type = type(value) is type(choices[0])
     if not right_type or value not in choices:
@@ -33,8 +51,11 @@ def _check(name: str, value: Any) -> None:
 
 
 def _default(name: str, environment: Mapping[str, str] = os.environ) -> Any:
-    variable, choices = f"INDUCTOR_MEM_{name.upper()}", _CHOICES[name]
+    variable = f"INDUCTOR_MEM_{name.upper()}"
     text = environment.get(variable, "").strip()
+    if name == _SIZE:
+        return recording_size(text or _DEFAULT_SIZE, variable)
+    choices = _CHOICES[name]
     if not text:
         return choices[0]
     words = _BOOLEAN_WORDS if isinstance(choices[0], bool) else {choice: choice for choice in choices}
@@ -45,7 +66,7 @@ def _default(name: str, environment: Mapping[str, str] = os.environ) -> Any:
 
 def check_environment(environment: Mapping[str, str]) -> Iterator[str]:
     """What is wrong with the INDUCTOR_MEM_* variables behind the settings."""
-    for name in _CHOICES:
+    for name in _NAMES:
         try:
             _default(name, environment)
         except ValueError as error:
@@ -64,11 +85,14 @@ class Config:
     annotate_kernels: bool
     """Annotate the kernels of compiled code as CUDA graphs capture them. Takes effect at the next capture."""
 
+    max_recording_size: int | str
+    """The disk that each process's recording may take, read when it starts. Past it, the oldest events go."""
+
     strict: bool
     """Raise InductorMemError, instead of warning and carrying on, when something cannot be observed."""
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _CHOICES:
+        if name not in _NAMES:
             raise _unknown_setting(name)
         return vars(self).setdefault(name, _default(name))
 
@@ -76,10 +100,10 @@ class Config:
         self._update({name: value})
 
     def __dir__(self) -> list[str]:
-        return [*_CHOICES, "patch"]
+        return [*_NAMES, "patch"]
 
     def __repr__(self) -> str:
-        return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in _CHOICES)})"
+        return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in _NAMES)})"
 
     @contextlib.contextmanager
     def patch(self, settings: Mapping[str, Any] | str = {}, /, *value: Any, **more: Any) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """What happens when something of ours fails: one warning and the job goes on, or an error under config.strict."""
 
 import contextlib
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -9,6 +10,15 @@ from inductor_mem._config import config
 
 class InductorMemError(RuntimeError):
     """inductor_mem could not do what was asked."""
+
+
+class JobFailed(Exception):
+    """Stands in for what ended a script, to end its recording with."""
+
+
+def summary_of(error: BaseException) -> str:
+    text = str(error) if isinstance(error, JobFailed) else "".join(traceback.format_exception_only(error))
+    return text.strip().partition("\n")[0][:300]
 
 
 class InductorMemWarning(UserWarning):

@@ -5,6 +5,7 @@ from inductor_mem.analysis.holders import Holder, Peak
 from inductor_mem.analysis.leaks import Leak
 from inductor_mem.analysis.out_of_memory import OutOfMemory
 from inductor_mem.analysis.pools import Pool
+from inductor_mem.analysis.ranks import Ranks
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.recording.decisions import Capture, Decision, Reason
 from inductor_mem.recording.labels import Label
@@ -25,6 +26,7 @@ __all__ = [
     "Peak",
     "Pool",
     "ProcessReport",
+    "Ranks",
     "Reason",
     "Report",
 ]

@@ -308,5 +308,5 @@ def test_users_text_stays_text_in_a_notebook_and_on_a_terminal():
 def test_a_long_read_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(reading, "_SECONDS_BETWEEN_LOG_LINES", 0)
     with reading.opened(FIXTURES / "gpu.imem", reading.selection_from({})) as run:
-        run.reports()
+        run.findings()
     assert re.findall(r"reading .*gpu.imem, (\d+)%", capsys.readouterr().err) == ["0", "50"]

@@ -1,9 +1,12 @@
 """Labels in compiled code. Layers have widths that occur nowhere else, so a size alone says whose a buffer is."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import bytes_by, compile_ours, device_report, example, label_of, labels_made, line_with, pick
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import inductor_mem
@@ -211,14 +214,38 @@ def test_regional_compilation_names_each_instance(device, tagging, how):
     }
 
 
-def test_nested_region_is_never_given_another_instances_name(tagging):
+@pytest.mark.parametrize("how", ["method", "function"])
+def test_nested_region_names_each_instance_and_its_parts(device, tagging, how):
+    run = torch.compiler.nested_compile_region(lambda stage, x: stage.down(stage.squash(stage.up(x))))
+
     class Shared(Stage):
         forward = torch.compiler.nested_compile_region(Stage.forward)
 
-    with torch.no_grad():
-        compile_ours(Network(Shared, widths=(101,) * 3))(torch.randn(ROWS, 8))
-    modules = [label["module"] for label in of_size(labels_made("cpu"), size_of(101))]
-    assert modules == ["stages.0", "stages.1", "stages.2"]
+    class Calling(Network):
+        def forward(self, x):
+            for index, stage in enumerate(self.stages):
+                with inductor_mem.tag(f"call {index}"):
+                    x = stage(x) if how == "method" else run(stage, x)
+            return x
+
+    model = Calling(Shared if how == "method" else Stage, widths=(101,) * 3).to(device)
+    compiled = compile_ours(model, fullgraph=True)
+    _, (code, _) = run_and_get_code(train_step, compiled, device)
+    assert code.count("_imem_base = ") < code.count("_imem_nested.base = ")  # some calls share a body
+    made = labels_made(device)
+    wide = [label for label in of_size(made, size_of(101)) if label["role"] != "workspace"]
+    assert [module for module, _ in itertools.groupby(label["module"] for label in wide)] == [
+        *(f"stages.{index}.{part}" for index in (0, 1, 2) for part in ("up", "squash")),
+        *(f"stages.{index}.{part}" for index in (2, 1, 0) for part in ("down", "squash")),
+    ]
+    saved = [label for label in of_size(made, size_of(101)) if label["role"] == "saved_activation"]
+    assert [pick(label, "module", "user_metadata") for label in saved] == [
+        (f"stages.{index}.squash", f"call {index}") for index in range(3)
+    ]
+    gradients = {pick(label, "module", "tensor") for label in made if label["role"] == "gradient" and label["buffer"]}
+    assert gradients == {
+        (name.rpartition(".")[0], f"{name.rpartition('.')[2]}.grad") for name, _ in model.named_parameters()
+    }
 
 
 def test_two_models_keep_their_own_names(tagging):

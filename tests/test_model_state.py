@@ -186,3 +186,13 @@ def test_gradient_that_eager_code_finishes_is_named_in_every_step(tagging):
         model.zero_grad()
     gradients = [label for label in labels_made("cpu") if label["role"] == "gradient"]
     assert [label["tensor"] for label in gradients] == ["weight.grad"] * 12
+
+
+def test_parts_that_outlive_their_model_do_not_rename_its_past(recording):
+    with inductor_mem.record(recording):
+        model = nn.Sequential(nn.Linear(8, 1001, bias=False), nn.Linear(1001, 8))
+        inductor_mem.snapshot()
+        survivor = model[0]
+        del model
+    rows = [row for row in device_report(recording)["at_peak"] if row["bytes"] == survivor.weight.nbytes]
+    assert {row["module"] for row in rows if row["role"] == "parameter"} == {"0", "1"}

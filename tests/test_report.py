@@ -143,7 +143,7 @@ def test_each_rank_is_reported(report, copy):
     other = shutil.copytree(copy, copy.with_name("rank-10")) / "metadata.jsonl"
     other.write_text(other.read_text().replace('"rank": 0', '"rank": 10'))
     assert [device["rank"] for device in json.loads(report(copy.parent, "--json"))["devices"]] == [0, 10]
-    assert "rank 10 cuda:0: peak while running" in report(copy.parent)
+    assert "rank 10 cuda:0: peak while running" in report(copy.parent, "--rank", 10)
 
 
 def test_reading_imports_no_torch():

@@ -20,7 +20,7 @@ enum class Action : uint8_t {
   kRelabel = 11,  // the block holds something else from now on
   kRefine = 12,   // a more exact site for what the block has held all along
   kClaim = 13,    // `site` is the owner of what the block has held all along
-  kStep = 14,     // an optimizer has finished a step; `address` tells it from others
+  kStep = 14,     // an optimizer has finished a step; `address` tells it from others, and `size` counts its steps
 };
 
 constexpr int8_t kCpuDevice = -1;

@@ -9,7 +9,9 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <string>
 #include <system_error>
+#include <utility>
 
 namespace inductor_mem {
 namespace {
@@ -18,6 +20,24 @@ static_assert(std::endian::native == std::endian::little, "the header below decl
 
 constexpr size_t kNpyHeaderBytes = 320;
 constexpr const char* kUnfinishedChunk = "events.tmp";
+constexpr const char* kUnfinishedState = "state.tmp";
+
+std::string file_name(const char* kind, unsigned chunk) {
+  char name[32];
+  std::snprintf(name, sizeof name, "%s-%06u.npy", kind, chunk);
+  return name;
+}
+
+// Returns an errno value, or 0.
+int write_all(int fd, const void* data, size_t size) {
+  for (const char* next = static_cast<const char*>(data); size != 0;) {
+    const ssize_t done = write(fd, next, size);
+    if (done < 0 && errno != EINTR) return errno;
+    next += std::max<ssize_t>(done, 0);
+    size -= std::max<ssize_t>(done, 0);
+  }
+  return 0;
+}
 
 size_t chunk_bytes(size_t events) { return kNpyHeaderBytes + events * sizeof(Event); }
 
@@ -41,8 +61,10 @@ void write_npy_header(char* out, size_t events) {
 
 }  // namespace
 
-EventFile::EventFile(int folder_fd, size_t chunk_events)
-    : chunk_events_(chunk_events), folder_fd_(fcntl(folder_fd, F_DUPFD_CLOEXEC, 0)) {
+EventFile::EventFile(int folder_fd, uint64_t most_bytes, size_t chunk_events)
+    : chunk_events_(chunk_events),
+      folder_fd_(fcntl(folder_fd, F_DUPFD_CLOEXEC, 0)),
+      retention_(most_bytes, chunk_bytes(chunk_events)) {
   if (folder_fd_ < 0) {
     error_ = errno;
   } else {
@@ -66,9 +88,16 @@ void EventFile::append(const Event& event) {
   std::memcpy(static_cast<void*>(row), &event, offsetof(Event, action));
   std::atomic_ref(row->action).store(event.action, std::memory_order_release);
   __builtin_prefetch(row + 4, /*for writing=*/1);
+  retention_.count(event);
   ++written_;
   if (++used_ == chunk_events_ / 2) [[unlikely]]
     start_helper();
+}
+
+void EventFile::start_part(std::vector<Event> state) {
+  retention_.start_part(chunk_bytes(state.size()));
+  unwritten_state_ = std::move(state);
+  switch_to_next_chunk();
 }
 
 void EventFile::finish() {
@@ -85,10 +114,43 @@ void EventFile::wait_for_helper() {
   if (helper_.joinable()) helper_.join();
 }
 
-void EventFile::start_helper() try {
-  helper_ = std::thread([this] { next_ = prepare_chunk(); });
-} catch (const std::system_error&) {
-  // No thread is to be had, and the chunk is prepared when it is needed.
+void EventFile::start_helper() {
+  const auto work = [this, surplus = retention_.take_surplus()] {
+    const auto state = std::exchange(unwritten_state_, std::nullopt);
+    if (const int error = state ? write_state(chunks_ - 1, *state) : 0) {
+      next_ = Chunk{.error = error};
+      return;
+    }
+    for (const Retention::Part& part : surplus) remove(part);
+    next_ = prepare_chunk();
+  };
+  try {
+    helper_ = std::thread(work);
+  } catch (const std::system_error&) {  // no thread is to be had
+    work();
+  }
+}
+
+int EventFile::write_state(unsigned chunk, const std::vector<Event>& state) const {
+  const int fd = openat(folder_fd_, kUnfinishedState, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (fd < 0) return errno;
+  char header[kNpyHeaderBytes];
+  write_npy_header(header, state.size());
+  int error = write_all(fd, header, sizeof header);
+  if (error == 0) error = write_all(fd, state.data(), state.size() * sizeof(Event));
+  if (close(fd) != 0 && error == 0) error = errno;
+  if (error == 0 && renameat(folder_fd_, kUnfinishedState, folder_fd_, file_name("state", chunk).c_str()) != 0)
+    error = errno;
+  if (error != 0) unlinkat(folder_fd_, kUnfinishedState, 0);
+  return error;
+}
+
+// From its end, so that what is left of it can be read whenever the process dies.
+void EventFile::remove(const Retention::Part& part) const {
+  for (unsigned chunk = part.first_chunk + part.chunks; chunk-- > part.first_chunk;) {
+    unlinkat(folder_fd_, file_name("events", chunk).c_str(), 0);
+  }
+  unlinkat(folder_fd_, file_name("state", part.first_chunk).c_str(), 0);
 }
 
 EventFile::Chunk EventFile::prepare_chunk() const {
@@ -117,10 +179,10 @@ void EventFile::switch_to_next_chunk() {
   next_.reset();
   used_ = 0;
 
-  char name[32];
-  std::snprintf(name, sizeof name, "events-%06u.npy", chunks_++);
+  retention_.add_chunk();
+  const std::string name = file_name("events", chunks_++);
   error_ = current_.error;
-  if (error_ == 0 && renameat(folder_fd_, kUnfinishedChunk, folder_fd_, name) != 0) error_ = errno;
+  if (error_ == 0 && renameat(folder_fd_, kUnfinishedChunk, folder_fd_, name.c_str()) != 0) error_ = errno;
   if (error_ != 0) {
     close_chunk(current_);
     unlinkat(folder_fd_, kUnfinishedChunk, 0);

@@ -48,7 +48,9 @@ bool Ledger::apply(const Event& event) {
     case Action::kAlloc:
       if (const Block* stale = blocks_.find(event.address)) {
         if (event.action == Action::kExistingBlock) return false;
-        log(event_of(Action::kFree, event.address, *stale));
+        const Event freed = event_of(Action::kFree, event.address, *stale);
+        blocks_.erase(event.address);
+        log(freed);
       }
       blocks_.insert_or_assign(event.address, {event.size, event.stream, event.label, 0, event.pool, event.device});
       return true;
@@ -182,13 +184,19 @@ std::vector<Event> Ledger::recent() {
   return events;
 }
 
-int Ledger::start_recording(uint64_t key, int folder_fd, size_t chunk_events) {
-  auto file = std::make_unique<EventFile>(folder_fd, chunk_events);
+int Ledger::start_recording(uint64_t key, int folder_fd, uint64_t most_bytes, size_t chunk_events) {
+  auto file = std::make_unique<EventFile>(folder_fd, most_bytes, chunk_events);
   if (file->error() != 0) return file->error();
   std::lock_guard lock(mutex_);
   for (const Event& event : live_locked()) file->append(event);
   files_[key] = std::move(file);
   return 0;
+}
+
+Ledger::RecordingResult Ledger::progress(uint64_t key) {
+  std::lock_guard lock(mutex_);
+  const auto entry = files_.find(key);
+  return entry == files_.end() ? RecordingResult{} : RecordingResult{entry->second->written(), entry->second->error()};
 }
 
 Ledger::RecordingResult Ledger::stop_recording(uint64_t key) {
@@ -213,12 +221,17 @@ void Ledger::after_fork_in_child() {
   mutex_.unlock();
 }
 
+// The tables must already show the event, and no later one.
 void Ledger::log(Event event) {
   event.time_ns = clock_.latest();
   recent_[logged_++ % kRecentEvents] = event;
   // Otherwise the next unlock waits for this cache line to come from memory.
   __builtin_prefetch(&recent_[(logged_ + 3) % kRecentEvents], /*for writing=*/1);
-  for (const auto& [key, file] : files_) file->append(event);
+  for (const auto& [key, file] : files_) {
+    file->append(event);
+    if (file->wants_state()) [[unlikely]]
+      file->start_part(live_locked());
+  }
 }
 
 }  // namespace inductor_mem

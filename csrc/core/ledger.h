@@ -71,7 +71,9 @@ class Ledger {
   std::vector<Event> recent();
 
   // Returns an errno value, or 0. The file starts with live(). Several may be open, each under the caller's key.
-  int start_recording(uint64_t key, int folder_fd, size_t chunk_events = EventFile::kDefaultChunkEvents);
+  int start_recording(uint64_t key, int folder_fd, uint64_t most_bytes,
+                      size_t chunk_events = EventFile::kDefaultChunkEvents);
+  RecordingResult progress(uint64_t key);
   RecordingResult stop_recording(uint64_t key);
 
   // The three steps of pthread_atfork. A child goes on tracking, but never writes its parent's files.

@@ -36,29 +36,31 @@ class Budgets:
 
 
 class Auditor:
-    """Takes a run's devices one by one."""
+    """Takes a run's devices one by one, from any thread."""
 
     def __init__(self, budgets: Budgets) -> None:
         self._budgets = budgets
-        self._outcomes: list[Outcome] = []
+        self._outcomes: dict[tuple[int, str], list[Outcome]] = {}
         self._found: set[tuple[str, str]] = set()
         self._known: dict[str, dict[str, None]] = {"module": {}, "tag": {}}
         self._saw_peak = self._saw_loop = False
 
     def look_at(self, view: View, report: DeviceReport) -> None:
         budgets, subject = self._budgets, subject_of(report)
-        self._saw_peak |= view.tells_peak
+        outcomes = self._outcomes[report.rank, report.device] = []
+        if view.tells_peak:
+            self._saw_peak = True
         if budgets.max_peak is not None:
-            self._outcomes.append(_peak_within(report, budgets.max_peak))
+            outcomes.append(_peak_within(report, budgets.max_peak))
         for kind, name, limit, which in (*self._modules(view), *self._tags(view)):
             live = view.whole.only(which).live[max(view.window.start - 1, 0) : view.window.stop]
             peak = int(live.max()) if view.tells_peak else None
-            self._outcomes.append(_within(f"max-{kind}", f"{subject} {name or '(root)'}", peak, limit, report))
+            outcomes.append(_within(f"max-{kind}", f"{subject} {name or '(root)'}", peak, limit, report))
         if budgets.max_leak is not None and report.steps_searched:
             self._saw_loop = True
-            self._outcomes.append(_leaks_within(report, budgets.max_leak))
+            outcomes.append(_leaks_within(report, budgets.max_leak))
 
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self, order: list[tuple[int, str]]) -> list[Outcome]:
         if not self._saw_peak:
             raise NothingToCheck("it has no history of allocations, so cannot tell a peak")
         for kind, names in (("module", self._budgets.max_module), ("tag", self._budgets.max_tag)):
@@ -68,7 +70,7 @@ class Auditor:
                     raise NothingToCheck(f"no block has the {kind} {name!r}; there are {others}")
         if self._budgets.max_leak is not None and not self._saw_loop:
             raise NothingToCheck(f"telling a leak takes {FEWEST_STEPS} steps")
-        return self._outcomes
+        return [outcome for key in order for outcome in self._outcomes[key]]
 
     def _modules(self, view: View) -> Iterator[tuple[str, str, int, Mask]]:
         if not self._budgets.max_module:
@@ -134,7 +136,8 @@ def _within(requirement: str, subject: str, peak: int | None, limit: int, report
     if peak is None:
         return Outcome(requirement, subject, False, "the file cannot tell its peak")
     margin = f"{format_size(abs(peak - limit))} {'over' if peak > limit else 'under'}"
-    extent = ", in what is left of a cut history" if report.history == "cut" else ""
+    partial = ("cut",) if requirement == "max-peak" else ("cut", "capped")  # a cap keeps the device's own peak
+    extent = ", in what is left of the history" if report.history in partial else ""
     return Outcome(
         requirement, subject, peak <= limit, f"peak {format_size(peak)}, {margin} {format_size(limit)}{extent}"
     )

@@ -37,7 +37,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Cause:
-    code: Literal["saved_casts", "second_gradients", "more_blocks", "larger_blocks"]
+    code: Literal["saved_casts", "second_gradients", "larger_inputs", "more_blocks", "larger_blocks"]
     bytes: int
     explanation: str
     fix: str | None
@@ -132,13 +132,24 @@ def _most_changed(old: Sequence[Holder], new: Sequence[Holder]) -> list[Holder]:
 
 def _causes(old: Sequence[Holder], new: Sequence[Holder], by_role: Counter[str]) -> list[Cause]:
     grown = {role: size for role, size in by_role.most_common() if size > 0}
-    causes = []
+    causes = list(_larger_inputs(old, new))
     for role, growth in grown.items():
         if growth >= _LEAST_SHARE * sum(grown.values()):
             was, now = ([each for each in side if each.label.role == role] for side in (old, new))
             known = next(_known_causes(role, growth, old, new), None)
             causes.append(known or _plain_cause(role, growth, was, now))
     return causes
+
+
+def _larger_inputs(old: Sequence[Holder], new: Sequence[Holder]) -> Iterator[Cause]:
+    was, now = ([each for each in side if each.label.role == "input"] for side in (old, new))
+    # With more or fewer of them, it may just be that other tensors were recognised as inputs.
+    if was and _blocks(was) == _blocks(now) and _bytes(now) >= 1.1 * _bytes(was):
+        sizes = f"{format_size(_bytes(now))} against {format_size(_bytes(was))}"
+        text = (
+            f"The inputs are {_bytes(now) / _bytes(was):.2f} times as large, {sizes}: a larger batch, or longer ones."
+        )
+        yield Cause("larger_inputs", _bytes(now) - _bytes(was), text, None)
 
 
 def _known_causes(role: str, growth: int, old: Sequence[Holder], new: Sequence[Holder]) -> Iterator[Cause]:

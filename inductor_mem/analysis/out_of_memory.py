@@ -1,6 +1,7 @@
 """Why an allocation failed, and what would help."""
 
-from dataclasses import dataclass
+import bisect
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -25,6 +26,8 @@ _BY_ROLE = {
     "optimizer_state": "Shard the optimizer's state (FSDP, ZeRO), or use an optimizer that keeps less.",
     "parameter": "Shard the model, or load it in a smaller dtype.",
     "gradient": "Shard the gradients (FSDP), and call zero_grad(set_to_none=True).",
+    "gathered_parameter": "Apply fully_shard to each block, with reshard_after_forward=True.",
+    "communication": "Pass gradient_as_bucket_view=True to DDP; with FSDP, shard smaller groups.",
     "output": "Outputs are being kept: drop them, or move them off the device.",
     "compile": "Compiling takes it: turn max-autotune off, or compile with a smaller batch first.",
 }
@@ -89,9 +92,11 @@ def explain_failures(timeline: Timeline, steps: Steps, device_memory: int | None
     pool_idle = np.zeros(len(moments), np.int64)
     if not timeline.is_cpu and (private := [level for pool, level in timeline.reserved_by_pool.items() if pool]):
         pool_idle = sum(level.at(moments) for level in private) - timeline.only(timeline.spans.pool != 0).live[moments]
-    capacities: list[Capacity | None] = [*timeline.log.capacities] or [None]
-    if len(capacities) != len(moments):
-        capacities = capacities[-1:] * len(moments)
+    # Each is written after its first failure, and so before the next.
+    known: list[Capacity | None] = [None, *timeline.log.capacities]
+    times = [each.time_ns for each in timeline.log.capacities]
+    until = [*timeline.log.events["time_ns"][moments[1:]].tolist(), 2**64]
+    capacities = [known[bisect.bisect_left(times, time)] for time in until]
     is_expandable = len(timeline.rows_with(Action.SEGMENT_MAP, Action.SEGMENT_UNMAP)) > 0
 
     failures = []
@@ -123,7 +128,7 @@ def _judged(
 ) -> OutOfMemory:
     is_limited = state.is_limited
     if state.total is None and device_memory is not None:
-        state = _State(**{**vars(state), "total": device_memory})
+        state = replace(state, total=device_memory)
     verdict = _verdict(state, is_limited)
     explanation, fix = _words(verdict, state, is_limited, holders or [])
     return OutOfMemory(

@@ -1,17 +1,29 @@
-"""Goes through the processes of a run, holding one at a time."""
+"""Goes through the processes of a run, holding only a few at a time."""
 
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
+from inductor_mem.analysis.ranks import Ranks, survey, worst_first
 from inductor_mem.analysis.selection import Selection
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport, summarize_device
 from inductor_mem.analysis.views import View, Viewer
 from inductor_mem.recording.contents import Recording
 from inductor_mem.recording.progress import Progress, silent
-from inductor_mem.recording.reader import process_folders
-from inductor_mem.recording.sources import Source, recordings_in
+from inductor_mem.recording.sources import Reader, Source, is_whole_run, readers_of
+
+_MOST_READ_AT_ONCE = 4  # each may take a gigabyte
+
+
+@dataclass(frozen=True)
+class Findings:
+    processes: list[ProcessReport]  # worst first
+    ranks: Ranks | None
+
+    @property
+    def devices(self) -> list[DeviceReport]:
+        return [device for process in self.processes for device in process.devices]
 
 
 @dataclass(frozen=True)
@@ -24,14 +36,14 @@ class Run:
     def name(self) -> str:
         return "the snapshot" if isinstance(self.source, dict | list) else os.fspath(self.source)
 
-    def process_count(self) -> int:
-        is_folder = not isinstance(self.source, dict | list) and os.path.isdir(self.source)
-        return len(process_folders(Path(self.name))) if is_folder else 1
+    def readers(self, with_events: bool = True) -> list[Reader]:
+        return readers_of(self.source, self.progress, with_events, self.selection.rank)
 
     def processes(self) -> Iterator[tuple[Recording, Iterator[View]]]:
-        """Raises at the end if the selection has left nothing."""
+        """One after the other. Raises at the end if the selection has left nothing."""
         viewer = Viewer(self.selection)
-        for recording in recordings_in(self.source, self.progress):
+        for read in self.readers():
+            recording = read()
             yield recording, viewer.views_of(recording)
             del recording
         viewer.require_something(self.name)
@@ -40,8 +52,9 @@ class Run:
         for _, views in self.processes():
             yield from views
 
-    def reports(self, also: Callable[[View, DeviceReport], None] | None = None) -> list[ProcessReport]:
-        """`also` gets each device while its timeline is still in memory."""
+    def findings(self, also: Callable[[View, DeviceReport], None] | None = None, with_events: bool = True) -> Findings:
+        """`also` gets each device while its timeline is still in memory, on any thread and in any order."""
+        viewer = Viewer(self.selection)
 
         def summarized(view: View) -> DeviceReport:
             report = summarize_device(view, self.selection.device_memory)
@@ -49,8 +62,18 @@ class Run:
                 also(view, report)
             return report
 
-        processes = []
-        for recording, views in self.processes():
-            processes.append(ProcessReport.of(recording, list(map(summarized, views))))
-            del recording, views
-        return processes
+        def report_on(read: Reader) -> ProcessReport:
+            recording = read()
+            return ProcessReport.of(recording, list(map(summarized, viewer.views_of(recording))))
+
+        readers = self.readers(with_events)
+        if len(readers) == 1:
+            processes = [report_on(readers[0])]
+        else:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READ_AT_ONCE)) as pool:  # numpy lets go of the GIL
+                processes = list(pool.map(report_on, readers))
+        if with_events:
+            viewer.require_something(self.name)
+        return Findings(
+            worst_first(processes), survey(processes, self.selection.rank is None and is_whole_run(self.source))
+        )

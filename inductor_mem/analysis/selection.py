@@ -16,6 +16,7 @@ class Selection:
     tag: str | None = None
     steps: tuple[int, int] | None = None  # the first and the last; from the end if negative
     device_memory: int | None = None  # for a snapshot, which does not say
+    rank: int | None = None
 
     def has_device(self, name: str) -> bool:
         return self.device in (None, name, name.partition(":")[0])

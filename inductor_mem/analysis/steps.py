@@ -19,21 +19,36 @@ _MOST_KEPT = 0.25
 @dataclass(frozen=True)
 class Steps:
     ends: Rows  # the last moment of each finished step
+    numbers: Rows  # of each of those, and of the one after; a cap leaves some out
     loops: list[Rows]  # for each loop, the moments at which it is at the same point
+    gaps: list[int]
+
+    @property
+    def count(self) -> int:
+        return int(self.numbers[-1])
 
     def number_at(self, moment: int) -> int | None:
-        return int(np.searchsorted(self.ends, moment)) if len(self.ends) else None
+        index = int(np.searchsorted(self.ends, moment))
+        if index < len(self.ends) and any(moment < gap <= self.ends[index] for gap in self.gaps):
+            return None
+        return int(self.numbers[index]) if len(self.ends) else None
 
 
 def find_steps(timeline: Timeline) -> Steps:
     trained = _optimizer_steps(timeline)
     spans = timeline.spans
     # What follows the training, an evaluation say, may be a loop of its own.
-    first = int(np.searchsorted(spans.start, trained[-1])) if len(trained) else 0
+    gaps = timeline.log.gaps
+    first = int(np.searchsorted(spans.start, max([0, *trained[-1:], *gaps])))
     is_allocation = (spans.action[first:] == int(Action.ALLOC)) & ~is_compiling(spans.context[first:])
     restarts = _restarts(timeline, spans[first + np.flatnonzero(is_allocation)]) - 1
     ends = np.concatenate([trained, restarts[1:], np.full(min(len(restarts), 1), len(timeline) - 1)])
-    return Steps(ends, [loop for loop in (trained, restarts) if len(loop) >= FEWEST_STEPS])
+    numbers = np.arange(len(ends) + 1)
+    if gaps and len(trained):
+        counted = timeline.log.events["size"][trained].astype(np.int64) - 1
+        numbers = np.append(counted, counted[-1] + 1 + np.arange(len(ends) + 1 - len(trained)))
+    loops = (trained[trained >= max(gaps, default=0)], restarts)
+    return Steps(ends, numbers, [loop for loop in loops if len(loop) >= FEWEST_STEPS], gaps)
 
 
 def _optimizer_steps(timeline: Timeline) -> Rows:

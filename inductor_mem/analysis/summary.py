@@ -55,19 +55,34 @@ class ProcessReport:
     cudagraphs: list[Decision]
     notes: list[str]  # on what was not observed
     complete: bool  # False if the job died, or still runs
+    failure: str | None  # the error that ended it
     lacks_memory: bool  # a note says that some memory was not counted
     is_snapshot: bool
+    world_size: int | None
+    job: str | None
+    started_unix_ns: int
 
     @classmethod
     def of(cls, recording: Recording, devices: list[DeviceReport]) -> "ProcessReport":
         notes = [note.message for note in recording.notes]
         lacks_memory = any(note.memory_is_missing for note in recording.notes)
         return cls(
-            recording.rank, devices, recording.decisions, notes, recording.complete, lacks_memory, recording.is_snapshot
+            rank=recording.rank,
+            devices=devices,
+            cudagraphs=recording.decisions,
+            notes=notes,
+            complete=recording.complete,
+            failure=recording.failure,
+            lacks_memory=lacks_memory,
+            is_snapshot=recording.is_snapshot,
+            world_size=recording.world_size,
+            job=recording.job,
+            started_unix_ns=recording.started_unix_ns,
         )
 
     def notices(self) -> list[str]:
-        return [*self.notes, *["the recording is unfinished: the job died, or still runs."] * (not self.complete)]
+        unfinished = ["the recording is unfinished: the job died, or still runs."] * (not self.complete)
+        return [*self.notes, *unfinished, *[f"the job ended with {self.failure}"] * bool(self.failure)]
 
 
 def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
@@ -93,7 +108,7 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
         final_bytes=int(timeline.live[last]),
         final_reserved_bytes=int(view.whole.reserved.at(last)),
         at_end=holders_at(timeline, last),
-        steps=len(view.steps.ends) or None,
+        steps=view.steps.count or None,
         ooms=[failure for moment, failure in failures if moment in window],
         leaks=None if timeline.log.history == "none" else find_leaks(timeline, loops),
         steps_searched=sum(map(len, loops)),

@@ -50,7 +50,7 @@ class Viewer:
         self._tags: dict[str, None] = {}
         self._has_device = self._has_tag = False
         self._has_steps = False
-        self._most_steps = 0
+        self._step_counts = {0}
 
     def views_of(self, recording: Recording) -> Iterator[View]:
         for log in recording.devices:
@@ -62,7 +62,7 @@ class Viewer:
             if (timeline := self._with_tag(whole)) is not None:
                 self._has_tag = True
                 steps = find_steps(whole)
-                self._most_steps = max(self._most_steps, len(steps.ends))
+                self._step_counts.add(steps.count)
                 if (window := self._window(steps, len(whole))) is not None:
                     self._has_steps = True
                     yield View(recording.rank, len(recording.devices), whole, timeline, steps, window)
@@ -74,7 +74,8 @@ class Viewer:
         if wanted.tag is not None and not self._has_tag:
             raise NothingSelected(f"{name} has no tag {wanted.tag!r}; it has {listed([*self._tags]) or 'none'}")
         if wanted.steps is not None and not self._has_steps:
-            known = f"steps 0 to {self._most_steps - 1}" if self._most_steps else "neither an optimizer nor a loop"
+            most = max(self._step_counts)
+            known = f"steps 0 to {most - 1}" if most else "neither an optimizer nor a loop"
             raise NothingSelected(f"{name} has no such step; it has {known}")
 
     def _with_tag(self, timeline: Timeline) -> Timeline | None:
@@ -88,10 +89,13 @@ class Viewer:
     def _window(self, steps: Steps, moments: int) -> range | None:
         if self._selection.steps is None:
             return range(moments)
-        count = len(steps.ends)
-        first, last = (each + count if each < 0 else each for each in self._selection.steps)
+        first, last = (each + steps.count if each < 0 else each for each in self._selection.steps)
+        if first < 0:
+            return None
+        first, last = int(np.searchsorted(steps.numbers, first)), int(np.searchsorted(steps.numbers, last, "right")) - 1
         # After the finished steps comes the one that was under way, and in which a job fails.
         edges = np.concatenate([[0], steps.ends + 1, [moments]])
-        if count == 0 or not 0 <= first <= min(last, count):
+        if steps.count == 0 or first > last:
             return None
-        return range(int(edges[first]), int(edges[min(last, count) + 1])) or None
+        start = max([int(edges[first]), *(gap for gap in steps.gaps if gap < edges[first + 1])])
+        return range(start, int(edges[last + 1])) or None

@@ -21,12 +21,12 @@ class Binding:
     def __init__(self, compile_id: str | None, modules: dict[str, int]) -> None:
         self._compile_id = compile_id
         self.modules = modules
-        self._contexts: dict[str | None, int] = {}
+        self.contexts: dict[str | None, int] = {}
 
     def context(self, native: Native, graph: str | None) -> int:
-        if graph not in self._contexts:
-            self._contexts[graph] = definitions.define_context(native, self._compile_id, graph, self.modules)
-        return self._contexts[graph]
+        if graph not in self.contexts:
+            self.contexts[graph] = definitions.define_context(native, self._compile_id, graph, self.modules)
+        return self.contexts[graph]
 
     @functools.cached_property
     def input_owner(self) -> int:
@@ -47,6 +47,14 @@ class Bindings:
         self._only: _Memo | None = None
         self._bound_at_version = models.version
         self._awaiting_backward: dict[int | None, tuple[int, Binding]] = {}  # sequence number: thread, binding
+
+    def forget_contexts(self) -> None:
+        for binding in {
+            self.unbound,
+            *self._by_labels.values(),
+            *(each for _, each in self._awaiting_backward.values()),
+        }:
+            binding.contexts.clear()
 
     def sole(self) -> Binding:
         """Unbound if several instances share the graph."""

@@ -12,14 +12,14 @@ from torch.fx import GraphModule
 import inductor_mem
 from inductor_mem._problems import contained
 from inductor_mem.annotations import marks
-from inductor_mem.backend import provenance
+from inductor_mem.backend import nested, provenance
 from inductor_mem.backend.graph_watcher import GraphWatcher
 from inductor_mem.backend.region import Region
 from inductor_mem.backend.roomy_stack import call_with_room
 from inductor_mem.backend.sites import SiteWriter
-from inductor_mem.compat import compiled_graphs, dynamo, dynamo_metadata, inductor, wrapper
+from inductor_mem.compat import compiled_graphs, dynamo, dynamo_metadata, features, inductor, wrapper
 from inductor_mem.recording.tags import join_metadata
-from inductor_mem.tracking import metadata, optimizers, out_of_memory, switch
+from inductor_mem.tracking import eager_backward, metadata, optimizers, out_of_memory, parallelism, switch
 
 
 class Backend:
@@ -28,6 +28,8 @@ class Backend:
     def __init__(self) -> None:
         with contained("teaching Dynamo about tag()"):
             _prepare_dynamo()
+        with contained("probing torch"):
+            features.warn_if_untested()
 
     def __call__(
         self,
@@ -45,6 +47,7 @@ class Backend:
         region = None
         with contained("reading a graph's modules and lines"):
             dynamo_metadata.finish_tracing(graph_module)
+            nested.mark_calls(graph_module)
             cache_key = f"inductor_mem {_package_digest()} {provenance.digest(graph_module)}"
             region = Region(graph_module, example_inputs, stock.untaggable_mode(), watcher.may_capture)
         if region is None:
@@ -96,6 +99,11 @@ def _prepare_dynamo() -> None:
         dynamo_metadata.MarksApi(inductor_mem.mark_kernels, marks.mark_rendered, marks.render, marks.merge_rendered),
     )
     for function in itertools.chain(
-        metadata.SCOPE_METHODS, marks.SCOPE_METHODS, optimizers.HOOKS, out_of_memory.CALLBACKS
+        metadata.SCOPE_METHODS,
+        marks.SCOPE_METHODS,
+        optimizers.HOOKS,
+        parallelism.HOOKS,
+        eager_backward.HOOKS,
+        out_of_memory.CALLBACKS,
     ):
         dynamo.never_compile(function)

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from inductor_mem.tracking import definitions, state
 _imem_site = _imem_launch = abs  # not id(), which raises an audit event
 _imem_reuse = operator.is_
 _imem_result = slice
+_imem_nested = threading.local()  # through which the call of a nested region gives its body the first site
 
 _SITE_FUNCTIONS = ("_imem_site", "_imem_launch", "_imem_reuse", "_imem_result")
 
@@ -30,10 +32,11 @@ class _GeneratedModule:
         self._functions = {name: namespace[name] for name in _SITE_FUNCTIONS}
         self._listeners: list[Callable[[int], None]] = []
 
-    def connect(self, native: Native) -> None:
-        functions = native.site_functions(definitions.define_sites(native, self._sites))
-        self._functions = dict(zip(_SITE_FUNCTIONS, functions, strict=True))
+    def connect(self, native: Native) -> definitions.Sites:
+        sites = definitions.define_sites(native, self._sites)
+        self._functions = dict(zip(_SITE_FUNCTIONS, native.site_functions(sites.first), strict=True))
         self._install()
+        return sites
 
     @contextlib.contextmanager
     def reporting_sites(self, listener: Callable[[int], None]) -> Iterator[None]:

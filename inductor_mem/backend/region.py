@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
@@ -15,14 +16,17 @@ from inductor_mem.backend.bindings import Binding, Bindings
 from inductor_mem.backend.scopes import Scopes
 from inductor_mem.compat import dynamo, runtime
 from inductor_mem.native.api import Native
-from inductor_mem.tracking import census, definitions, metadata, owners, state, switch
+from inductor_mem.recording.schema import FRAME_SCOPE
+from inductor_mem.tracking import census, definitions, eager_backward, metadata, owners, state, switch
 
 _BINDING = "finding a graph's modules"
 
+_Connect = Callable[[Native], definitions.Sites]
 
 _latest_backward_pass: int | None = None
 _being_compiled: contextvars.ContextVar["Region | None"] = contextvars.ContextVar("region", default=None)
 being_compiled = _being_compiled.get
+_regions: "weakref.WeakSet[Region]" = weakref.WeakSet()
 
 
 class Region:
@@ -48,8 +52,11 @@ class Region:
         self._is_shared = False
         self._is_ready_to_tag = self._has_run_untagged = False
         self._bindings = Bindings(self._compile_id, self.scopes)
-        self._unconnected: list[Callable[[Native], None]] = []
+        self._unconnected: list[_Connect] = []
+        self._connected: list[tuple[_Connect, definitions.Sites]] = []
 
+        _regions.add(self)
+        dynamo.on_next_reset(_release_all)
         census.allow_searches()
         if (native := state.tagging) is not None and graph_module is not None:
             self._bind(native, tuple(example_inputs))  # now, so that the peak while compiling counts the model
@@ -59,7 +66,7 @@ class Region:
         """For generated code that is loaded outside a compile, as a precompiled artifact is."""
         return cls(None, (), None, may_capture=False)
 
-    def add_module(self, graph: str, code: automatic.GeneratedCode, connect: Callable[[Native], None]) -> None:
+    def add_module(self, graph: str, code: automatic.GeneratedCode, connect: _Connect) -> None:
         """`connect` is called before the module first runs with tagging on."""
         self._unconnected.append(connect)
         self._code[graph] = code
@@ -136,7 +143,9 @@ class Region:
             self._is_shared |= binding.modules != self._first_captured.modules
             if graph == "forward":  # its autograd node was made just before it began
                 self._bindings.expect_backward(runtime.next_sequence_number() - 1, binding)
-        modules = {scope: definitions.modules[label] for scope, label in binding.modules.items()}
+        modules = {
+            scope: known for scope, label in binding.modules.items() if (known := definitions.modules.get(label))
+        }
         return automatic.Call(" ".join(filter(None, (self._compile_id, graph))), self._code.get(graph), modules)
 
     def _arguments_of_running_call(self) -> tuple[Any, ...] | None:
@@ -161,7 +170,15 @@ class Region:
         while self._unconnected:
             with definitions.lock:
                 if self._unconnected:
-                    self._unconnected.pop()(native)
+                    connect = self._unconnected.pop()
+                    self._connected.append((connect, connect(native)))
+
+    def release(self) -> None:
+        """Let go of all labels. Should the graph run again, it defines them anew."""
+        with definitions.lock:
+            self._unconnected += [connect for connect, _ in self._connected]
+            self._connected, self._is_ready_to_tag = [], False
+            self._bindings.forget_contexts()
 
     def _prepare_to_tag(self, native: Native) -> None:
         if self.untaggable_mode is not None:
@@ -184,7 +201,20 @@ class Region:
             self._has_run_untagged, self._is_ready_to_tag = True, False
         else:
             self._prepare_to_tag(native)
-        return self._bindings.bind(native, args)
+        binding = self._bindings.bind(native, args)
+        frame = definitions.modules.get(binding.modules.get(FRAME_SCOPE, 0))
+        if native is not None and frame is not None and frame.name:
+            eager_backward.around_compiled_parts()
+        return binding
+
+
+def _release_all() -> None:
+    """Inductor keeps generated modules, and so their regions, past a reset."""
+    for region in list(_regions):
+        region.release()
+    eager_backward.forget_compiled_parts()
+    definitions.release_compile_contexts()
+    definitions.sweep()
 
 
 def _after_backward() -> None:

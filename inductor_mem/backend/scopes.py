@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule
 
-from inductor_mem.backend import paths, provenance
+from inductor_mem.backend import nested, paths, provenance
 from inductor_mem.backend.paths import Step
 from inductor_mem.compat import dynamo, runtime
 from inductor_mem.native.api import Native
@@ -105,6 +105,9 @@ class Scopes:
             stack = provenance.scope_stack(node)
             for outer, scope in zip([FRAME_SCOPE, *stack], stack, strict=False):
                 add(scope, outer)
+            if (renaming := nested.renaming_of(node)) is not None:
+                for _, scope in renaming.scopes:
+                    add(scope, renaming.own_scope)
         if (own := locate("L['self']")) is not None:
             self._self = own[0]
         placeholders = graph_module.graph.find_nodes(op="placeholder")

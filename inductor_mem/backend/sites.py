@@ -1,5 +1,6 @@
 """Writes the site calls and the site table of one generated module. backend/generated.py is what they call."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,23 +8,47 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from inductor_mem.annotations.automatic import Kernel
-from inductor_mem.backend.provenance import op_of, origin_of
+from inductor_mem.backend.nested import renaming_of
+from inductor_mem.backend.provenance import Origin, op_of, origin_of
 from inductor_mem.compat import aot_outputs, buffers
 from inductor_mem.compat.buffers import Value
+from inductor_mem.compat.wrapper import NestedCall
 
 _NO_SITE = 0
 # A buffer can be several outputs at once. It is named for the use that keeps it longest.
 _ROLES_BY_PRECEDENCE = ("gradient", "saved_activation", "output", "unknown", "temporary")
 
 
+@dataclasses.dataclass(frozen=True)
+class _Site:
+    value: Value
+    role: str
+    op: str | None
+    origin: Origin | None
+    parameter: str | None = None  # the path of the one whose gradient it is
+
+    def row(self) -> dict[str, Any]:
+        value, origin = self.value, self.origin
+        fields: dict[str, Any] = {"buffer": value.name, "role": self.role, "op": self.op}
+        fields |= {"scope": origin and origin.scope, "source": origin and origin.source}
+        fields |= {"shape": value.shape, "dtype": value.dtype}
+        if self.parameter is not None:
+            fields["scope"], _, name = self.parameter.rpartition(".")
+            fields["tensor"] = f"{name}.grad"
+        if origin is not None:
+            fields |= {"metadata": origin.metadata or None, "replaces_metadata": origin.replaces_metadata or None}
+        return {key: each for key, each in fields.items() if each is not None}
+
+
 class SiteWriter:
     def __init__(
-        self, graph: str, graph_module: GraphModule, parameter_paths: Mapping[int, str | None], uses_gpu: bool
+        self, graph: str, graph_module: GraphModule | None, parameter_paths: Mapping[int, str | None], uses_gpu: bool
     ) -> None:
         self._graph = graph
-        self._output_uses = aot_outputs.output_uses(graph_module)
+        self._output_uses = None if graph_module is None else aot_outputs.output_uses(graph_module)
         self._parameter_paths = parameter_paths
-        self._rows: list[dict[str, Any]] = []
+        self._sites: list[_Site] = []
+        self._bodies: dict[str, _BodyWriter] = {}
         self._uses_gpu = uses_gpu
         self._kernels: dict[int, Kernel] = {}  # by site, for annotating CUDA graphs
         self._extern_calls: dict[object, int] = {}
@@ -31,11 +56,12 @@ class SiteWriter:
         self._is_incomplete = False
 
     def start_of_module(self) -> str:
-        names = "_imem_attach, _imem_launch, _imem_result, _imem_reuse, _imem_site"
+        names = "_imem_attach, _imem_launch, _imem_nested, _imem_result, _imem_reuse, _imem_site"
         return f"from inductor_mem.backend.generated import {names}"
 
-    def begin_function(self) -> None:
+    def begin_function(self) -> str | None:
         self._current = _NO_SITE
+        return None
 
     def before_allocation(self, buffer: Value) -> str | None:
         return self._enter("_imem_site", self._add_buffer(buffer))
@@ -44,6 +70,27 @@ class SiteWriter:
         if key not in self._extern_calls:
             self._extern_calls[key] = self._add_call(call(), "workspace")
         return self._enter("_imem_site", self._extern_calls[key])
+
+    def for_body(self, name: str, calls: list[Node | None]) -> "SiteWriter | None":
+        if not all(map(renaming_of, calls)):
+            return None
+        return self._bodies.setdefault(name, _BodyWriter(self._graph, self._uses_gpu))
+
+    def before_nested_call(self, key: object, call: Callable[[], Value], nested: NestedCall) -> str | None:
+        """Each call gets its own copy of the body's sites, right after its own, and tells the body where they are."""
+        body, renaming = self._bodies.get(nested.body), renaming_of(nested.node)
+        if key in self._extern_calls or body is None or renaming is None:
+            return self.before_extern_call(key, call)
+        line, base = self.before_extern_call(key, call), self._extern_calls[key]
+        for site in body._sites:
+            names = (nested.results.get(index, "") for index in body.output_places.get(site.value.name or "", ()))
+            uses = [self._outputs[name] for name in names if name in self._outputs]
+            role, parameter = min(uses, key=lambda use: _ROLES_BY_PRECEDENCE.index(use[0]), default=(site.role, None))
+            origin = renaming.apply(site.origin) if site.origin else self._sites[base - 1].origin
+            self._sites.append(dataclasses.replace(site, role=role, parameter=parameter, origin=origin))
+        for number, (ops, origins) in body._kernels.items():
+            self._kernels[base + number] = (ops, [tuple(renaming.apply(Origin(*each))) for each in origins])
+        return f"{line}; _imem_nested.base = {base}"
 
     def before_triton_launch(self, kernel: Value) -> str | None:
         """A launch allocates only when it first runs, to autotune."""
@@ -56,29 +103,34 @@ class SiteWriter:
         return self._enter("_imem_site", _NO_SITE)
 
     def after_reuse(self, variable: str, buffer: Value) -> str | None:
-        return f"_imem_reuse({self._add_buffer(buffer)}, {variable})"
+        return f"_imem_reuse({self._spell(self._add_buffer(buffer))}, {variable})"
 
     def after_extern_result(self, call_key: object, buffer: Value) -> str | None:
         if call_key not in self._extern_calls:
             return None
-        return f"_imem_result({self._add_buffer(buffer)}, {self._extern_calls[call_key]}, {buffer.name})"
+        sites = map(self._spell, (self._add_buffer(buffer), self._extern_calls[call_key]))
+        return f"_imem_result({', '.join(sites)}, {buffer.name})"
 
     def note_failure(self) -> None:
         self._is_incomplete = True
 
     def end_of_module(self) -> list[str]:
         # ascii() keeps users' names and tags text, whatever is in them.
-        rows = [f"    {row!a},  # {number}" for number, row in enumerate(self._rows, start=1)]
+        rows = [f"    {site.row()!a},  # {number}" for number, site in enumerate(self._sites, start=1)]
         kernels = [f"    {site}: {kernel!a}," for site, kernel in self._kernels.items()]
         rows += ["], {", *kernels] if kernels else []
-        end = ("}" if kernels else "]") + (", incomplete=True)" if self._is_incomplete else ")")
+        is_incomplete = any(each._is_incomplete for each in (self, *self._bodies.values()))
+        end = ("}" if kernels else "]") + (", incomplete=True)" if is_incomplete else ")")
         return ["", f"call = _imem_attach(globals(), call, {self._graph!r}, [", *rows, end]
 
     def _enter(self, function: str, site: int) -> str | None:
         if site == self._current:
             return None
         self._current = site
-        return f"{function}({site})"
+        return f"{function}({self._spell(site)})"
+
+    def _spell(self, site: int) -> str:
+        return str(site)
 
     def _add_call(self, call: Value, role: str) -> int:
         site = self._add(call, role)
@@ -102,16 +154,8 @@ class SiteWriter:
     def _add(self, value: Value, role: str, parameter: str | None = None) -> int:
         nodes = self._explaining_nodes(value)
         origin = next(filter(None, map(origin_of, nodes)), None)
-        fields: dict[str, Any] = {"buffer": value.name, "role": role, "op": next(filter(None, map(op_of, nodes)), None)}
-        fields |= {"scope": origin and origin.scope, "source": origin and origin.source}
-        fields |= {"shape": value.shape, "dtype": value.dtype}
-        if parameter is not None:
-            fields["scope"], _, name = parameter.rpartition(".")
-            fields["tensor"] = f"{name}.grad"
-        if origin is not None:
-            fields |= {"metadata": origin.metadata or None, "replaces_metadata": origin.replaces_metadata or None}
-        self._rows.append({key: each for key, each in fields.items() if each is not None})
-        return len(self._rows)
+        self._sites.append(_Site(value, role, next(filter(None, map(op_of, nodes)), None), origin, parameter))
+        return len(self._sites)
 
     def _explaining_nodes(self, value: Value) -> list[Node]:
         """Best first. A buffer fused from several modules belongs to the last, which gives it its value."""
@@ -143,3 +187,22 @@ class SiteWriter:
             return "gradient", self._parameter_paths[use.of_input]
         # An activation's gradient is a temporary, whether or not a graph break makes it cross graphs.
         return {"saved": "saved_activation", "result": "output"}.get(use.kind, "temporary"), None
+
+
+class _BodyWriter(SiteWriter):
+    """For the body of a nested region. Its sites count from that of the call, which says what its outputs are."""
+
+    def __init__(self, graph: str, uses_gpu: bool) -> None:
+        super().__init__(graph, None, {}, uses_gpu)
+        self._outputs = {}
+        self.output_places: dict[str, list[int]] = {}
+
+    def begin_function(self) -> str | None:
+        super().begin_function()
+        for index, names in enumerate(buffers.buffers_behind_outputs()):
+            for name in names:
+                self.output_places.setdefault(name, []).append(index)
+        return "_imem_base = _imem_nested.base"
+
+    def _spell(self, site: int) -> str:
+        return f"_imem_base + {site}"

@@ -21,11 +21,11 @@ def add_parser(commands: Any) -> None:
 def _annotate(arguments: argparse.Namespace) -> int:
     # Imported late: `run` must not load numpy before the script has set its thread counts.
     from inductor_mem.recording.graphs import Graph
-    from inductor_mem.recording.sources import recordings_in
+    from inductor_mem.recording.sources import readers_of
     from inductor_mem.report.annotated_trace import annotate_file
 
     graphs: dict[int, list[Graph]] = {}
-    for recording in recordings_in(arguments.path, with_events=False):
+    for recording in (read() for read in readers_of(arguments.path, with_events=False)):
         if recording.pid is None:
             raise InductorMemError(f"{arguments.path} is a snapshot, which has no kernels; give a recording")
         graphs.setdefault(recording.pid, []).extend(recording.graphs)  # ranks in containers may share a pid

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inductor_mem._files import write_whole
 from inductor_mem._problems import InductorMemError
@@ -12,6 +12,9 @@ from inductor_mem.cli import reading
 from inductor_mem.cli.project_settings import find_settings, parse_budget, parse_tolerance
 from inductor_mem.report import outcomes as present
 from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
+
+if TYPE_CHECKING:
+    from inductor_mem.analysis.runs import Findings
 
 _GRAPH_SETTINGS = ("require_cudagraphs", "allow", "expect", "max_rerecordings")
 _BUDGET_SETTINGS = ("max_peak", "max_module", "max_tag", "max_leak")
@@ -96,42 +99,39 @@ def _is_about_memory(settings: dict[str, Any]) -> bool:
 
 def _evaluate(path: Path, wanted: Requirements, settings: dict[str, Any]) -> list[Outcome]:
     # Imported late: `run` must not load numpy before the script has set its thread counts.
-    from inductor_mem.analysis.summary import ProcessReport
-    from inductor_mem.recording.sources import recordings_in
+    from inductor_mem.analysis.ranks import completeness
 
     try:
         if _is_about_memory(settings):
-            processes, outcomes = _evaluate_memory(path, settings)
+            found, outcomes = _evaluate_memory(path, settings)
         else:
-            processes, outcomes = [ProcessReport.of(each, []) for each in recordings_in(path, with_events=False)], []
+            with reading.opened(path, reading.selection_from(settings)) as run:
+                found, outcomes = run.findings(with_events=False), []
         if wanted.asks_for_something():
-            if any(each.is_snapshot for each in processes):
+            if any(each.is_snapshot for each in found.processes):
                 raise NothingToCheck("a snapshot does not say whether CUDA graphs ran; record with `inductor-mem run`")
-            outcomes += evaluate({each.rank: each.cudagraphs for each in processes}, wanted)
+            outcomes += evaluate(dict(sorted((each.rank, each.cudagraphs) for each in found.processes)), wanted)
     except NothingToCheck as error:
         raise InductorMemError(f"nothing to check in {path}: {error}") from error
-    unfinished = (each for each in processes if not each.complete)
-    return outcomes + [
-        Outcome("complete", f"rank {each.rank}", False, "the job died, or still runs") for each in unfinished
-    ]
+    return [*outcomes, *completeness(found.processes, found.ranks)]
 
 
-def _evaluate_memory(path: Path, settings: dict[str, Any]) -> tuple[list[Any], list[Outcome]]:
+def _evaluate_memory(path: Path, settings: dict[str, Any]) -> tuple["Findings", list[Outcome]]:
     from inductor_mem.analysis import budgets
 
     selection = reading.selection_from(settings)
     named = {name: dict(settings.get(name, ())) for name in ("max_module", "max_tag")}
     auditor = budgets.Auditor(budgets.Budgets(settings.get("max_peak"), max_leak=settings.get("max_leak"), **named))
     with reading.opened(path, selection) as run:
-        processes = run.reports(auditor.look_at)
-    outcomes = auditor.outcomes()
+        found = run.findings(auditor.look_at)
+    outcomes = auditor.outcomes([(each.rank, each.device) for each in found.devices])
     if "baseline" in settings:
         with reading.opened(settings["baseline"], selection) as run:
-            baseline = [device for process in run.reports() for device in process.devices]
-        devices = [device for process in processes for device in process.devices]
-        outcomes += budgets.against_baseline(devices, baseline, settings.get("tolerance", budgets.DEFAULT_TOLERANCE))
-    unobserved = (each for each in processes if each.lacks_memory)
-    return processes, outcomes + [
+            baseline = run.findings().devices
+        tolerance = settings.get("tolerance", budgets.DEFAULT_TOLERANCE)
+        outcomes += budgets.against_baseline(found.devices, baseline, tolerance)
+    unobserved = (each for each in found.processes if each.lacks_memory)
+    return found, outcomes + [
         Outcome("observed", f"rank {each.rank}", False, " ".join(each.notes)) for each in unobserved
     ]
 

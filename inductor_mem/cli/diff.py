@@ -29,10 +29,11 @@ def _diff(arguments: argparse.Namespace) -> int:
     with output_file(arguments.html, *paths) if arguments.html else contextlib.nullcontext() as file:
         for side, path in zip("AB", paths, strict=True):
             with reading.opened(path, reading.selection_from(vars(arguments))) as run:
-                sides.append(api.Report(page.read(run, f"{side}: ") if file else run.reports()))
+                found = page.read(run, f"{side}: ") if file else run.findings()
+                sides.append(api.Report(found.processes, found.ranks))
         diff = api.diff(*sides)
         if file:
-            file.write(page.render("A: {}, B: {}".format(*paths), sides[1].processes, diff.devices, diff.notes))
+            file.write(page.render("A: {}, B: {}".format(*paths), sides[1], diff.devices, diff.notes))
     if arguments.json:
         print(json.dumps(diff.to_dict()))
     else:

@@ -11,13 +11,14 @@ import os
 import sys
 import types
 
-from inductor_mem._problems import InductorMemError
+from inductor_mem._problems import InductorMemError, JobFailed, summary_of
 
 
 class Program:
     def __init__(self, words: list[str], is_module: bool) -> None:
         self._words = words
         self._is_module = is_module
+        self.error: BaseException | None = None  # that ended it
         name = words[0]
         if is_module:
             self._set_first_path(os.getcwd())
@@ -37,6 +38,7 @@ class Program:
             sys.modules["__main__"] = main
             exec(code, vars(main))
         except SystemExit as request:
+            self.error = SystemExit(request.code)
             if request.code is None or isinstance(request.code, int):
                 return request.code or 0
             print(request.code, file=sys.stderr)
@@ -45,6 +47,8 @@ class Program:
             frames = error.__traceback__
             while frames is not None and frames.tb_frame.f_globals is globals():
                 frames = frames.tb_next
+            # A copy, because the error's frames hold the script's tensors.
+            self.error = JobFailed(summary_of(error))
             sys.excepthook(type(error), error.with_traceback(frames), frames)
             return 1
         return 0

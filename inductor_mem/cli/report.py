@@ -28,22 +28,22 @@ def add_parser(commands: Any) -> None:
 def _report(arguments: argparse.Namespace) -> int:
     with reading.opened(arguments.path, reading.selection_from(vars(arguments))) as run:
         if arguments.html is None:
-            processes = run.reports()
+            found = run.findings()
         else:
             from inductor_mem.report.exporting import output_file
             from inductor_mem.report.page.builder import Page
 
             with output_file(arguments.html, arguments.path) as file:
                 page = Page()
-                processes = page.read(run)
-                file.write(page.render(run.name, processes))
+                found = page.read(run)
+                file.write(page.render(run.name, found))
 
     from inductor_mem.report import as_json, tables, terminal
 
     if arguments.json:
-        print(json.dumps(as_json.report(processes, arguments.by)))
+        print(json.dumps(as_json.report(found, arguments.by)))
     elif arguments.cudagraphs:
-        terminal.print_cudagraphs(tables.new_console(), processes)
+        terminal.print_cudagraphs(tables.new_console(), found.processes)
     else:
-        terminal.print_report(tables.new_console(), processes, arguments.by)
+        terminal.print_report(tables.new_console(), found, arguments.by)
     return 0

@@ -1,5 +1,7 @@
 """Reads eager autograd's graph without running any of it."""
 
+import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -39,11 +41,18 @@ def leaf_of(node: Node) -> torch.Tensor | None:
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
 
 
-def wrap_backward(wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """`wrapper` gets the engine's entry and its arguments, of which the first is the roots. Returns the undoing."""
-    stock = torch.autograd._engine_run_backward
-    torch.autograd._engine_run_backward = lambda *args, **kwargs: wrapper(stock, *args, **kwargs)
-    return lambda: setattr(torch.autograd, "_engine_run_backward", stock)
+def is_compiled(node: Node) -> bool:
+    return node.name() == "CompiledFunctionBackward"
+
+
+def wrap_backward(wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the engine's entry and its arguments, of which the first is the roots."""
+    torch.autograd._engine_run_backward = functools.partial(wrapper, torch.autograd._engine_run_backward)
+
+
+def is_backward_compiled() -> bool:
+    """Compiled autograd would take hooks on nodes into its graph."""
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
 
 
 def is_transforming() -> bool:

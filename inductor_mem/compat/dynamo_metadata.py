@@ -77,6 +77,10 @@ def _scopes_before_change(tx: Any) -> list[TracedMetadata]:
     """The stack of open scopes. It lives on the trace, so a restarted trace starts clean."""
     scopes: list[TracedMetadata] = vars(tx.output).setdefault(_SEEN, [TracedMetadata()])
     for tracer in tx.output.tracers:
+        # Bodies too: Dynamo may inline one that has a single call, before the backend sees it.
+        for node in tracer.graph.find_nodes(op="get_attr"):
+            if _SEEN not in node.meta and isinstance(body := tx.output.nn_modules.get(node.target), GraphModule):
+                _mark_tree(body, scopes[-1])
         _mark_new_nodes(tracer.graph, scopes[-1])
     return scopes
 

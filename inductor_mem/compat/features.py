@@ -3,6 +3,19 @@
 import torch
 from torch._inductor import config, cudagraph_utils
 
+from inductor_mem._problems import warn
+from inductor_mem._version import NEWEST_TESTED_TORCH
+from inductor_mem.compat import runtime
+
+
+def warn_if_untested() -> None:
+    if runtime.torch_version() > NEWEST_TESTED_TORCH:
+        newest = ".".join(map(str, NEWEST_TESTED_TORCH))
+        warn(
+            f"torch {torch.__version__} is newer than {newest}, the newest that this release was tested with. "
+            "What no longer fits is left out, with a warning; `inductor-mem doctor` checks."
+        )
+
 
 def optional() -> dict[str, bool]:
     return {

@@ -18,6 +18,7 @@ _LONGEST_DEMANGLED = 1024  # the profiler leaves longer symbols as they are
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _PARAMETERS = operator.attrgetter("_parameters")
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 is_profiling: Callable[[], bool] = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 profiler_range = torch._C._profiler._RecordFunctionFast
@@ -191,5 +192,14 @@ def _registry(module: nn.Module, name: str) -> dict[str, Any]:
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
-    """The user's module inside a wrapper that torch.compile or data parallelism put around it."""
-    return children_of(module).get("module" if isinstance(module, _DATA_PARALLEL) else "_orig_mod")
+    """The user's module inside a wrapper that compiling, data parallelism or checkpointing put around it."""
+    children = children_of(module)
+    if isinstance(module, _DATA_PARALLEL):
+        return children.get("module")
+    return next((children[name] for name in _WRAPPED if name in children), None)
+
+
+def users_class(module: nn.Module) -> type:
+    """fully_shard gives a module a new class, whose bases are its own and the user's."""
+    bases = type(module).__bases__
+    return bases[1] if len(bases) == 2 and bases[0].__name__ in ("FSDPModule", "ReplicateModule") else type(module)

@@ -5,24 +5,31 @@ import contextvars
 import functools
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch._inductor import ir
 from torch._inductor.codegen import wrapper as lines
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
+from torch.fx import Node
 
 from inductor_mem._problems import contained, report_fault
-from inductor_mem.compat import buffers
+from inductor_mem.compat import buffers, nested_regions
 from inductor_mem.compat.buffers import Value
 from inductor_mem.compat.patches import ScopedPatch
+
+
+class NestedCall(NamedTuple):
+    body: str
+    node: Node | None
+    results: dict[int, str]  # the caller's buffer for each of the body's outputs
 
 
 class Editor(Protocol):
     """The before_ and after_ methods return the line to add, if any."""
 
     def start_of_module(self) -> str: ...
-    def begin_function(self) -> None: ...
+    def begin_function(self) -> str | None: ...
     def before_allocation(self, buffer: Value) -> str | None: ...
     def before_extern_call(self, key: object, call: Callable[[], Value]) -> str | None: ...
     def before_triton_launch(self, kernel: Value) -> str | None: ...
@@ -30,6 +37,8 @@ class Editor(Protocol):
     def before_other_work(self) -> str | None: ...
     def after_reuse(self, variable: str, buffer: Value) -> str | None: ...
     def after_extern_result(self, call_key: object, buffer: Value) -> str | None: ...
+    def for_body(self, name: str, calls: list[Node | None]) -> "Editor | None": ...
+    def before_nested_call(self, key: object, call: Callable[[], Value], nested: NestedCall) -> str | None: ...
     def note_failure(self) -> None: ...
     def end_of_module(self) -> list[str]: ...
 
@@ -68,10 +77,17 @@ def editing(graph_id: int | None, editor: Editor | None) -> Iterator[None]:
 def _init_wrapper_code(stock: Callable[..., None], self: GraphLowering, *args: Any, **kwargs: Any) -> None:
     stock(self, *args, **kwargs)
     active = _active.get()
-    # Bodies of cond, while_loop and nested regions have no id: what they allocate belongs to their call.
-    if active is not None and self.graph_id == active[0]:
-        with contained("hooking Inductor's code generator"):
-            _EditedWrapper(self.wrapper_code, active[1])
+    if active is None:
+        return
+    with contained("hooking Inductor's code generator"):
+        graph_id, editor = active
+        if self.graph_id == graph_id:
+            _EditedWrapper(self.wrapper_code, editor)
+        elif (parent := getattr(self, "parent", None)) is not None and parent.graph_id == graph_id:
+            # What other bodies allocate, those of cond and while_loop, belongs to their call.
+            calls = [each for each in parent.operations if nested_regions.body_called_by(each) == self.name]
+            if calls and (body := editor.for_body(str(self.name), list(map(nested_regions.node_of, calls)))):
+                _EditedWrapper(self.wrapper_code, body)
 
 
 _PATCH = ScopedPatch(GraphLowering, "init_wrapper_code", _init_wrapper_code)
@@ -111,9 +127,9 @@ class _EditedWrapper:
             self._written_for[id(line)] = (line, scheduled)
 
     def _edit_lines(self, is_inference: bool) -> None:
-        self._editor.begin_function()
+        opening = self._editor.begin_function()
         overwrites = _overwrites_by_variable()
-        edited: list[Any] = []
+        edited: list[Any] = [opening] if opening else []
         nesting = 0
         for line in self._wrapper.lines:
             nesting += isinstance(line, lines.EnterSubgraphLine)
@@ -148,7 +164,11 @@ class _EditedWrapper:
             return None
         if isinstance(scheduled.node, ir.MultiOutput):
             return None
-        return self._editor.before_extern_call(id(scheduled.node), functools.partial(buffers.describe_call, scheduled))
+        operation, call = scheduled.node, functools.partial(buffers.describe_call, scheduled)
+        if (body := nested_regions.body_called_by(operation)) is not None:
+            nested = NestedCall(body, nested_regions.node_of(operation), nested_regions.results_of(operation))
+            return self._editor.before_nested_call(id(operation), call, nested)
+        return self._editor.before_extern_call(id(operation), call)
 
     def _after(self, line: Any, scheduled: Any, overwrites: dict[str, list[tuple[Any, Any]]]) -> Iterator[str | None]:
         if isinstance(line, lines.AllocateLine):

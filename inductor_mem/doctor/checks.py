@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from inductor_mem._version import NEWEST_TESTED_TORCH, OLDEST_TORCH
 from inductor_mem.allocator_settings import parser
 from inductor_mem.doctor import environment, probe
 from inductor_mem.doctor.environment import Finding
 
-_OLDEST, _NEWEST = (2, 11), (2, 16)
 _PATIENCE_SECONDS = 600
 
 
@@ -81,11 +81,15 @@ def _version(text: str) -> tuple[int, int] | None:
 
 
 def _about_torch(values: dict[str, Any]) -> Iterator[Finding]:
-    version = _version(values["torch"]) or _NEWEST
+    version = _version(values["torch"]) or NEWEST_TESTED_TORCH
     remark = (
-        ", which is too old" if version < _OLDEST else ", which is newer than any tested" if version > _NEWEST else ""
+        ", which is too old"
+        if version < OLDEST_TORCH
+        else ", which is newer than any tested"
+        if version > NEWEST_TESTED_TORCH
+        else ""
     )
-    yield Finding("torch", values["torch"] + remark, is_problem=version < _OLDEST)
+    yield Finding("torch", values["torch"] + remark, is_problem=version < OLDEST_TORCH)
     if "features" in values:
         yield Finding("features", ", ".join(name for name, is_there in values["features"].items() if is_there))
     for name, topic in (("compiler", "compiler"), ("library", "native library")):

@@ -73,7 +73,7 @@ class Native(Protocol):
     def claim_unowned(self, address: int, owner: int, replaced: int, /) -> None:
         """Only a block that has no owner, or the one to be replaced."""
 
-    def mark_step(self, optimizer: int, /) -> None: ...
+    def mark_step(self, optimizer: int, count: int, /) -> None: ...
 
     def adopt(self, tensors: Items, /) -> None:
         """Start counting CPU tensors, and their gradients, that are older than the allocator."""
@@ -97,8 +97,11 @@ class Native(Protocol):
 
     def cpu_segments(self) -> list[CpuSegment]: ...
 
-    def start_recording(self, key: int, folder_descriptor: int, /) -> int:
+    def start_recording(self, key: int, folder_descriptor: int, most_bytes: int, /) -> int:
         """Return an errno value, or 0."""
+
+    def recording_progress(self, key: int, /) -> tuple[int, int]:
+        """What stop_recording would return now."""
 
     def stop_recording(self, key: int, /) -> tuple[int, int]:
         """Return the number of events written, and an errno value or 0."""

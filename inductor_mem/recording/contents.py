@@ -9,7 +9,7 @@ from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.graphs import Graph
 from inductor_mem.recording.labels import Labels
 
-History = Literal["whole", "started_late", "cut", "none"]
+History = Literal["whole", "started_late", "cut", "capped", "none"]
 
 
 class RecordingError(InductorMemError):
@@ -25,6 +25,7 @@ class DeviceLog:
     history: History = "whole"
     started_ns: int | None = None  # None if the events have no times
     capacities: list[schema.Capacity] = field(default_factory=list)
+    gaps: list[int] = field(default_factory=list)  # the rows before which a cap has dropped events
 
 
 @dataclass(frozen=True)
@@ -38,5 +39,9 @@ class Recording:
     graphs: list[Graph] = field(default_factory=list)
     notes: list[schema.Note] = field(default_factory=list)
     complete: bool = True
+    failure: str | None = None
+    world_size: int | None = None
+    job: str | None = None
+    started_unix_ns: int = 0
     is_snapshot: bool = False
     unix_offset_ns: int = 0  # added to an event's time

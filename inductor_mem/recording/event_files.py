@@ -1,13 +1,32 @@
-"""Reads a process's events-N.npy files into one array for each device."""
+"""Reads a process's events-N.npy and state-N.npy files into one array for each device."""
 
-from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from inductor_mem.recording import schema
 from inductor_mem.recording.contents import RecordingError
+from inductor_mem.recording.folders import numbered_files
+from inductor_mem.recording.gaps import bridge
 from inductor_mem.recording.progress import Progress
+from inductor_mem.recording.schema import Action, Events
+
+_ATTEMPTS = 5
+
+
+@dataclass
+class Stretch:
+    """Chunks that follow each other. `state` is None if they begin the recording."""
+
+    state: Events | None
+    chunks: list[Events] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class DeviceEvents:
+    events: Events
+    gaps: list[int]
 
 
 def regular_file(path: Path) -> Path:
@@ -16,59 +35,97 @@ def regular_file(path: Path) -> Path:
     return path
 
 
-def read_events(folder: Path, progress: Progress) -> tuple[int, dict[int, schema.Events]]:
-    """How many there are, and those of each device. A step is an event of every device.
-
-    Counting first means that no event is ever held twice.
-    """
-    paths = [folder / f"events-{number:06}.npy" for number in range(max(len([*folder.glob(schema.EVENT_FILES)]), 1))]
-    written, steps = [], 0
-    counts: Counter[int] = Counter()
-    for number, path in enumerate(paths):
-        progress(number / len(paths) / 2)
-        chunk = _open_chunk(path)
-        # A row gets its action last, so this takes only whole rows from a running job.
-        actions = np.array(chunk["action"])
-        written.append(int(np.argmin(np.append(actions, 0) != 0)))
-        if written[-1] < len(chunk) and (path != paths[-1] or _has_gap(chunk, actions, written[-1])):
-            raise RecordingError(f"{path} is damaged: events are missing from its middle")
-        is_step = actions[: written[-1]] == schema.Action.STEP
-        steps += int(np.count_nonzero(is_step))
-        found = np.bincount(chunk["device"][: written[-1]][~is_step].view(np.uint8))
-        counts.update({(each + 128) % 256 - 128: int(found[each]) for each in np.flatnonzero(found).tolist()})
-
-    events = {device: np.empty(count + steps, schema.EVENT) for device, count in counts.items()}
-    filled = dict.fromkeys(events, 0)
-    for number, (path, count) in enumerate(zip(paths, written, strict=True)):
-        progress(0.5 + number / len(paths) / 2)
-        chunk = _open_chunk(path)[:count]
-        for device, destination in events.items():
-            rows = _as_bytes(chunk)
-            if len(events) > 1:
-                rows = rows[(chunk["device"] == device) | (chunk["action"] == schema.Action.STEP)]
-            _as_bytes(destination)[filled[device] : filled[device] + len(rows)] = rows
-            filled[device] += len(rows)
-    return sum(written), events
+def read_events(folder: Path, progress: Progress, is_finished: bool) -> tuple[int, dict[int, DeviceEvents]]:
+    """How many were ever written, and those that each device has left. A step is an event of every device."""
+    for _ in range(1 if is_finished else _ATTEMPTS):  # a running job may delete files as fast as they are read
+        written, stretches = _read_stretches(folder, progress, is_finished)
+        if stretches:
+            return written, _by_device(stretches)
+    raise RecordingError(f"{folder / 'events-000000.npy'}: No such file, nor any other events")
 
 
-def _has_gap(chunk: schema.Events, actions: np.ndarray, first_empty: int) -> bool:
-    """A running job may have filled that row since it was read."""
-    return bool(actions[first_empty:].any()) and chunk["action"][first_empty] == 0
+def _read_stretches(folder: Path, progress: Progress, is_finished: bool) -> tuple[int, list[Stretch]]:
+    try:
+        paths = numbered_files(folder, "events", ".npy")
+    except OSError as error:
+        raise RecordingError(f"{folder}: {error.strerror}") from error
+    stretches: list[Stretch] = []
+    written, following = 0, None
+    for index, (number, path) in enumerate(paths.items()):
+        progress(index / len(paths))
+        is_last = index == len(paths) - 1
+        if (chunk := _read_file(path, may_be_short=is_last)) is None:
+            continue
+        if number != following:
+            state = _read_file(folder / f"state-{number:06}.npy", may_be_short=False) if number else None
+            if number and state is None:
+                if is_finished:
+                    raise RecordingError(f"{folder} is damaged: events-{number - 1:06}.npy is missing")
+                continue
+            stretches.append(Stretch(state))
+            written = number * schema.CHUNK_EVENTS
+        stretches[-1].chunks.append(chunk)
+        written, following = written + len(chunk), number + 1
+    return written, stretches
 
 
-def _as_bytes(events: schema.Events) -> schema.Events:
-    """numpy copies a structured row field by field, and an opaque one in a piece."""
-    return events.view(np.dtype((np.void, schema.EVENT.itemsize)))
-
-
-def _open_chunk(path: Path) -> schema.Events:
+def _read_file(path: Path, may_be_short: bool) -> Events | None:
+    """Its rows that were written, or None if it has gone."""
     regular_file(path)
     try:
-        chunk = np.asarray(np.lib.format.open_memmap(path, mode="r"))
+        mapped = np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    except FileNotFoundError:
+        return None
     except OSError as error:
         raise RecordingError(f"{path}: {error.strerror}") from error
     except Exception as error:  # numpy's header parser has many ways to fail
         raise RecordingError(f"{path} is damaged: it is cut short, or is not a .npy file") from error
-    if chunk.dtype != schema.EVENT or chunk.ndim != 1:
+    if mapped.dtype != schema.EVENT or mapped.ndim != 1:
         raise RecordingError(f"{path} is damaged: its rows are not events")
-    return chunk
+    # A row gets its action last, so looking at those before copying takes only whole rows from a running job.
+    actions = np.array(mapped["action"])
+    written = int(np.argmin(np.append(actions, 0) != 0))
+    # That job may also have filled the first empty row, and the next, while they were looked at.
+    if written < len(mapped) and (not may_be_short or (actions[written:].any() and not mapped["action"][written])):
+        raise RecordingError(f"{path} is damaged: events are missing from its middle")
+    return _opaque(mapped[:written]).copy().view(schema.EVENT)
+
+
+def _opaque(events: Events) -> Events:
+    """numpy copies a structured row field by field, and an opaque one in a piece."""
+    return events.view(np.dtype((np.void, schema.EVENT.itemsize)))
+
+
+def _by_device(stretches: list[Stretch]) -> dict[int, DeviceEvents]:
+    everything = [each for stretch in stretches for each in (stretch.state, *stretch.chunks) if each is not None]
+    is_used = np.zeros(256, bool)
+    for chunk in everything:
+        is_used[chunk["device"][chunk["action"] != int(Action.STEP)]] = True
+    devices = np.flatnonzero(is_used).astype(np.int8).tolist()
+    del everything
+
+    pieces: dict[int, list[Events]] = {device: [] for device in devices}
+    gaps: dict[int, list[int]] = {device: [] for device in devices}
+    for stretch in stretches:
+        for device, own in pieces.items() if stretch.state is not None else ():
+            assert stretch.state is not None
+            earlier = np.concatenate(own) if own else np.empty(0, schema.EVENT)
+            own[:] = [earlier, bridge(earlier, stretch.state[stretch.state["device"] == device])]
+            gaps[device].append(len(earlier))
+        while stretch.chunks:
+            chunk = stretch.chunks.pop(0)
+            for device, own in pieces.items():
+                is_own = len(devices) == 1 or (chunk["device"] == device) | (chunk["action"] == int(Action.STEP))
+                own.append(chunk if is_own is True else _opaque(chunk)[is_own].view(schema.EVENT))
+    return {device: DeviceEvents(_joined(own), gaps[device]) for device, own in pieces.items()}
+
+
+def _joined(pieces: list[Events]) -> Events:
+    """Lets go of each piece as it is copied, so that no event is held twice for long."""
+    events = np.empty(sum(map(len, pieces)), schema.EVENT)
+    end = len(events)
+    while pieces:
+        piece = pieces.pop()
+        _opaque(events)[end - len(piece) : end] = _opaque(piece)
+        end -= len(piece)
+    return events

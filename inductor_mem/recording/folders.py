@@ -1,20 +1,53 @@
 """Where the processes of a run keep their recordings. Imports no numpy, so `run` may use it before the script."""
 
+import contextlib
 import itertools
+import json
 import os
+import re
 from pathlib import Path
+from typing import NamedTuple
 
 METADATA_FILE = "metadata.jsonl"
 
+# Each launcher's variables for the rank and for their number.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
 
-def launched_rank() -> int:
-    """The rank that torchrun, or a launcher like it, gave this process."""
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else 0
+
+class Place(NamedTuple):
+    rank: int
+    world_size: int | None  # None if there may be any number of others
+
+
+def launched_place() -> Place:
+    """As torchrun, mpirun or srun gave it to this process."""
+    for names in _LAUNCHERS:
+        rank, world_size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal():
+            return Place(int(rank), int(world_size) if world_size.isdecimal() else None)
+    return Place(0, 1)
+
+
+def launched_job() -> str | None:
+    job = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    return os.environ.get("SLURM_JOB_ID") if job == "none" else job
 
 
 def process_folder(run_folder: Path, rank: int) -> Path:
     return run_folder / f"rank-{rank}"
+
+
+def numbered_files(folder: Path | int, kind: str, suffix: str = "") -> dict[int, Path]:
+    """Those named kind-N, in order. `folder` may be a descriptor, and the paths are then relative to it."""
+    pattern = re.compile(rf"{kind}-([0-9]{{1,18}}){re.escape(suffix)}")
+    matches = filter(None, map(pattern.fullmatch, os.listdir(folder)))
+    base = Path() if isinstance(folder, int) else folder
+    return dict(sorted((int(match[1]), base / match[0]) for match in matches))
 
 
 def check_destination(run_folder: Path, rank: int) -> None:
@@ -22,14 +55,40 @@ def check_destination(run_folder: Path, rank: int) -> None:
     folder = process_folder(run_folder, rank)
     if os.path.lexists(run_folder) and not os.path.isdir(run_folder):
         raise NotADirectoryError(f"cannot record into {run_folder}: it exists and is not a folder")
-    if os.path.lexists(folder) and not os.path.isfile(folder / METADATA_FILE):
+    if os.path.lexists(folder) and not _is_recording(folder):
         raise FileExistsError(f"cannot record into {run_folder}: {folder} exists and is not a recording")
 
 
-def move_aside(folder: Path) -> Path:
-    """Keep an earlier recording as earlier-N/rank-R beside it, and return the run folder that it now has."""
-    run_folders = (folder.parent / f"earlier-{number}" for number in itertools.count(1))
-    destination = next(each for each in run_folders if not os.path.lexists(each / folder.name))
+def make_room(run_folder: Path, place: Place) -> Path | None:
+    """Move aside this rank's earlier recording, and those of ranks that this job lacks. Returns where to, if any."""
+    own = process_folder(run_folder, place.rank)
+    earlier = [own] if own.exists() else []
+    if place.rank == 0 and place.world_size is not None and run_folder.is_dir():
+        others = numbered_files(run_folder, "rank").items()
+        earlier += [folder for rank, folder in others if rank >= place.world_size and _is_recording(folder)]
+    return move_aside(earlier, "earlier") if earlier else None
+
+
+def move_launcher_aside(run_folder: Path, rank: int, launcher_pid: int) -> None:
+    """A process that only starts the ranks has been recording as one of them."""
+    folder = process_folder(run_folder, rank)
+    with contextlib.suppress(OSError, ValueError), (folder / METADATA_FILE).open("rb") as file:
+        if json.loads(file.readline()).get("pid") == launcher_pid != os.getpid():
+            move_aside([folder], "launcher")
+
+
+def move_aside(folders: list[Path], kind: str) -> Path:
+    """Keep them as kind-N/rank-R beside themselves, and return the run folder that they now have."""
+    run_folders = (folders[0].parent / f"{kind}-{number}" for number in itertools.count(1))
+    destination = next(each for each in run_folders if not any(os.path.lexists(each / f.name) for f in folders))
     destination.mkdir(exist_ok=True)
-    folder.rename(destination / folder.name)
+    for folder in folders:
+        folder.rename(destination / folder.name)
     return destination
+
+
+def _is_recording(folder: Path) -> bool:
+    """A job that was killed as it began leaves an empty folder."""
+    with contextlib.suppress(OSError):
+        return os.path.isfile(folder / METADATA_FILE) or not os.listdir(folder)
+    return False

@@ -1,5 +1,6 @@
 """How a reader tells its caller how far it has got."""
 
+import functools
 from collections.abc import Callable
 
 Progress = Callable[[float], None]
@@ -10,5 +11,12 @@ def silent(share: float) -> None:
     pass
 
 
-def part_of(progress: Progress, index: int, parts: int) -> Progress:
-    return lambda share: progress((index + share) / parts)
+def divided(progress: Progress, count: int) -> list[Progress]:
+    """For equal parts of the work, which may be done at the same time."""
+    shares = [0.0] * count
+
+    def report(index: int, share: float) -> None:
+        shares[index] = share
+        progress(sum(shares) / count)
+
+    return [functools.partial(report, index) for index in range(count)]

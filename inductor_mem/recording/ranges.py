@@ -4,6 +4,10 @@ import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
+from inductor_mem.recording.schema import SEGMENT_ENDS, SEGMENT_STARTS, Events
+
 
 class Segment(NamedTuple):
     address: int
@@ -33,3 +37,14 @@ class Segments:
             below = low._replace(size=address - low.address)
             above = high._replace(address=end, size=high.address + high.size - end)
             self._sorted[first:last] = [each for each in (below, above) if each.size > 0]
+
+
+def segments_after(events: Events) -> Segments:
+    segments = Segments()
+    changes = events[np.isin(events["action"], (*SEGMENT_STARTS, *SEGMENT_ENDS))]
+    for action, *fields in changes[["action", *Segment._fields]].tolist():
+        if action in SEGMENT_STARTS:
+            segments.add(Segment(*fields))
+        else:
+            segments.remove(*fields[:2])
+    return segments

@@ -7,8 +7,8 @@ from typing import Any
 from inductor_mem.recording import schema
 from inductor_mem.recording.contents import DeviceLog, Recording, RecordingError
 from inductor_mem.recording.decisions import Decision
-from inductor_mem.recording.event_files import read_events, regular_file
-from inductor_mem.recording.folders import METADATA_FILE
+from inductor_mem.recording.event_files import DeviceEvents, read_events, regular_file
+from inductor_mem.recording.folders import METADATA_FILE, numbered_files
 from inductor_mem.recording.graphs import Graph
 from inductor_mem.recording.labels import Labels
 from inductor_mem.recording.progress import Progress, silent
@@ -36,19 +36,22 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
     process = records[0]
     assert isinstance(process, schema.Process)
     end = next((record for record in records if isinstance(record, schema.End)), None)
-    events: dict[int, schema.Events] = {}
+    events: dict[int, DeviceEvents] = {}
     if with_events:
-        count, events = read_events(folder, progress)
+        count, events = read_events(folder, progress, is_finished=end is not None)
         if end is None:
             # The job may still be running, and defines each label before an event uses it.
             records = _read_metadata(metadata)
         elif end.events != count:
             raise RecordingError(f"{folder} is damaged: it has {count} of the {end.events} events that were written")
+        records += _read_label_files(folder)
     capacities = [record for record in records if isinstance(record, schema.Capacity)]
     devices = [
         DeviceLog(
             schema.device_name(device),
-            events[device],
+            events[device].events,
+            history="capped" if events[device].gaps else "whole",
+            gaps=events[device].gaps,
             started_ns=process.started_monotonic_ns,
             capacities=[each for each in capacities if each.device == device],
         )
@@ -66,11 +69,33 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
         graphs=list({record.id: record for record in records if isinstance(record, Graph)}.values()),
         notes=[record for record in records if isinstance(record, schema.Note)],
         complete=end is not None,
+        failure=end.failure if end else None,
+        world_size=process.world_size,
+        job=process.job,
+        started_unix_ns=process.started_unix_ns,
         unix_offset_ns=process.started_unix_ns - process.started_monotonic_ns,
     )
 
 
 def _read_metadata(path: Path) -> list[schema.Record]:
+    records = _read_records(path)
+    if not records or not isinstance(records[0], schema.Process):
+        raise RecordingError(f"{path} is damaged: it does not start with a process line")
+    return records
+
+
+def _read_label_files(folder: Path) -> list[schema.Record]:
+    records = []
+    for path in numbered_files(folder, "labels", ".jsonl").values():
+        try:
+            records += _read_records(path)
+        except RecordingError:
+            if path.exists():  # a running job may have deleted it
+                raise
+    return records
+
+
+def _read_records(path: Path) -> list[schema.Record]:
     try:
         # What follows the last newline is a line that was being written.
         lines = regular_file(path).read_bytes().removeprefix(b"\xef\xbb\xbf").split(b"\n")[:-1]
@@ -85,8 +110,6 @@ def _read_metadata(path: Path) -> list[schema.Record]:
             raise RecordingError(f"{path} is damaged at line {number}: {cause}") from error
         if record is not None:
             records.append(record)
-    if not records or not isinstance(records[0], schema.Process):
-        raise RecordingError(f"{path} is damaged: it does not start with a process line")
     return records
 
 

@@ -11,7 +11,7 @@ from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.graphs import Graph
 
 FORMAT_VERSION = 1
-EVENT_FILES = "events-*.npy"
+CHUNK_EVENTS = 1 << 16
 CPU_DEVICE = -1
 FRAME_SCOPE = ""  # the scope of compiled code that is in no module call: that of the compiled frame itself
 UNKNOWN_ROOM = 2**64 - 1  # on the CPU, the address of an out-of-memory event when no limit is set
@@ -75,6 +75,8 @@ class Process:
     started_unix_ns: int
     started_monotonic_ns: int
     versions: dict[str, str]
+    world_size: int | None = None
+    job: str | None = None  # the launcher's name for it
 
 
 @dataclass(frozen=True)
@@ -145,11 +147,12 @@ class Note:
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a device had to give when an allocation failed. One follows each such event."""
+    """What a device had to give when an allocation failed just before `time_ns`, and at later failures."""
 
     device: int
     total: int
     limit: int | None
+    time_ns: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -157,6 +160,7 @@ class End:
     """Missing when the process died, or is still running."""
 
     events: int
+    failure: str | None = None  # what ended the job, if it did not finish
 
 
 Definition = Site | Context | Module | Owner | Tag

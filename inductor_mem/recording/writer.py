@@ -2,35 +2,108 @@
 
 import json
 import os
-from collections.abc import Iterable
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from inductor_mem.recording.folders import METADATA_FILE
-from inductor_mem.recording.schema import EVENT, Record
+from inductor_mem.recording.folders import METADATA_FILE, numbered_files
+from inductor_mem.recording.schema import CHUNK_EVENTS, EVENT, Definition, Process, Record
+
+_LABEL_FILES_IN_A_CAP = 8
+
+
+@dataclass
+class _LabelFile:
+    """Has all that the events of some chunks refer to."""
+
+    name: str
+    first_chunk: int
+    last_chunk: int = 0
+    size: int = 0
+    opening_size: int = 0
 
 
 class MetadataWriter:
-    """Unbuffered, so that a line is in the file before any event refers to it."""
+    """Unbuffered, so that a line is in a file before any event refers to it.
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True)
-        self._folder = folder
-        self._descriptor = os.open(folder / METADATA_FILE, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    Definitions go into the metadata until they outgrow their share of the cap. From then on they go into a series of
+    label files, which are deleted along with their events.
+    """
 
-    def write(self, records: Iterable[Record]) -> None:
-        lines = (
-            json.dumps({"type": type(record).__name__.lower(), **vars(record)}, default=vars) + "\n"
-            for record in records
-        )
-        pending = memoryview("".join(lines).encode("ascii"))
-        while pending:
-            pending = pending[os.write(self._descriptor, pending) :]
+    def __init__(self, folder: Path, process: Process, most_label_bytes: int) -> None:
+        # The folder gets its name only once it can be read, however early the job is killed.
+        unfinished = folder.with_name(f".{folder.name}.{process.pid}.{process.started_unix_ns}")
+        unfinished.mkdir(parents=True)
+        self._most_label_bytes = most_label_bytes
+        self._label_files = [_LabelFile(METADATA_FILE, 0)]
+        self._made = 0
+        self._descriptors: list[int] = []
+        try:
+            self.folder_descriptor = self._kept(os.open(unfinished, os.O_RDONLY | os.O_DIRECTORY))
+            self._metadata = self._labels = self._create(METADATA_FILE)
+            self.write([process])
+            np.save(unfinished / "events-000000.npy", np.empty(0, EVENT))
+            unfinished.rename(folder)
+        except OSError:
+            self.close()
+            shutil.rmtree(unfinished, ignore_errors=True)
+            raise
 
-    def write_no_events(self) -> None:
-        """For a process whose memory cannot be tracked."""
-        np.save(self._folder / "events-000000.npy", np.empty(0, EVENT))
+    def write(self, records: Sequence[Record]) -> None:
+        """They are all definitions, or none is."""
+        if records and isinstance(records[0], Definition):
+            self._label_files[-1].size += _append(self._labels, records)
+        else:
+            _append(self._metadata, records)
+
+    def has_full_label_file(self) -> bool:
+        current = self._label_files[-1]
+        return current.size > max(self._most_label_bytes // _LABEL_FILES_IN_A_CAP, 2 * current.opening_size)
+
+    def start_label_file(self, in_use: Iterable[Definition], events_so_far: Callable[[], int]) -> None:
+        self._made += 1
+        file = _LabelFile(f"labels-{self._made:06}.jsonl", first_chunk=events_so_far() // CHUNK_EVENTS)
+        earlier, self._labels = self._labels, self._create(file.name)
+        if earlier != self._metadata:
+            self._descriptors.remove(earlier)
+            os.close(earlier)
+        file.size = file.opening_size = _append(self._labels, in_use)
+        self._label_files[-1].last_chunk = events_so_far() // CHUNK_EVENTS
+        self._label_files.append(file)
+        self._delete_label_files()
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _delete_label_files(self) -> None:
+        chunks = list(numbered_files(self.folder_descriptor, "events", ".npy"))
+        # The chunks before the last gap are those that were kept for a peak.
+        latest_stretch = max((each for each in chunks if each - 1 not in chunks), default=0)
+        finished = self._label_files[1:-1]
+        unused = [each for each in finished if not any(each.first_chunk <= n <= each.last_chunk for n in chunks)]
+        others = sorted((each for each in finished if each not in unused), key=lambda f: f.first_chunk < latest_stretch)
+        room = self._most_label_bytes - self._most_label_bytes // _LABEL_FILES_IN_A_CAP
+        for file in (*unused, *others):
+            if file in unused or sum(each.size for each in self._label_files) > room:
+                os.unlink(file.name, dir_fd=self.folder_descriptor)
+                self._label_files.remove(file)
+
+    def _create(self, name: str) -> int:
+        return self._kept(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self.folder_descriptor))
+
+    def _kept(self, descriptor: int) -> int:
+        self._descriptors.append(descriptor)
+        return descriptor
+
+
+def _append(descriptor: int, records: Iterable[Record]) -> int:
+    lines = (json.dumps({"type": type(each).__name__.lower(), **vars(each)}, default=vars) + "\n" for each in records)
+    contents = "".join(lines).encode("ascii")
+    pending = memoryview(contents)
+    while pending:
+        pending = pending[os.write(descriptor, pending) :]
+    return len(contents)

@@ -11,9 +11,9 @@ from inductor_mem._sizes import parse_size
 from inductor_mem.analysis import comparison
 from inductor_mem.analysis.comparison import DeviceDiff
 from inductor_mem.analysis.groups import GROUPINGS
-from inductor_mem.analysis.runs import Run
+from inductor_mem.analysis.ranks import listed_ranks
+from inductor_mem.analysis.runs import Findings, Run
 from inductor_mem.analysis.selection import Selection, parse_device, parse_steps
-from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.sources import Source
 from inductor_mem.report import EXPORT_FORMATS, as_json, differences, exporting, tables, terminal
@@ -35,13 +35,8 @@ class _Displayed:
 
 
 @dataclass(frozen=True, repr=False)
-class Report(_Displayed):
-    processes: list[ProcessReport]
+class Report(_Displayed, Findings):
     by: Grouping | None = None
-
-    @property
-    def devices(self) -> list[DeviceReport]:
-        return [device for process in self.processes for device in process.devices]
 
     @property
     def cudagraphs(self) -> list[Decision]:
@@ -49,10 +44,10 @@ class Report(_Displayed):
 
     def to_dict(self) -> dict[str, Any]:
         """What ``report --json`` prints."""
-        return as_json.report(self.processes, self.by)
+        return as_json.report(self, self.by)
 
     def _print(self, console: Console) -> None:
-        terminal.print_report(console, self.processes, self.by)
+        terminal.print_report(console, self, self.by)
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,11 +71,13 @@ def analyze(
     tag: str | None = None,
     step: int | str | None = None,
     device_memory: int | str | None = None,
+    rank: int | None = None,
 ) -> Report:
     """Report on a recording's folder, a snapshot file, or a snapshot in memory. The options are those of ``report``."""
     if by is not None and by not in GROUPINGS:
         raise ValueError(f"by must be one of {', '.join(GROUPINGS)}, not {by!r}")
-    return Report(Run(source, _selection(device, tag, step, device_memory)).reports(), by)
+    found = Run(source, _selection(device, tag, step, device_memory, rank)).findings()
+    return Report(found.processes, found.ranks, by)
 
 
 def diff(before: Source | Report, after: Source | Report) -> Diff:
@@ -88,11 +85,17 @@ def diff(before: Source | Report, after: Source | Report) -> Diff:
     old, new = (each if isinstance(each, Report) else analyze(each) for each in (before, after))
     pairs, notes = comparison.paired(old.devices, new.devices)
     for which, report in (("first", old), ("second", new)):
-        notes += [f"in the {which}, {note}" for process in report.processes for note in process.notices()]
+        notes += [
+            f"in the {which}, {f'rank {process.rank}: ' if report.ranks else ''}{note}"
+            for process in report.processes
+            for note in process.notices()
+        ]
         notes += [
             f"in the {which}, the history of {each.device} is cut." for each in report.devices if each.history == "cut"
         ]
-    return Diff([comparison.compare(*pair) for pair in pairs], notes)
+        if report.ranks is not None and report.ranks.missing:
+            notes.append(f"the {which} lacks {listed_ranks(report.ranks.missing)}.")
+    return Diff(sorted((comparison.compare(*pair) for pair in pairs), key=lambda each: -each.change_bytes), notes)
 
 
 def export(
@@ -102,15 +105,18 @@ def export(
     *,
     device: str | int | None = None,
     step: int | str | None = None,
+    rank: int | None = None,
 ) -> None:
     """Write the timeline for another tool, or as the page of ``report --html``. The file is whole, or absent."""
     if format not in EXPORT_FORMATS:
         raise ValueError(f"format must be one of {', '.join(EXPORT_FORMATS)}, not {format!r}")
-    exporting.write(Run(source, _selection(device, None, step, None)), path, format)
+    exporting.write(Run(source, _selection(device, None, step, None, rank)), path, format)
 
 
-def _selection(device: object, tag: str | None, step: object, device_memory: object) -> Selection:
+def _selection(device: object, tag: str | None, step: object, device_memory: object, rank: int | None) -> Selection:
     def parsed(parse: Callable[[object], Any], value: object) -> Any:
         return None if value is None else parse(value)
 
-    return Selection(parsed(parse_device, device), tag, parsed(parse_steps, step), parsed(parse_size, device_memory))
+    return Selection(
+        parsed(parse_device, device), tag, parsed(parse_steps, step), parsed(parse_size, device_memory), rank
+    )

@@ -9,7 +9,8 @@ from inductor_mem.analysis.groups import group_by
 from inductor_mem.analysis.holders import Holder, Peak
 from inductor_mem.analysis.out_of_memory import OutOfMemory
 from inductor_mem.analysis.pools import Pool
-from inductor_mem.analysis.summary import DeviceReport, ProcessReport
+from inductor_mem.analysis.runs import Findings
+from inductor_mem.analysis.summary import DeviceReport
 from inductor_mem.recording.labels import Label
 
 SCHEMA = 1
@@ -17,14 +18,19 @@ SCHEMA = 1
 _Json = dict[str, Any]
 
 
-def report(processes: Sequence[ProcessReport], grouping: str | None = None) -> _Json:
+def report(found: Findings, grouping: str | None = None) -> _Json:
+    processes, ranks = found.processes, found.ranks
     return {
         "schema": SCHEMA,
         "devices": [_device(device, grouping) for process in processes for device in process.devices],
-        "processes": [{"rank": each.rank, "complete": each.complete, "notes": each.notes} for each in processes],
+        "processes": [
+            {"rank": each.rank, "complete": each.complete, "failure": each.failure, "notes": each.notes}
+            for each in processes
+        ],
         "cudagraphs": [
             {"rank": process.rank, **dataclasses.asdict(each)} for process in processes for each in process.cudagraphs
         ],
+        "ranks": ranks and {**vars(ranks), "difference": ranks.difference and _device_diff(ranks.difference)},
     }
 
 

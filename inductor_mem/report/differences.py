@@ -11,23 +11,26 @@ from inductor_mem.report.tables import new_table, plain, say
 from inductor_mem.report.text import keep_end
 
 _ROWS = 14
+_OTHER_RANKS = 7
 
 
-def headline(diff: DeviceDiff) -> str:
+def headline(diff: DeviceDiff, has_ranks: bool = False) -> str:
     moment = "peak while running" if diff.moment == "peak" else "live at the end"
     share = f", {diff.change_bytes / diff.before_bytes:+.1%}" if diff.before_bytes else ""
     change = f"{format_change(diff.change_bytes)}{share}" if diff.change_bytes else "no change"
-    rank = f"rank {diff.rank} " if diff.rank else ""
+    rank = f"rank {diff.rank} " if diff.rank or has_ranks else ""
     return (
         f"{rank}{diff.device}: {moment} {format_size(diff.before_bytes)} -> {format_size(diff.after_bytes)} ({change})"
     )
 
 
 def print_diff(console: Console, diffs: Sequence[DeviceDiff], notes: Sequence[str]) -> None:
-    for index, diff in enumerate(diffs):
+    """In full for the rank that grew most, which comes first."""
+    others = [each for each in diffs if each.rank != diffs[0].rank]
+    for index, diff in enumerate(each for each in diffs if each.rank == diffs[0].rank):
         if index:
             console.print()
-        say(console, headline(diff), "bold")
+        say(console, headline(diff, bool(others)), "bold")
         if diff.by_role:
             say(console, "By role: " + ", ".join(f"{role} {format_change(n)}" for role, n in diff.by_role.items()))
         for cause in diff.causes:
@@ -37,6 +40,12 @@ def print_diff(console: Console, diffs: Sequence[DeviceDiff], notes: Sequence[st
         if diff.changes:
             console.print()
             _print_changes(console, diff)
+    if others:
+        console.print()
+    for diff in others[:_OTHER_RANKS]:
+        say(console, headline(diff, True))
+    if others[_OTHER_RANKS:]:
+        say(console, f"({len(others) - _OTHER_RANKS} more that grew less; --rank N shows one.)", "dim")
     for note in notes:
         say(console, f"Note: {note}", "yellow")
 

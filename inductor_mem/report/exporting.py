@@ -45,11 +45,9 @@ def write(run: Run, path: str | os.PathLike[str], format_name: str) -> None:
             page = Page()
             file.write(page.render(run.name, page.read(run)))
         elif format_name == "snapshot":
-            for index, (recording, views) in enumerate(run.processes()):
-                if index:
-                    raise InductorMemError(
-                        f"a snapshot holds one process; give a rank's folder, such as {recording.name}"
-                    )
+            if len(run.readers()) > 1:
+                raise InductorMemError(f"a snapshot holds one process, and {run.name} has several; give --rank")
+            for recording, views in run.processes():
                 write_snapshot(list(views), recording.unix_offset_ns, file)
         else:
             (write_parquet if format_name == "parquet" else write_perfetto)(run.views(), file)

@@ -1,12 +1,15 @@
 """The sentences that the terminal and the HTML page share."""
 
+from collections.abc import Sequence
+
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis.budgets import owner_of
 from inductor_mem.analysis.comparison import Change
 from inductor_mem.analysis.holders import Holder
 from inductor_mem.analysis.leaks import Leak
 from inductor_mem.analysis.out_of_memory import OutOfMemory
-from inductor_mem.analysis.summary import DeviceReport
+from inductor_mem.analysis.ranks import Ranks, listed_ranks
+from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.recording.labels import Label
 
 VERDICT_TITLES = {
@@ -22,6 +25,8 @@ def history_notice(device: DeviceReport) -> str | None:
     before = format_size(device.initial_bytes)
     if device.history == "none":
         return "The file has no history of allocations. torch.cuda.memory._record_memory_history() keeps one."
+    if device.history == "capped":
+        return "The recording reached its cap. It has the latest events, and those around the peak."
     if device.history == "cut":
         peak = "an earlier peak may have been higher" if device.peak else "the peak was before it"
         return f"The history is cut: it begins with {before} alive, and {peak}. A larger max_entries keeps more."
@@ -70,3 +75,35 @@ def what_is(label: Label) -> str:
 
 def size_or_unknown(size: int | None) -> str:
     return "unknown" if size is None else format_size(size)
+
+
+def rank_troubles(ranks: Ranks, processes: Sequence[ProcessReport]) -> list[str]:
+    kinds = (
+        (ranks.missing, "Missing: {}, which left no recording in this folder."),
+        (ranks.dead, "Killed, or still running: {}."),
+        (ranks.stale, "From an earlier job: {}."),
+    )
+    lines = [text.format(listed_ranks(found)) for found, text in kinds if found]
+    failures: dict[str, list[int]] = {}
+    for process in sorted(processes, key=lambda each: each.rank):
+        if process.failure:
+            failures.setdefault(process.failure, []).append(process.rank)
+    return lines + [f"Failed: {listed_ranks(found)}, with {error}" for error, found in list(failures.items())[:4]]
+
+
+def worst_rank(ranks: Ranks) -> list[str]:
+    if (difference := ranks.difference) is None:
+        return [] if ranks.typical is None else [f"Rank {ranks.worst} is worst, and within 1% of the median rank."]
+    sizes = f"{format_size(difference.after_bytes)} against {format_size(difference.before_bytes)}"
+    headline = f"Rank {ranks.worst} is worst: {sizes} on rank {ranks.typical}, the median."
+    return [headline, *(f"Why: {cause.explanation}" for cause in difference.causes)]
+
+
+def rank_state(process: ProcessReport) -> str:
+    states = {
+        "out of memory": any(device.ooms for device in process.devices),
+        "leaks": any(device.leaks for device in process.devices),
+        "failed": process.failure is not None,
+        "unfinished": not process.complete,
+    }
+    return ", ".join(name for name, holds in states.items() if holds)

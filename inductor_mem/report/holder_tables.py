@@ -20,6 +20,7 @@ _BUFFER_ROWS = 8
 _SMALLEST_SHARE = 0.005  # of the peak, for a row or a column of its own
 _ROLE_HEADINGS = {
     "parameter": "param",
+    "gathered_parameter": "gathered",
     "buffer": "buffer",
     "gradient": "grad",
     "optimizer_state": "optim",
@@ -27,6 +28,7 @@ _ROLE_HEADINGS = {
     "saved_activation": "saved",
     "output": "output",
     "temporary": "temp",
+    "communication": "comm",
     "workspace": "work",
     "compile": "compile",
     "unknown": "unknown",

@@ -7,9 +7,12 @@ from rich.console import Console
 
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis.holders import Peak
+from inductor_mem.analysis.ranks import listed_ranks
+from inductor_mem.analysis.runs import Findings
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.report import findings, graphs
 from inductor_mem.report.holder_tables import buffers_table, groups_table
+from inductor_mem.report.rank_table import print_ranks
 from inductor_mem.report.tables import new_table, plain, say
 
 _GROUP_ROWS = 18
@@ -18,9 +21,11 @@ _OWNER_ROWS = 4
 _POOL_ROWS = 5
 
 
-def print_report(console: Console, processes: Sequence[ProcessReport], grouping: str | None = None) -> None:
-    sections = itertools.count()
-    for process in processes:
+def print_report(console: Console, found: Findings, grouping: str | None = None) -> None:
+    processes, sections = found.processes, itertools.count()
+    if found.ranks is not None:
+        print_ranks(console, processes, found.ranks)
+    for process in processes[:1]:
         rank = _rank_prefix(process, processes)
         for device in process.devices:
             if next(sections):
@@ -31,6 +36,13 @@ def print_report(console: Console, processes: Sequence[ProcessReport], grouping:
             console.print(plain(f"{rank}No memory was allocated on a tracked device."))
         graphs.print_decisions(console, process.cudagraphs, rank, in_full=False)
         _print_notes(console, process, rank)
+    others: dict[str, list[int]] = {}
+    for process in sorted(processes[1:], key=lambda each: each.rank):
+        lost = any(each.status not in ("replayed", "not_requested") for each in process.cudagraphs)
+        for note in (*process.notes, *["some CUDA graphs did not run; --cudagraphs says why."] * lost):
+            others.setdefault(note, []).append(process.rank)
+    for note, ranks in others.items():
+        console.print(plain(f"Note on {listed_ranks(ranks)}: {note}", "yellow"))
 
 
 def print_cudagraphs(console: Console, processes: Sequence[ProcessReport]) -> None:

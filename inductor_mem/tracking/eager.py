@@ -1,14 +1,13 @@
-"""Modules and roles for eager code, from hooks around module calls and autograd's nodes.
+"""Modules and roles for eager code, from hooks around module calls.
 
 No mode is put on the dispatcher, and no saved tensor is packed: both would change what eager code allocates.
 """
 
 import contextlib
-import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -20,11 +19,20 @@ from torch import nn
 from inductor_mem._problems import contained
 from inductor_mem.compat import autograd, runtime
 from inductor_mem.native.api import Native
-from inductor_mem.recording.schema import EVENT, FRAME_SCOPE, Action
-from inductor_mem.tracking import census, definitions, metadata, models, owners, state, switch
+from inductor_mem.recording.schema import EVENT, Action
+from inductor_mem.tracking import (
+    census,
+    definitions,
+    eager_backward,
+    metadata,
+    models,
+    owners,
+    positions,
+    state,
+    switch,
+)
 
 _ACTIVITY = "labelling eager code"
-_KEY = "inductor_mem"  # in a node's metadata: the module and line that made it
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _DEEPEST_NESTING = 6
 
@@ -45,7 +53,6 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _threads_in_calls: set[int] = set()
-_sites: dict[tuple[str | None, str | None, bool], int] = {}
 _forward_sites: set[int] = set()
 
 
@@ -54,22 +61,8 @@ def labelling() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(nn.modules.module.register_module_forward_pre_hook(_enter))
         undo.enter_context(nn.modules.module.register_module_forward_hook(_leave, always_call=True))
-        undo.callback(autograd.wrap_backward(_backward))
+        undo.enter_context(eager_backward.for_all_nodes())
         yield
-
-
-def _site(native: Native, op: str | None, source: str | None, is_forward: bool) -> int:
-    key = (op, source, is_forward)
-    if key not in _sites:
-        row = {"role": "temporary", "op": op, "source": source, "scope": FRAME_SCOPE}
-        _sites[key] = definitions.define_sites(native, [row])
-        if is_forward:
-            _forward_sites.add(_sites[key])
-    return _sites[key]
-
-
-def _context(native: Native, module: int | None) -> int:
-    return definitions.define_context(native, None, None, {} if module is None else {FRAME_SCOPE: module})
 
 
 def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -82,7 +75,9 @@ def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
         known = models.lookup(models.unwrap(module))
         label = known.label if known else _thread.calls[-1].label if _thread.calls else None
         source = _calling_line() if type(module).forward.__module__.startswith("torch.") else None
-        token = native.push_context(_context(native, label), _site(native, type(module).__name__, source, True), False)
+        site = positions.site(native, "temporary", type(module).__name__, source)
+        _forward_sites.add(site)
+        token = native.push_context(positions.context(native, label), site, False)
         _thread.calls.append(_Call(module, label, source, runtime.next_sequence_number(), token))
         _threads_in_calls.add(threading.get_ident())
 
@@ -118,9 +113,9 @@ def _leave(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         _threads_in_calls.discard(threading.get_ident())
     with contained(_ACTIVITY), runtime.without_torch_function():
         for node in autograd.nodes_behind(_tensors_in(output), since=call.first_node):
-            if autograd.leaf_of(node) is None and _KEY not in node.metadata:
-                node.metadata[_KEY] = (call.label, call.source)
-                _claim_saved(native, node)
+            if autograd.leaf_of(node) is None and eager_backward.MADE_BY not in node.metadata:
+                node.metadata[eager_backward.MADE_BY] = (call.label, call.source)
+                eager_backward.claim_saved(native, node)
         # With no output it has raised. In backward, a checkpoint is running its forward again.
         if not _threads_in_calls and output is not None and runtime.running_backward_pass() is None:
             _claim_survivors(native)
@@ -134,13 +129,6 @@ def _tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
             yield from _tensors_in(each, depth + 1)
 
 
-def _claim_saved(native: Native, node: Any) -> None:
-    for tensor in autograd.saved_by(node):
-        if not isinstance(tensor, nn.Parameter) and (address := native.storage_address(tensor)):
-            saved = owners.owner_of("saved_activation", None, None, tensor)
-            native.claim_unowned(address, saved, definitions.owner_id("output", None))
-
-
 def _claim_survivors(native: Native) -> None:
     """What outlives the model's call was no temporary."""
     owners.keep_models_claimed(native)
@@ -149,39 +137,3 @@ def _claim_survivors(native: Native) -> None:
     output = definitions.owner_id("output", None)
     for address in np.setdiff1d(blocks["address"], events["address"][events["action"] == Action.CLAIM]).tolist():
         native.claim_unowned(address, output, 0)
-
-
-def _backward(engine: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-    if autograd.is_transforming() or (native := state.tagging) is None:
-        return engine(roots, *args, **kwargs)
-    with contextlib.ExitStack() as undo:
-        # A node that raises runs no hook after it.
-        undo.callback(native.pop_context, native.push_context(0, 0, False))
-        with contained(_ACTIVITY), runtime.without_torch_function():
-            _hook_nodes(native, roots, undo)
-        try:
-            return engine(roots, *args, **kwargs)
-        finally:
-            with contained(_ACTIVITY):
-                owners.claim_gradients(native)
-
-
-def _hook_nodes(native: Native, roots: Any, undo: contextlib.ExitStack) -> None:
-    def enter(context: int, site: int, _: object) -> None:
-        native.push_context(context, site, False)
-
-    def leave(*_: object) -> None:
-        native.push_context(0, 0, False)
-
-    for node in autograd.nodes_behind(roots):
-        if (leaf := autograd.leaf_of(node)) is not None:
-            holder = owners.holder_of(leaf)
-            label, source = holder.label if holder else None, None
-        elif _KEY in node.metadata:
-            label, source = node.metadata[_KEY]
-        else:
-            label = source = None
-            _claim_saved(native, node)
-        site = _site(native, node.name().rpartition("::")[2], source, False)
-        undo.enter_context(node.register_prehook(functools.partial(enter, _context(native, label), site)))
-        undo.enter_context(node.register_hook(leave))

@@ -49,6 +49,10 @@ def known_modules() -> list[tuple[nn.Module, KnownModule]]:
     return [(module, known) for known in list(_known.values()) if (module := known.module()) is not None]
 
 
+def live_models() -> set[Model]:
+    return {model for model in _models if model.root() is not None}
+
+
 def has_state(module: nn.Module) -> bool:
     return _state_count(module) > 0
 
@@ -82,7 +86,9 @@ def register_roots_among(modules: Iterable[nn.Module]) -> None:
     children = {id(unwrap(child)) for each in candidates for child in _children(each)}
     roots = [(_state_count(each), each) for each in candidates if id(each) not in children]
     for count, root in sorted(roots, key=lambda pair: -pair[0]):
-        if count > 0 and not _is_view_of_other_models(root):
+        # A part that has outlived its model keeps the names that it had there.
+        is_part = (known := lookup(root)) is not None and known.name != ""
+        if count > 0 and not is_part and not _is_view_of_other_models(root):
             register(root)
 
 
@@ -106,26 +112,32 @@ def register(module: nn.Module, named_by_user: bool = False) -> None:
         parts = [m for m in parts if named_by_user or not m.named_by_user]
         _models[:] = [each for each in _models if each not in parts]
         if model is None:
-            model = Model(weakref.ref(root), _unused_title(type(root).__name__), named_by_user)
+            model = Model(weakref.ref(root), _unused_title(runtime.users_class(root).__name__), named_by_user)
             _models.append(model)
         model.named_by_user |= named_by_user
 
         for name, each in members:
             known = lookup(each)
-            if known is None or (known.model is model and known.name != name):
+            is_orphan = known is not None and known.model.root() is None
+            if known is None or is_orphan or (known.model is model and known.name != name):
                 label = definitions.define_module(model.title, name)
+                if known is not None:
+                    definitions.release_module(known.label)
             elif known.model is not model and (named_by_user or known.model not in _models):
                 label = definitions.define_module(model.title, name, correcting=known.label)
             else:
                 continue
-            _known[id(each)] = KnownModule(_reference(each), label, model, name)
+            _known[id(each)] = KnownModule(_reference(each, label), label, model, name)
             version += 1
 
 
-def _reference(module: nn.Module) -> weakref.ref[nn.Module]:
+def _reference(module: nn.Module, label: int) -> weakref.ref[nn.Module]:
+    release = definitions.release_module  # globals may be gone when the interpreter ends
+
     def forget(_: object, key: int = id(module), table: dict[int, KnownModule] = _known) -> None:
         global version
         table.pop(key, None)
+        release(label)
         version += 1
 
     return weakref.ref(module, forget)

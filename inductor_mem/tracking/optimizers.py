@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from inductor_mem._problems import report_fault
+from inductor_mem.compat import distributed
 from inductor_mem.native.api import Native
 from inductor_mem.recording.schema import FRAME_SCOPE
 from inductor_mem.tracking import census, definitions, metadata, models, owners, state
@@ -27,12 +28,13 @@ class _Labels:
         self.identity = _identity(optimizer)
         module = models.common_ancestor(map(owners.holder_of, parameters))
         step = {"role": "temporary", "op": f"{type(optimizer).__name__}.step", "scope": FRAME_SCOPE}
-        self.site = definitions.define_sites(native, [step])
+        self.sites = definitions.define_sites(native, [step])
         self.context = definitions.define_context(native, None, None, {} if module is None else {FRAME_SCOPE: module})
         self.state_owners: dict[tuple[int, Any], int] = {}
 
 
 _labels: weakref.WeakKeyDictionary[Optimizer, _Labels] = weakref.WeakKeyDictionary()
+_steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 _installed = False
 
 
@@ -58,7 +60,10 @@ def _labels_of(native: Native, optimizer: Optimizer) -> _Labels:
 
 def claim_state(native: Native, optimizer: Optimizer) -> None:
     with contextlib.suppress(TypeError):  # some optimizers keep more than dicts there
-        if native.is_claimed_state(list(itertools.chain.from_iterable(map(dict.values, optimizer.state.values())))):
+        values: Any = itertools.chain.from_iterable(map(dict.values, optimizer.state.values()))
+        if owners.has_distributed_parameters():
+            values = map(distributed.local_part, values)
+        if native.is_claimed_state(list(values)):
             return
     known_owners = _labels_of(native, optimizer).state_owners
     tensors, owner_ids, parameters = [], [], []
@@ -69,7 +74,7 @@ def claim_state(native: Native, optimizer: Optimizer) -> None:
                     owner = known_owners.get((id(parameter), key))
                     if owner is None:
                         owner = known_owners[id(parameter), key] = _state_owner(parameter, key, tensor)
-                    tensors.append(tensor)
+                    tensors.append(distributed.local_part(tensor))
                     owner_ids.append(owner)
                     parameters.append(parameter)
     if not native.claim_state(tensors, owner_ids, False):
@@ -90,7 +95,7 @@ class _Step(dict[str, Any]):
         super().__init__(kwargs)
         self._native = native
         self._thread = threading.get_ident()
-        self._token: int | None = native.push_context(labels.context, labels.site, False)
+        self._token: int | None = native.push_context(labels.context, labels.sites.first, False)
 
     def finish(self) -> None:
         if self._token is not None and self._thread == threading.get_ident():
@@ -139,7 +144,8 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
     if (native := state.tagging) is not None:
         try:
             claim_state(native, optimizer)
-            native.mark_step(id(optimizer))
+            _steps[optimizer] = count = _steps.get(optimizer, 0) + 1
+            native.mark_step(id(optimizer), count)
         except Exception as error:
             report_fault("labelling optimizer state", error)
 

@@ -105,7 +105,7 @@ def _capacity(device: int) -> Capacity:
     else:
         total = torch.cuda.get_device_properties(device).total_memory
         fraction = torch.cuda.get_per_process_memory_fraction(device)
-    return Capacity(device, total, int(fraction * total) if fraction < 1 else None)
+    return Capacity(device, total, int(fraction * total) if fraction < 1 else None, time.monotonic_ns())
 
 
 def _holders(native: Native, device: int) -> Counter[str]:

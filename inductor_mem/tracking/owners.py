@@ -1,5 +1,6 @@
 """Claims the blocks that hold parameters, buffers, gradients and inputs."""
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from inductor_mem.compat import runtime
+from inductor_mem.compat import distributed, runtime
 from inductor_mem.native.api import Native
 from inductor_mem.tracking import definitions, models
 from inductor_mem.tracking.models import KnownModule
@@ -44,8 +45,18 @@ class _Slots:
         self.by_tensor_id: dict[int, Slot] = {}
         self.parameters: list[Slot] = []
         self.gradient_owners: list[int] = []
-        for module, known in models.known_modules():
-            for role, store in (("parameter", runtime.parameters_of), ("buffer", runtime.buffers_of)):
+        modules = models.known_modules()
+        shards: dict[int, dict[str, weakref.ref[Any]]] = defaultdict(dict)
+        self.sharded_modules: set[int] = set()
+        for module, _ in modules:
+            for holder, name, record in distributed.sharded_parameters(module):
+                shards[id(holder)][name] = weakref.ref(record)
+                self.sharded_modules.add(id(module))
+        for module, known in modules:
+            parameters: Any = runtime.parameters_of
+            if id(module) in shards:
+                parameters = functools.partial(_with_shards, shards[id(module)])
+            for role, store in (("parameter", parameters), ("buffer", runtime.buffers_of)):
                 for attribute, tensor in list(store(module).items()):
                     if tensor is None or id(tensor) in self.by_tensor_id:
                         continue
@@ -54,6 +65,7 @@ class _Slots:
                     if role == "parameter":
                         self.parameters.append(slot)
                         self.gradient_owners.append(owner_of("gradient", known.label, f"{attribute}.grad", tensor))
+        self.is_distributed = any(distributed.is_distributed(slot.tensor()) for slot in self.parameters)
         self._parameter_modules = [slot.module for slot in self.parameters]
         self._parameter_names = [slot.attribute for slot in self.parameters]
 
@@ -62,6 +74,10 @@ class _Slots:
             return runtime.parameters_at(map(weakref.ref.__call__, self._parameter_modules), self._parameter_names)
         except (AttributeError, TypeError):  # a module has gone, or is scripted
             return [slot.tensor() for slot in self.parameters]
+
+
+def _with_shards(shards: dict[str, weakref.ref[Any]], module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return {**runtime.parameters_of(module), **{name: distributed.shard_of(each()) for name, each in shards.items()}}
 
 
 _slots: _Slots | None = None
@@ -76,6 +92,7 @@ def _current_slots(rebuild: bool = False) -> _Slots:
 
 
 def owner_of(role: str, module: int | None, name: str | None, tensor: torch.Tensor) -> int:
+    tensor = distributed.local_part(tensor)
     with runtime.without_torch_function():
         is_plain = tensor.layout == torch.strided and not tensor.is_nested and not nn.parameter.is_lazy(tensor)
         if not is_plain or not all(type(size) is int for size in tensor.shape):
@@ -98,7 +115,7 @@ def claim_models(native: Native) -> None:
     """Look afresh at all the state of all known models."""
     models.refresh()
     slots = list(_current_slots(rebuild=True).by_tensor_id.values())
-    tensors = [slot.tensor() for slot in slots]
+    tensors = [distributed.local_part(slot.tensor()) for slot in slots]
     if not native.claim_state(tensors, [slot.owner for slot in slots], False):
         claim_shared_storages(native, tensors, [(slot.role, slot.known) for slot in slots])
     claim_gradients(native)
@@ -107,8 +124,20 @@ def claim_models(native: Native) -> None:
 
 def keep_models_claimed(native: Native) -> None:
     """Look afresh if some state has moved, as it does in model.to()."""
-    if not native.is_claimed_state([slot.tensor() for slot in _current_slots().by_tensor_id.values()]):
+    if not native.is_claimed_state(
+        [distributed.local_part(slot.tensor()) for slot in _current_slots().by_tensor_id.values()]
+    ):
         claim_models(native)
+
+
+def expect_sharding(native: Native, module: nn.Module) -> None:
+    """fully_shard replaces a module's parameters, and may come after the last look at them."""
+    if id(module) not in _current_slots().sharded_modules and next(distributed.sharded_parameters(module), None):
+        claim_models(native)
+
+
+def has_distributed_parameters() -> bool:
+    return _current_slots().is_distributed
 
 
 def gradients_need_a_look() -> bool:
@@ -118,20 +147,35 @@ def gradients_need_a_look() -> bool:
     """
     slots = _current_slots()
     slots.chances += 1
-    return slots.found_unlabelled or slots.chances <= _FIRST_LOOKS or slots.chances % _LATER_LOOKS_EVERY == 0
+    return (
+        slots.found_unlabelled
+        or slots.is_distributed
+        or slots.chances <= _FIRST_LOOKS
+        or slots.chances % _LATER_LOOKS_EVERY == 0
+    )
 
 
 def claim_gradients(native: Native) -> None:
     slots = _current_slots()
+    if slots.is_distributed:
+        gradients = list(map(distributed.local_part, _gradients_of([slot.tensor() for slot in slots.parameters])))
+        if not native.claim_state(gradients, slots.gradient_owners, False):
+            claim_shared_storages(native, gradients, [("gradient", slot.known) for slot in slots.parameters])
+        return
     parameters = slots.parameter_tensors()
     if not slots.found_unlabelled:
         slots.found_unlabelled = not definitions.gradient_sites.issuperset(
             native.sites_of_unclaimed_gradients(parameters)
         )
     if not native.claim_state(parameters, slots.gradient_owners, True):
-        with runtime.without_torch_function():
-            gradients = [each.grad if each is not None and each.is_leaf else None for each in parameters]
-        claim_shared_storages(native, gradients, [("gradient", slot.known) for slot in slots.parameters])
+        claim_shared_storages(
+            native, _gradients_of(parameters), [("gradient", slot.known) for slot in slots.parameters]
+        )
+
+
+def _gradients_of(parameters: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    with runtime.without_torch_function():
+        return [each.grad if each is not None and each.is_leaf else None for each in parameters]
 
 
 def claim_shared_storages(

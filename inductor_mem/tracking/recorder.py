@@ -12,11 +12,14 @@ from pathlib import Path
 import torch
 
 from inductor_mem import _problems
+from inductor_mem._config import config, recording_size
 from inductor_mem._version import __version__
 from inductor_mem.cudagraphs import windows
 from inductor_mem.native.api import Native
 from inductor_mem.recording import folders, schema, writer
 from inductor_mem.tracking import captured, definitions, out_of_memory, state, switch
+
+_LABELS_SHARE = 8  # an eighth of the cap
 
 
 @contextlib.contextmanager
@@ -25,30 +28,32 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
     A recording that is already there is kept, in ``path/earlier-N``.
     """
-    run_folder, rank = Path(path).absolute(), current_rank()
-    folders.check_destination(run_folder, rank)
+    run_folder, place = Path(path).absolute(), current_place()
+    folders.check_destination(run_folder, place.rank)
     with switch.held_on():
-        recorder = _start(run_folder, rank)
+        recorder, failure = _start(run_folder, place), None
         try:
             yield
+        except Exception as error:
+            failure = _problems.summary_of(error)
+            raise
         finally:
             if recorder is not None:
-                recorder.finish()
+                recorder.finish(failure)
 
 
-def current_rank() -> int:
+def current_place() -> folders.Place:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank()
-    return folders.launched_rank()
+        return folders.Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    return folders.launched_place()
 
 
-def _start(run_folder: Path, rank: int) -> "_Recorder | None":
+def _start(run_folder: Path, place: folders.Place) -> "_Recorder | None":
     switch.label_existing_memory()
-    folder = folders.process_folder(run_folder, rank)
     try:
-        if folder.exists():
-            print(f"inductor_mem: the earlier recording is now in {folders.move_aside(folder)}", file=sys.stderr)
-        return _Recorder(state.tagging, folder, rank)
+        if (earlier := folders.make_room(run_folder, place)) is not None:
+            print(f"inductor_mem: the earlier recording is now in {earlier}", file=sys.stderr)
+        return _Recorder(state.tagging, folders.process_folder(run_folder, place.rank), place)
     except OSError as error:
         message = f"nothing is recorded: cannot write to {run_folder} ({error.strerror}). Choose another folder."
         _problems.report_problem(f"recording {run_folder}", message, error)
@@ -62,17 +67,18 @@ def _as_note(topic: str, message: str) -> schema.Note:
 class _Recorder:
     """Without the native library, of which the switch has warned, it still records CUDA graph decisions."""
 
-    def __init__(self, native: Native | None, folder: Path, rank: int) -> None:
+    def __init__(self, native: Native | None, folder: Path, place: folders.Place) -> None:
         self._native = native
         self._folder = folder
         self._pid = os.getpid()
         self._events = 0
         self._failure: OSError | None = None
-        self._metadata = writer.MetadataWriter(folder)
+        self._capacities: dict[int, schema.Capacity] = {}
+        self._most_bytes = recording_size(config.max_recording_size)
         versions = {"inductor_mem": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
-        self._write(
-            [schema.Process(schema.FORMAT_VERSION, rank, self._pid, time.time_ns(), time.monotonic_ns(), versions)]
-        )
+        times, job = (time.time_ns(), time.monotonic_ns()), folders.launched_job()
+        process = schema.Process(schema.FORMAT_VERSION, place.rank, self._pid, *times, versions, place.world_size, job)
+        self._metadata = writer.MetadataWriter(folder, process, self._most_bytes // _LABELS_SHARE)
         self._write([_as_note(*each) for each in _problems.missing_observations().items()])
         with definitions.lock:
             definitions.add_sink(self._write)
@@ -87,7 +93,7 @@ class _Recorder:
             shutil.rmtree(folder, ignore_errors=True)  # ours, made just now, and without an event
             raise
 
-    def finish(self) -> None:
+    def finish(self, failure: str | None) -> None:
         if os.getpid() != self._pid:
             return
         switch.label_existing_memory()
@@ -97,7 +103,7 @@ class _Recorder:
             self._failure = None
             self._write_line(schema.Note(f"the recording ended before the job did: {cut_short.strerror}.", True))
         with definitions.lock:
-            self._write([*self._graphs.decisions(), schema.End(self._events)])
+            self._write([*self._graphs.decisions(), schema.End(self._events, failure)])
         self._close()
         if cut_short is not None:
             message = f"{self._folder} ends after {self._events} events: {cut_short.strerror}."
@@ -106,15 +112,14 @@ class _Recorder:
     def _start_events(self) -> None:
         if self._failure is not None:
             raise self._failure
-        if self._native is None:
-            self._metadata.write_no_events()
-            return
-        descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            if error := self._native.start_recording(id(self), descriptor):
-                raise OSError(error, os.strerror(error))
-        finally:
-            os.close(descriptor)
+        for_events = self._most_bytes - self._most_bytes // _LABELS_SHARE
+        if self._native is not None and (
+            error := self._native.start_recording(id(self), self._metadata.folder_descriptor, for_events)
+        ):
+            raise OSError(error, os.strerror(error))
+
+    def _events_so_far(self) -> int:
+        return 0 if self._native is None else self._native.recording_progress(id(self))[0]
 
     def _stop_events(self) -> None:
         events, error = (0, 0) if self._native is None else self._native.stop_recording(id(self))
@@ -125,7 +130,13 @@ class _Recorder:
     def _write(self, records: Sequence[schema.Record]) -> None:
         if self._failure is not None or os.getpid() != self._pid:  # a forked child leaves its parent's files alone
             return
+        if records and isinstance(capacity := records[0], schema.Capacity):
+            if self._capacities.get(capacity.device) == capacity:
+                return
+            self._capacities[capacity.device] = capacity
         try:
+            if self._metadata.has_full_label_file():
+                self._metadata.start_label_file(definitions.sweep(), self._events_so_far)
             self._metadata.write(records)
         except OSError as error:
             self._stop_events()  # later ones would use ids that the file does not define

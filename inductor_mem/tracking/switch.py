@@ -22,6 +22,7 @@ from inductor_mem.tracking import (
     optimizers,
     out_of_memory,
     owners,
+    parallelism,
     state,
 )
 
@@ -44,6 +45,7 @@ def apply_config() -> None:
     if wanted and changed:
         metadata.hand_over()
         optimizers.install_hooks()
+        parallelism.install_wrappers()
         if runtime.is_gpu_build():
             runtime.when_cuda_starts(_follow_cuda)
 

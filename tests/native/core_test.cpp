@@ -336,7 +336,7 @@ void id_table_finds_what_was_defined() {
 
 // For the Python side to read back: every field differs, and the chunks are small.
 void write_events(const char* folder) {
-  EventFile file(open(folder, O_RDONLY | O_DIRECTORY), 4);
+  EventFile file(open(folder, O_RDONLY | O_DIRECTORY), UINT64_MAX, 4);
   for (uint64_t row = 0; row < 10; ++row) file.append({row, 1, 2, 3, {4, 5, 6}, -7, 8, Action::kClaim});
   file.finish();
   CHECK(file.error() == 0 && file.written() == 10);

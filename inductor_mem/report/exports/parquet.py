@@ -75,7 +75,9 @@ def _columns(pyarrow: Any, view: View, spans: Spans) -> dict[str, Any]:
         "end_event": pyarrow.array(spans.end.astype(np.int64), mask=stays),
         "start_seconds": seconds(spans.start),
         "end_seconds": seconds(spans.end - stays, unknown=stays),
-        "step": pyarrow.array(np.searchsorted(steps, spans.start), mask=np.full(count, len(steps) == 0)),
+        "step": pyarrow.array(
+            view.steps.numbers[np.searchsorted(steps, spans.start)], mask=np.full(count, len(steps) == 0)
+        ),
         **{name: coded([_as_text(getattr(label, name)) for label in labels], kinds) for name in _LABEL_FIELDS},
         "user_metadata": coded(tag_texts, tags),
     }

@@ -56,7 +56,12 @@ def _marks(view: View) -> Iterator[_Event]:
     edges = _microseconds(view, np.append(0, ends))
     for number, end in enumerate(ends.tolist()):
         if end in view.window:
-            yield {"ph": "X", "name": f"step {number}", "ts": edges[number], "dur": edges[number + 1] - edges[number]}
+            yield {
+                "ph": "X",
+                "name": f"step {view.steps.numbers[number]}",
+                "ts": edges[number],
+                "dur": edges[number + 1] - edges[number],
+            }
     failures = view.whole.rows_with(Action.OUT_OF_MEMORY)
     for moment, time in zip(failures.tolist(), _microseconds(view, failures), strict=True):
         if moment in view.window:

@@ -9,8 +9,8 @@ from typing import BinaryIO
 from inductor_mem.analysis.timeline import Spans
 from inductor_mem.analysis.views import View
 from inductor_mem.recording.labels import LabelIds
-from inductor_mem.recording.ranges import Segment, Segments
-from inductor_mem.recording.schema import OUTSIDE_CACHE, SEGMENT_ENDS, SEGMENT_STARTS, UNKNOWN_ROOM, Action, pool_id
+from inductor_mem.recording.ranges import Segment, Segments, segments_after
+from inductor_mem.recording.schema import OUTSIDE_CACHE, UNKNOWN_ROOM, Action, pool_id
 from inductor_mem.report.exports.snapshot_fields import (
     ACTION_NAMES,
     PICKLE_PROTOCOL,
@@ -44,7 +44,7 @@ def write_snapshot(views: Sequence[View], unix_offset_ns: int, file: BinaryIO) -
         "segments": segments,
         "device_traces": traces,
         "external_annotations": [step_annotation(*step) for step in steps],
-        "is_cut": any(view.whole.log.history == "cut" for view in views),
+        "is_cut": any(view.whole.log.history in ("cut", "capped") for view in views),
     }
     pickle.dump(snapshot, file, protocol=PICKLE_PROTOCOL)
 
@@ -91,13 +91,8 @@ def _trace(view: View, describe: _Describe, unix_offset_ns: int, steps: dict[tup
 
 def _final_segments(view: View, describe: _Describe, device: int) -> Iterator[Entry]:
     timeline, last = view.whole, view.window[-1]
-    events, segments = timeline.log.events, Segments()
-    rows = timeline.rows_with(*SEGMENT_STARTS, *SEGMENT_ENDS)
-    for action, *fields in events[rows[rows <= last]][["action", "address", "size", "stream", "pool"]].tolist():
-        if action in SEGMENT_STARTS:
-            segments.add(Segment(*fields))
-        else:
-            segments.remove(*fields[:2])
+    events = timeline.log.events
+    segments = segments_after(events[: last + 1])
     alive = timeline.spans.alive_at(last)
     blocks = sorted(zip(events["address"][alive.start].tolist(), alive.size.tolist(), _ids(alive), strict=True))
     if timeline.is_cpu:

@@ -14,9 +14,9 @@ import numpy as np
 from inductor_mem._sizes import format_change
 from inductor_mem._version import __version__
 from inductor_mem.analysis.comparison import DeviceDiff
-from inductor_mem.analysis.runs import Run
+from inductor_mem.analysis.runs import Findings, Run
 from inductor_mem.analysis.samples import sample
-from inductor_mem.analysis.summary import DeviceReport, ProcessReport
+from inductor_mem.analysis.summary import DeviceReport
 from inductor_mem.analysis.views import View
 from inductor_mem.recording.decisions import title_of
 from inductor_mem.recording.schema import Action
@@ -34,23 +34,20 @@ class Page:
         self._runs = runs
         self._devices: list[tuple[str, DeviceReport, str]] = []  # with a title, and a packed timeline
 
-    def read(self, run: Run, prefix: str = "") -> list[ProcessReport]:
-        processes = run.process_count()
+    def read(self, run: Run, prefix: str = "") -> Findings:
+        processes, timelines = len(run.readers()), {}
 
         def add(view: View, report: DeviceReport) -> None:
-            title = f"{prefix}{f'rank {report.rank} ' if processes > 1 or report.rank else ''}{report.device}"
             rows = _MOST_ROWS // (self._runs * processes * view.devices_in_process)
-            self._devices.append((title, report, _packed(_timeline(view, rows))))
+            timelines[report.rank, report.device] = _packed(_timeline(view, rows))
 
-        return run.reports(add)
+        found = run.findings(add)
+        for report in found.devices:
+            title = f"{prefix}{f'rank {report.rank} ' if processes > 1 or report.rank else ''}{report.device}"
+            self._devices.append((title, report, timelines[report.rank, report.device]))
+        return found
 
-    def render(
-        self,
-        title: str,
-        processes: Sequence[ProcessReport],
-        diffs: Sequence[DeviceDiff] = (),
-        notes: Sequence[str] = (),
-    ) -> bytes:
+    def render(self, title: str, found: Findings, diffs: Sequence[DeviceDiff] = (), notes: Sequence[str] = ()) -> bytes:
         environment = jinja2.Environment(
             autoescape=True,
             undefined=jinja2.StrictUndefined,
@@ -67,7 +64,8 @@ class Page:
             version=__version__,
             devices=self._devices,
             first=urgency.index(max(urgency)) if urgency else None,
-            processes=processes,
+            processes=found.processes,
+            ranks=found.ranks,
             diffs=diffs,
             notes=notes,
             findings=findings,
@@ -99,7 +97,7 @@ def _timeline(view: View, most_rows: int) -> dict[str, Any]:
     return {
         "events": moments.tolist(),
         "seconds": None if seconds is None else np.maximum.accumulate(seconds).round(6).tolist(),
-        "steps": np.searchsorted(view.steps.ends, moments).tolist() if len(view.steps.ends) else None,
+        "steps": list(map(view.steps.number_at, moments.tolist())) if view.steps.count else None,
         "live": timeline.live[moments].tolist(),
         "reserved": view.whole.reserved.at(moments).tolist(),
         "peak": None if peak is None else int(np.searchsorted(moments, peak)),

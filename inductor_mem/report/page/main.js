@@ -11,7 +11,7 @@ let timeline = null;
 function pick(sample) {
   const { peak, failures, live, seconds, steps, events } = timeline;
   const name = sample === peak ? "At the peak" : failures.includes(sample) ? "At the failure" : `After event ${events[sample]}`;
-  const when = [seconds && `${seconds[sample].toFixed(3)} s`, steps && `step ${steps[sample]}`].filter(Boolean);
+  const when = [seconds && `${seconds[sample].toFixed(3)} s`, steps?.[sample] != null && `step ${steps[sample]}`].filter(Boolean);
   byId("moment").textContent = `${name}: ${[formatSize(live[sample]), ...when].join(", ")}`;
   chart.pick(sample);
   flame.show(timeline.aliveAt(sample));

@@ -1,0 +1,130 @@
+"""What `run` does to the script's process, and to those of its descendants that become ranks.
+
+Nothing here imports torch: the script may first set CUDA_VISIBLE_DEVICES, or allocator settings.
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import shlex
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import inductor_mem
+from inductor_mem._import_hook import after_import
+from inductor_mem._problems import JobFailed, contained, reported
+from inductor_mem._replacing import in_place_of_inductor
+from inductor_mem.recording import folders
+
+_VARIABLE = "INDUCTOR_MEM_RUN"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    output: str
+    as_typed: str
+    eager: bool
+    first_pid: int  # of the process that `run` started
+
+
+class Takeover:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._patches = contextlib.ExitStack()
+        self._recording = contextlib.ExitStack()
+        self._recorded: tuple[int, int] | None = None  # pid and rank
+        self._is_cancelled = False
+        self.error: BaseException | None = None
+        after_import("torch", self._take_over)
+
+    def pass_on(self) -> None:
+        """To the processes that this one starts."""
+        startup = str(Path(__file__).parent / "cli" / "startup")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, os.environ.get("PYTHONPATH"))))
+        os.environ[_VARIABLE] = json.dumps(dataclasses.asdict(self._plan))
+        os.environ[f"{_VARIABLE}_PREFIX"] = sys.prefix
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+
+    def _take_over(self, torch: Any) -> None:
+        if self._is_cancelled:
+            return
+        if torch.distributed.is_available():
+            self._follow_process_groups(torch.distributed)
+        if os.getpid() == self._plan.first_pid:
+            self._start(folders.launched_place().rank)
+        elif not self._plan.eager:  # a rank may compile before it joins the others
+            self._patches.enter_context(in_place_of_inductor())
+
+    def _follow_process_groups(self, distributed: Any) -> None:
+        stock = distributed.init_process_group
+
+        @functools.wraps(stock)
+        def init_process_group(*args: Any, **kwargs: Any) -> Any:
+            result = stock(*args, **kwargs)
+            if self._recorded != (os.getpid(), distributed.get_rank()):
+                self._start(distributed.get_rank())
+            return result
+
+        distributed.init_process_group = distributed.distributed_c10d.init_process_group = init_process_group
+
+    def _start(self, rank: int) -> None:
+        with contained("starting the recording"):
+            output, is_new = Path(self._plan.output), self._recorded is None or self._recorded[0] != os.getpid()
+            if self._recorded is None:
+                self._patch()
+            earlier, self._recording = self._recording, contextlib.ExitStack()
+            folders.move_launcher_aside(output, rank, self._plan.first_pid)
+            self._recording.enter_context(inductor_mem.record(output))
+            earlier.close()  # only now, so that tagging is never off in between
+            self._recorded = (os.getpid(), rank)
+            if is_new:
+                # At exit, so that the script's threads and its own exit handlers are recorded too.
+                atexit.register(self._finish)
+                if (process := sys.modules.get("multiprocessing")) and process.parent_process():
+                    process.util.Finalize(None, self._finish, exitpriority=0)  # a forked one runs no exit handlers
+
+    def _patch(self) -> None:
+        if not self._plan.eager:
+            self._patches.enter_context(in_place_of_inductor())
+            return
+        from inductor_mem.tracking.eager import labelling
+
+        # torch.compile still returns its wrapper, so the script's state dicts keep their keys.
+        sys.modules["torch"].compiler.set_stance("force_eager")
+        warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
+        self._patches.enter_context(labelling())
+
+    def _finish(self) -> None:
+        if self._recorded is None or self._recorded[0] != os.getpid():
+            return
+        rank, self._recorded = self._recorded[1], None
+        error = self.error or getattr(sys, "last_value", None) or sys.exc_info()[1]
+        if isinstance(error, SystemExit):
+            error = JobFailed(f"exit status {error.code}") if error.code else None
+        self._recording.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
+        # Without the folder, a warning has said why there is nothing.
+        if os.getpid() == self._plan.first_pid and rank == 0 and f"recording {self._plan.output}" not in reported:
+            print(
+                f"inductor-mem: recorded. Next: inductor-mem report {shlex.quote(self._plan.as_typed)}", file=sys.stderr
+            )
+
+
+def follow_parent() -> None:
+    if (text := os.environ.get(_VARIABLE)) is not None:
+        _following.append(Takeover(Plan(**json.loads(text))))
+
+
+def stop_following() -> None:
+    """For a `run` that was started by another."""
+    while _following:
+        _following.pop().cancel()
+
+
+_following: list[Takeover] = []

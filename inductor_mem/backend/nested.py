@@ -1,0 +1,83 @@
+"""The body of a nested compile region has the modules and tags of its first call. This says what they are in others."""
+
+from typing import NamedTuple
+
+from torch.fx import GraphModule, Node
+
+from inductor_mem.backend import provenance
+from inductor_mem.backend.provenance import Origin
+from inductor_mem.compat import dynamo, dynamo_metadata, nested_regions
+from inductor_mem.recording.schema import FRAME_SCOPE
+from inductor_mem.recording.tags import join_metadata
+
+_KEY = "inductor_mem_nested"  # in meta["custom"], which AOTAutograd carries into backward
+
+
+class Renaming(NamedTuple):
+    scopes: tuple[tuple[str, str], ...]  # outer ones first
+    own_scope: str
+    first_metadata: tuple[str, bool, str]
+    own_metadata: tuple[str, bool, str]
+
+    def apply(self, origin: Origin) -> Origin:
+        origin = origin._replace(scope=dict(self.scopes).get(origin.scope, self.own_scope))
+        (first_text, _, first_marks), (text, replaces, marks) = self.first_metadata, self.own_metadata
+        if marks != first_marks:
+            origin = origin._replace(marks=marks)
+        if self.first_metadata[:2] == self.own_metadata[:2]:
+            return origin
+        is_extension = not first_text or f"{origin.metadata}/".startswith(f"{first_text}/")
+        if origin.replaces_metadata != self.first_metadata[1] or not is_extension:
+            return origin  # the body set its own
+        inner = origin.metadata.removeprefix(first_text).removeprefix("/") if first_text else origin.metadata
+        return origin._replace(metadata=join_metadata(text, inner), replaces_metadata=replaces)
+
+
+def renaming_of(call: Node | None) -> Renaming | None:
+    found = None if call is None else (call.meta.get("custom") or {}).get(_KEY)
+    return found and Renaming(*found)
+
+
+def mark_calls(graph_module: GraphModule) -> None:
+    for body, calls in nested_regions.calls_by_body(graph_module):
+        scopes = dict.fromkeys(scope for node in provenance.all_nodes(body) for scope in provenance.scope_stack(node))
+        for call in calls:
+            prefixes = _prefixes(calls[0], call)
+            renamed = [(scope, scope if call is calls[0] else _renamed(scope, prefixes)) for scope in scopes]
+            renaming = (
+                tuple((old, new) for old, new in renamed if new is not None),
+                _scope_of(call),
+                *(tuple(dynamo_metadata.metadata_of(each))[:3] for each in (calls[0], call)),
+            )
+            call.meta["custom"] = {**call.meta.get("custom", {}), _KEY: renaming}
+
+
+def _scope_of(call: Node) -> str:
+    return [FRAME_SCOPE, *provenance.scope_stack(call)][-1]
+
+
+def _prefixes(first: Node, call: Node) -> dict[str, set[str]]:
+    """What the calls' modules and operands say: layers.0 is now layers.7. More than one answer is none."""
+    found: dict[str, set[str]] = {}
+    if _scope_of(first) != _scope_of(call) and FRAME_SCOPE not in (_scope_of(first), _scope_of(call)):
+        found[_scope_of(first)] = {_scope_of(call)}
+    for pair in zip(nested_regions.operands_of(first), nested_regions.operands_of(call), strict=False):
+        old, new = (dynamo.path_of_input(each) if isinstance(each, Node) else None for each in pair)
+        if old is None or new is None:
+            continue
+        # From the tensor's holder outwards, for as long as the two are spelt alike.
+        while "." in old and "." in new and old.rpartition(".")[2] == new.rpartition(".")[2]:
+            is_shared = old == new
+            old, new = old.rpartition(".")[0], new.rpartition(".")[0]
+            found.setdefault(old, set()).add(new)
+            if is_shared:
+                break
+    return found
+
+
+def _renamed(scope: str, prefixes: dict[str, set[str]]) -> str | None:
+    starts = [old for old in prefixes if f"{scope}.".startswith(f"{old}.")]
+    longest = max(starts, key=len, default=None)
+    if longest is None or len(prefixes[longest]) > 1:
+        return None
+    return next(iter(prefixes[longest])) + scope[len(longest) :]

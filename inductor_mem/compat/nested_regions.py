@@ -1,0 +1,40 @@
+"""The calls of torch.compiler.nested_compile_region, in Dynamo's graph and in Inductor's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch.fx import GraphModule, Node
+
+
+def calls_by_body(graph_module: GraphModule) -> Iterator[tuple[GraphModule, list[Node]]]:
+    """A body was traced for the first of its calls."""
+    if torch._dynamo.config.use_graph_deduplication:  # which makes calls of its own, from any one of the regions
+        return
+    calls: dict[Any, list[Node]] = {}
+    for node in graph_module.graph.nodes:
+        if node.op == "call_function" and node.target is torch.ops.higher_order.invoke_subgraph:
+            calls.setdefault(node.args[1], []).append(node)
+    for nodes in calls.values():
+        yield getattr(graph_module, str(nodes[0].all_input_nodes[0].target)), nodes
+
+
+def operands_of(call: Node) -> tuple[Any, ...]:
+    return call.args[2:]
+
+
+def body_called_by(operation: Any) -> str | None:
+    return operation.subgraph.graph.name if isinstance(operation, ir.InvokeSubgraph) else None  # type: ignore[union-attr]
+
+
+def node_of(operation: Any) -> Node | None:
+    target = torch.ops.higher_order.invoke_subgraph
+    return next(
+        (node for node in (operation.get_origin_node(), *operation.origins) if node and node.target is target), None
+    )
+
+
+def results_of(operation: Any) -> dict[int, str]:
+    """The caller's buffer for each of the body's outputs."""
+    return {index: each.get_name() for index, each in enumerate(operation.outputs) if isinstance(each, ir.MultiOutput)}

@@ -1,0 +1,23 @@
+"""Makes up for the events that a cap has dropped."""
+
+import numpy as np
+
+from inductor_mem.recording.ranges import segments_after
+from inductor_mem.recording.schema import BLOCK_STARTS, EVENT, Action, Events
+
+
+def bridge(earlier: Events, state: Events) -> Events:
+    """Events that lead from the end of the earlier ones to this state, and never rise above both."""
+    changes = earlier[np.isin(earlier["action"], (*BLOCK_STARTS, Action.RELABEL, Action.FREE))][::-1]
+    latest = changes[np.unique(changes["address"], return_index=True)[1]]
+    alive = latest[latest["action"] != Action.FREE]
+    # A block that looks the same may be another, with another owner, and a claim would reach back to the first.
+    alive["action"] = Action.FREE
+    segments = list(segments_after(earlier))
+    released = np.zeros(len(segments), EVENT)
+    released["action"], released["device"] = Action.SEGMENT_FREE, earlier["device"][0] if len(earlier) else 0
+    for field in ("address", "size", "stream", "pool"):
+        released[field] = [getattr(each, field) for each in segments]
+    ends = np.concatenate([alive, released])
+    ends["time_ns"] = earlier["time_ns"].max(initial=0)
+    return np.concatenate([ends, state])

@@ -1,0 +1,102 @@
+"""Unedited users of torch.compile. Each prints a digest of its results: frameworks.py NAME [DEVICE]"""
+
+import hashlib
+import sys
+import tempfile
+
+import torch
+import transformers
+
+DEVICE = sys.argv[2] if sys.argv[2:] else "cpu"
+
+
+def digest(*tensors):
+    print(hashlib.sha256(b"".join(each.detach().cpu().numpy().tobytes() for each in tensors)).hexdigest())
+
+
+def small_llama(layers):
+    shape = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": layers, "num_attention_heads": 4}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8192, **shape)).to(DEVICE)
+
+
+def train(model, call, **batch):
+    model.train()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        call(**{name: each.to(DEVICE) for name, each in batch.items()}).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    digest(*model.parameters())
+
+
+def trainer(pretrained=False):
+    if pretrained:
+        model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+    else:
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2))
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(50257, (6, 64))]
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"per_device_train_batch_size": 2, "num_train_epochs": 1, "use_cpu": DEVICE == "cpu"}
+        quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(folder, torch_compile=True, **settings, **quiet)
+        transformers.Trainer(model, arguments, train_dataset=data).train()
+    digest(*model.parameters())
+
+
+def distilgpt2():
+    trainer(pretrained=True)
+
+
+def t5():
+    model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small").to(DEVICE)
+    tokens = torch.randint(32000, (2, 64))
+    train(model, torch.compile(model), input_ids=tokens, labels=tokens)
+
+
+def vit():
+    model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224").to(DEVICE)
+    train(model, torch.compile(model), pixel_values=torch.randn(2, 3, 224, 224), labels=torch.arange(2))
+
+
+def blocks():
+    model, tokens = small_llama(8), torch.randint(512, (4, 128))
+    model.config.use_cache = False
+    for layer in model.model.layers:
+        layer.compile()
+    train(model, model, input_ids=tokens, labels=tokens)
+
+
+def generate():
+    model = small_llama(2).eval()
+    if DEVICE == "cpu":  # on a GPU, generate compiles by itself
+        model.forward = torch.compile(model.forward)
+    prompt = torch.randint(3, 512, (1, 8), device=DEVICE)
+    digest(model.generate(prompt, max_new_tokens=8, min_new_tokens=8, do_sample=False, cache_implementation="static"))
+
+
+def lightning():
+    import lightning
+
+    class Regression(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = torch.nn.Linear(64, 2048), torch.nn.Linear(2048, 1)
+
+        def training_step(self, batch):
+            return self.down(self.up(batch).tanh()).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    model = Regression()
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    runner = lightning.Trainer(accelerator=DEVICE, devices=1, max_epochs=1, **quiet)
+    runner.fit(torch.compile(model), torch.utils.data.DataLoader(torch.randn(640, 64), batch_size=128))
+    digest(*model.parameters())
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # or stock Inductor would differ from itself
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    globals()[sys.argv[1]]()
