@@ -94,6 +94,21 @@ def test_blocks_that_share_a_graph_are_told_apart(replayed, is_tagging):
     assert list(dict.fromkeys(visits)) == expected
 
 
+@pytest.mark.parametrize("is_tagging", [False, True])
+def test_calls_of_a_nested_region_are_told_apart(replayed, is_tagging):
+    class Shared(cases.Block):
+        forward = torch.compiler.nested_compile_region(cases.Block.forward)
+
+    model = cases.Stack()
+    model.blocks = nn.ModuleList(Shared(False) for _ in range(4))
+    with inductor_mem.config.patch(tag_allocations=is_tagging):
+        kernels = replayed(training(compile_graphed(model.cuda(), fullgraph=True), model))
+    products = [(each["compile_context"], each["module"]) for _, each in kernels if "mm" in "".join(each["ops"])]
+    forward = [f"blocks.{number}.{part}" for number in range(4) for part in ("up", "down")]
+    expected = [("0/0 forward", name) for name in forward] + [("0/0 backward", name) for name in reversed(forward)]
+    assert list(dict.fromkeys(products)) == expected
+
+
 def test_backward_captured_after_replayed_forwards_knows_its_block(replayed):
     model = cases.Stack().cuda()
     for block in model.blocks:

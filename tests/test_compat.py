@@ -12,12 +12,24 @@ import threading
 
 import pytest
 import torch
+from helpers import run_script
 from torch import nn
 from torch._inductor import cudagraph_utils
 from torch._inductor.graph import GraphLowering
 
 from inductor_mem.backend import paths, provenance
-from inductor_mem.compat import aot_outputs, compiled_graphs, dynamo, graph_trees, inductor, runtime, wrapper
+from inductor_mem.compat import (
+    aot_outputs,
+    autograd,
+    compiled_graphs,
+    distributed,
+    dynamo,
+    graph_trees,
+    inductor,
+    runtime,
+    wrapper,
+)
+from inductor_mem.native import build
 
 
 def test_modules_being_called():
@@ -174,3 +186,43 @@ def test_compiling_in_another_process_is_known_to_be_untaggable(monkeypatch):
 )
 def test_spellings_of_a_path(path, steps):
     assert paths.parse(path) == steps
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
+def test_the_tracker_is_compiled_in():
+    assert b"libc10_cuda" in build.build().read_bytes()
+    assert b"built without CUDA" not in build.build().read_bytes()
+    assert build.load().recent_events() is not None
+
+
+def test_fsdp_and_ddp_have_what_we_wrap():
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+
+    wrapped = []
+    for install in (distributed.wrap_data_parallel, lambda wrap: distributed.wrap_fsdp(wrap, _fsdp_param_group)):
+        install(lambda stock, *_: wrapped.append(stock) or stock)
+    assert len(wrapped) == 8
+
+
+def test_saved_tensors_are_read_without_unpacking_them():
+    result = torch.ones(3, requires_grad=True).exp()
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: "packed", lambda _: 1 / 0):
+        hidden = result.sin()
+    nodes = list(autograd.nodes_behind([hidden]))
+    assert [[each.data_ptr() for each in autograd.saved_by(node)] for node in nodes] == [[], [result.data_ptr()], []]
+    assert [autograd.leaf_of(node) is not None for node in nodes] == [False, False, True]
+
+
+def test_a_newer_torch_with_a_name_gone_is_two_warnings_and_stock_results(tmp_path):
+    script = """
+        import torch, inductor_mem
+        import torch._inductor.compile_fx
+        torch.__version__ = "2.99.0"
+        from inductor_mem.compat import buffers
+        buffers.ir = None  # as if what it reads there had been renamed
+        with inductor_mem.record("run.imem"):
+            print(torch.compile(lambda x: x @ x, backend="inductor_mem")(torch.ones(2, 2)).sum().item())
+    """
+    outcome = run_script(tmp_path, script, INDUCTOR_MEM_STRICT=0, INDUCTOR_MEM_CACHE_DIR=tmp_path)
+    assert outcome.stdout == "8.0\n"
+    assert outcome.stderr.count("torch 2.99.0 is newer than 2.16") == outcome.stderr.count("The job goes on") == 1

@@ -170,10 +170,11 @@ def test_a_full_disk_while_writing_labels_is_one_warning(tmp_path):
             for step in range(1000):
                 with inductor_mem.tag(f"step {step}"):
                     torch.empty(11)
+            print(len(seen))
         print(len(seen))
     """
     command = [sys.executable, write_script(tmp_path, script)]
-    assert subprocess.check_output(command, cwd=tmp_path, env={**os.environ, "INDUCTOR_MEM_STRICT": "0"}) == b"1\n"
+    assert subprocess.check_output(command, cwd=tmp_path, env={**os.environ, "INDUCTOR_MEM_STRICT": "0"}) == b"1\n1\n"
     assert "step 5" in json.dumps(inductor_mem.analyze(tmp_path / "run.imem", tag="step 5").to_dict())
 
 

@@ -95,6 +95,7 @@ void EventFile::append(const Event& event) {
 }
 
 void EventFile::start_part(std::vector<Event> state) {
+  wait_for_helper();
   retention_.start_part(chunk_bytes(state.size()));
   unwritten_state_ = std::move(state);
   switch_to_next_chunk();

@@ -18,6 +18,9 @@ from inductor_mem.recording.schema import FRAME_SCOPE
 from inductor_mem.tracking import census, definitions, metadata, models, owners, state
 
 
+_STEPS_BETWEEN_LOOKS = 64
+
+
 class _Labels:
     """A step's temporaries go to the narrowest module that contains all the parameters."""
 
@@ -146,6 +149,9 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
             claim_state(native, optimizer)
             _steps[optimizer] = count = _steps.get(optimizer, 0) + 1
             native.mark_step(id(optimizer), count)
+            if count % _STEPS_BETWEEN_LOOKS == 0:
+                with definitions.lock:
+                    definitions.tell_sinks([])  # a recording then notices that its disk is full
         except Exception as error:
             report_fault("labelling optimizer state", error)
 

@@ -73,6 +73,7 @@ class _Recorder:
         self._pid = os.getpid()
         self._events = 0
         self._failure: OSError | None = None
+        self._is_open = False
         self._capacities: dict[int, schema.Capacity] = {}
         self._most_bytes = recording_size(config.max_recording_size)
         versions = {"inductor_mem": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
@@ -92,10 +93,12 @@ class _Recorder:
             self._close()
             shutil.rmtree(folder, ignore_errors=True)  # ours, made just now, and without an event
             raise
+        self._is_open = True
 
     def finish(self, failure: str | None) -> None:
         if os.getpid() != self._pid:
             return
+        self._is_open = False
         switch.label_existing_memory()
         self._stop_events()
         cut_short = self._failure
@@ -106,8 +109,11 @@ class _Recorder:
             self._write([*self._graphs.decisions(), schema.End(self._events, failure)])
         self._close()
         if cut_short is not None:
-            message = f"{self._folder} ends after {self._events} events: {cut_short.strerror}."
-            _problems.report_problem(f"recording {self._folder}", message, cut_short)
+            self._warn(cut_short)
+
+    def _warn(self, error: OSError) -> None:
+        message = f"{self._folder} ends after {self._events} events: {error.strerror}."
+        _problems.report_problem(f"recording {self._folder}", message, error)
 
     def _start_events(self) -> None:
         if self._failure is not None:
@@ -138,9 +144,13 @@ class _Recorder:
             if self._metadata.has_full_label_file():
                 self._metadata.start_label_file(definitions.sweep(), self._events_so_far)
             self._metadata.write(records)
+            if self._native is not None and (number := self._native.recording_progress(id(self))[1]):
+                raise OSError(number, os.strerror(number))
         except OSError as error:
             self._stop_events()  # later ones would use ids that the file does not define
             self._failure = error
+            if self._is_open:
+                self._warn(error)
 
     def _flush(self) -> None:
         """Events and labels are in the files as they happen; only decisions lag."""

@@ -1,5 +1,9 @@
 // Checks of csrc/core alone. tests/test_core.py builds this under sanitizers and runs each check by name.
 #include <fcntl.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
 
 #include <cstdio>
 #include <cstdlib>
@@ -334,6 +338,37 @@ void id_table_finds_what_was_defined() {
   for (uint32_t id = 0; id < 20'000; ++id) CHECK(id % 3 == 0 && id < 5000 ? *table.find(id) == id : !table.find(id));
 }
 
+void capped_recording_keeps_the_peak_and_the_latest_while_threads_write() {
+  const std::filesystem::path folder = std::filesystem::temp_directory_path() / ("capped-" + std::to_string(getpid()));
+  std::filesystem::create_directory(folder);
+  Ledger ledger;
+  ledger.set_tracking(true);
+  constexpr uint64_t kCap = 40'000, kPeak = 1 << 30;
+  CHECK(ledger.start_recording(1, open(folder.c_str(), O_RDONLY | O_DIRECTORY), kCap, 64) == 0);
+  const auto work = [&](uint64_t address) {
+    for (int round = 0; round < 3000; ++round) {
+      ledger.observe({.address = address, .size = round == 500 ? kPeak : 1, .action = Action::kAlloc});
+      ledger.observe({.address = address, .action = Action::kFree});
+    }
+  };
+  std::thread other(work, 64);
+  work(128);
+  other.join();
+  const Ledger::RecordingResult result = ledger.stop_recording(1);
+  CHECK(result.events == 12'000 && result.error == 0);
+
+  uint64_t bytes = 0;
+  bool has_peak = false;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    bytes += entry.file_size();
+    std::ifstream file(entry.path(), std::ios::binary);
+    file.seekg(320);
+    for (Event event; file.read(reinterpret_cast<char*>(&event), sizeof event);) has_peak |= event.size == kPeak;
+  }
+  CHECK(has_peak && bytes <= kCap && std::filesystem::exists(folder / "events-000187.npy"));
+  std::filesystem::remove_all(folder);
+}
+
 // For the Python side to read back: every field differs, and the chunks are small.
 void write_events(const char* folder) {
   EventFile file(open(folder, O_RDONLY | O_DIRECTORY), UINT64_MAX, 4);
@@ -362,6 +397,7 @@ int main(int count, char** arguments) {
       NAMED(threads_pass_blocks_without_harming_them),
       NAMED(clock_follows_the_real_one_from_any_counter),
       NAMED(id_table_finds_what_was_defined),
+      NAMED(capped_recording_keeps_the_peak_and_the_latest_while_threads_write),
       NAMED(ledger_unmaps_parts_of_segments),
       NAMED(ledger_drops_a_reading_that_events_overtook),
   };

@@ -1,0 +1,36 @@
+"""Recordings of format 1, which every later release must open whole. Never record these files again."""
+
+import tarfile
+
+import pytest
+from helpers import FIXTURES, bytes_by, pick, report_of
+
+# Peak, final bytes, and how many failures and decisions.
+ANSWERS = {
+    "annotated.imem": (102307608, 661008, 0, 2),
+    "bypassed.imem": (25200160, 25200160, 0, 2),
+    "gpu.imem": (214918152, 85564416, 0, 0),
+    "replayed.imem": (390105368, 21005584, 0, 2),
+    "troubled.imem": (198215216, 25200176, 0, 3),
+    "problems/training.imem": (77031472, 73644080, 0, 0),
+    "problems/limit.imem": (12884901888, 0, 1, 0),
+    "problems/expandable.imem": (81604378624, 0, 1, 0),
+    "problems/graph_pools.imem": (59125563408, 0, 1, 0),
+}
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_recording_gives_its_answers(name):
+    report = report_of(FIXTURES / name)
+    device = report["devices"][0]
+    assert (*pick(device, "peak_bytes", "final_bytes"), len(device["ooms"]), len(report["cudagraphs"])) == ANSWERS[name]
+
+
+def test_capped_recording_has_what_was_planted(tmp_path):
+    with tarfile.open(FIXTURES / "capped.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    (device,) = report_of(tmp_path / "run.imem")["devices"]
+    assert pick(device, "history", "steps", "peak_step") == ("capped", 2000, 700)
+    assert pick(device["at_peak"][0], "bytes", "user_metadata") == (50_000_000, f"job/step 700/{'.' * 500}")
+    assert bytes_by(device["at_end"], "user_metadata")["job"] == 1_000_003
+    assert bytes_by(device["at_end"], "module", "role")["0", "parameter"] == 36_000
