@@ -49,6 +49,13 @@ def test_a_snapshot_alone_cannot_blame_memory_outside_pytorch():
     assert (failure.outside_bytes, "--device-memory" in failure.explanation) == (None, True)
 
 
+def test_a_large_models_failure_names_its_holders_across_layers(command):
+    """What benchmarks/large_model.py --out-of-memory recorded."""
+    text = command("report", PROBLEMS / "large_model.imem", status=0)
+    assert "Verdict: live data" in text
+    assert "24.0 GiB  saved_activation of model.layers.*.mlp.gate_proj" in text  # 16 x 96 x 1024 x 8192 x 2 bytes
+
+
 def test_a_recording_knows_the_limit():
     assert answers(PROBLEMS / "limit.imem").ooms[0].limit_bytes == int(0.2 * PROBLEM_COUNTS["limit"]["total_memory"])
 

@@ -40,7 +40,10 @@ def test_results_are_stocks_and_the_peak_is_named(tmp_path, device, name):
     assert (bool(report["cudagraphs"]), report["processes"][0]["notes"]) == (True, [])
     peak = next(each for each in report["devices"] if each["device"].startswith(device))["running"]
     unnamed = [row for row in peak["at_peak"] if row["role"] == "unknown" or row["module"] is None]
-    share = 1 - sum(row["bytes"] for row in unnamed) / peak["peak_bytes"]
+    # On a GPU eager code takes a cuBLAS workspace, which is larger than these models.
+    workspace = [row for row in unnamed if device == "cuda" and row["bytes"] == 32 << 20][:1]
+    unnamed = [row for row in unnamed if row not in workspace]
+    share = 1 - sum(row["bytes"] for row in unnamed) / (peak["peak_bytes"] - (32 << 20) * len(workspace))
     print(f"{name} on {device}: named {share:.2%} of {peak['peak_bytes']}", file=sys.stderr)
     assert share >= 0.95, bytes_by(unnamed, "role", "module", "op", "bytes").most_common(6)
 

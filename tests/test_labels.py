@@ -338,3 +338,15 @@ def test_weight_copied_into_another_layout_belongs_to_its_layer(tagging):
     compile_ours(model, options={"force_layout_optimization": True})(torch.randn(2, 8, 9, 9))
     copies = [e for e in of_size(labels_made("cpu"), model[1].weight.nbytes) if e["role"] == "saved_activation"]
     assert [pick(label, "module", "op") for label in copies] == [("1", "aten.convolution")]
+
+
+def test_zeros_for_an_unused_output_are_an_input_of_backward(device, tagging):
+    class Head(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return logits.square().sum(), logits
+
+    compile_ours(Head(8, 307).to(device))(torch.randn(ROWS, 8, device=device))[0].backward()
+    labels = of_size(labels_made(device), size_of(307))
+    assert ("input", "") in {pick(label, "role", "module") for label in labels}
+    assert "unknown" not in {label["role"] for label in labels}

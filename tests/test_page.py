@@ -7,9 +7,11 @@ import shutil
 import pytest
 from helpers import FIXTURES, PROBLEMS, bytes_by, device_report
 from planted import MIB, Device, dump, snapshot_of
-from playwright.sync_api import expect, sync_playwright
 
 from inductor_mem._sizes import format_size
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
 
 RUN = FIXTURES / "gpu.imem"
 pytestmark = pytest.mark.xdist_group("browser")
@@ -20,8 +22,8 @@ def browser():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None and not os.environ.get("INDUCTOR_MEM_TEST_NEEDS_BROWSER"):
         pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program)
 
 
 @pytest.fixture

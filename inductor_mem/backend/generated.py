@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from inductor_mem._problems import report_fault, report_problem
@@ -68,6 +68,7 @@ def _imem_attach(
     graph: str,
     sites: list[dict[str, Any]],
     kernels: Mapping[int, Kernel] = {},
+    gradients: Sequence[int] = (),
     incomplete: bool = False,
 ) -> Callable[[list[Any]], Any]:
     """Wrap a module's entry point. The region is found now, as the module loads: the code may be from a cache."""
@@ -89,7 +90,7 @@ def _imem_attach(
         if (native := state.tagging) is None:
             return call(args)
         try:
-            context = region.begin_graph(native, graph)
+            context = region.begin_graph(native, graph, [args[place] for place in gradients])
         except Exception as error:
             report_fault("labelling a compiled graph", error)
             context = 0

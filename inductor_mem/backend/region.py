@@ -153,7 +153,7 @@ class Region:
         found = runtime.locals_of_caller(self._run_code)
         return found["args"] if found is not None and found["self"] is self else None
 
-    def begin_graph(self, native: Native, graph: str) -> int:
+    def begin_graph(self, native: Native, graph: str, gradients: list[Any]) -> int:
         """Return the context for generated code that wrap() did not call: backward, or that of an anonymous region."""
         global _latest_backward_pass
         self._connect_modules(native)
@@ -164,7 +164,11 @@ class Region:
             _latest_backward_pass = backward_pass
             if owners.gradients_need_a_look():
                 runtime.call_after_backward(_after_backward)
-        return (self._bindings.of_running_backward() or self._bindings.unbound).context(native, graph)
+        binding = self._bindings.of_running_backward() or self._bindings.unbound
+        # Autograd makes zeros for each output that got no gradient, and those of unused logits are large.
+        for tensor in native.unlabelled(gradients):
+            native.claim_input(tensor, binding.input_owner)
+        return binding.context(native, graph)
 
     def _connect_modules(self, native: Native) -> None:
         while self._unconnected:

@@ -47,6 +47,7 @@ class SiteWriter:
         self._graph = graph
         self._output_uses = None if graph_module is None else aot_outputs.output_uses(graph_module)
         self._parameter_paths = parameter_paths
+        self._gradients = [] if graph_module is None else aot_outputs.incoming_gradients(graph_module)
         self._sites: list[_Site] = []
         self._bodies: dict[str, _BodyWriter] = {}
         self._uses_gpu = uses_gpu
@@ -120,7 +121,8 @@ class SiteWriter:
         kernels = [f"    {site}: {kernel!a}," for site, kernel in self._kernels.items()]
         rows += ["], {", *kernels] if kernels else []
         is_incomplete = any(each._is_incomplete for each in (self, *self._bodies.values()))
-        end = ("}" if kernels else "]") + (", incomplete=True)" if is_incomplete else ")")
+        end = ("}" if kernels else "]") + (f", gradients={self._gradients}" if self._gradients else "")
+        end += ", incomplete=True)" if is_incomplete else ")"
         return ["", f"call = _imem_attach(globals(), call, {self._graph!r}, [", *rows, end]
 
     def _enter(self, function: str, site: int) -> str | None:

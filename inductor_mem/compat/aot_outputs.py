@@ -15,6 +15,12 @@ _SAVED = (descriptors.SavedForBackwardsAOTOutput, descriptors.SavedForBackwardsN
 _RESULTS = (descriptors.PlainAOTOutput, descriptors.IntermediateBaseAOTOutput)
 
 
+def incoming_gradients(graph_module: GraphModule) -> list[int]:
+    """The places, among a backward graph's arguments, of those that autograd hands it."""
+    inputs = graph_module.graph.find_nodes(op="placeholder")
+    return [place for place, node in enumerate(inputs) if node.name.startswith("tangents_")]
+
+
 def output_uses(graph_module: GraphModule) -> list[OutputUse] | None:
     output = graph_module.graph.output_node()
     described = output.meta.get("desc")

@@ -1,5 +1,8 @@
 """The sentences that the terminal and the HTML page share."""
 
+import dataclasses
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from inductor_mem._sizes import format_size
@@ -11,6 +14,8 @@ from inductor_mem.analysis.out_of_memory import OutOfMemory
 from inductor_mem.analysis.ranks import Ranks, listed_ranks
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.recording.labels import Label
+
+_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 VERDICT_TITLES = {
     "live_data": "live data",
@@ -48,15 +53,18 @@ def describe_owner(label: Label) -> str:
         words += f", in {label.stack[-1]}"
     if label.module is None and label.user_metadata:
         words += f", tag {label.user_metadata}"
-    return words.removeprefix("unknown ").removeprefix("unknown, ")
+    return words.removeprefix("unknown ")
 
 
 def largest_owners(holders: list[Holder], count: int) -> list[tuple[str, int]]:
-    sizes: dict[str, int] = {}
+    """The same part of several layers is one owner: layers.*.mlp."""
+    sizes: dict[str, Counter[str]] = defaultdict(Counter)
     for holder in holders:
-        name = describe_owner(holder.label)
-        sizes[name] = sizes.get(name, 0) + holder.bytes
-    return sorted(sizes.items(), key=lambda pair: -pair[1])[:count]
+        label = holder.label
+        any_layer = dataclasses.replace(label, module=label.module and _INDEX.sub("*", label.module))
+        sizes[describe_owner(any_layer)][describe_owner(label)] += holder.bytes
+    totals = [(name if len(each) > 1 else next(iter(each)), each.total()) for name, each in sizes.items()]
+    return sorted(totals, key=lambda pair: -pair[1])[:count]
 
 
 def leak_line(leak: Leak) -> str:

@@ -145,6 +145,7 @@ def _reference(module: nn.Module, label: int) -> weakref.ref[nn.Module]:
 
 def _unused_title(class_name: str) -> str:
     taken = {model.title for model in _models}
+    taken |= {known.model.title for known in list(_known.values()) if known.model.root() is None}  # parts live on
     titles = itertools.chain([class_name], (f"{class_name}#{number}" for number in itertools.count(2)))
     return next(title for title in titles if title not in taken)
 

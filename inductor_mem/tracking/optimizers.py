@@ -17,7 +17,6 @@ from inductor_mem.native.api import Native
 from inductor_mem.recording.schema import FRAME_SCOPE
 from inductor_mem.tracking import census, definitions, metadata, models, owners, state
 
-
 _STEPS_BETWEEN_LOOKS = 64
 
 
