@@ -30,6 +30,7 @@ class Plan:
     as_typed: str
     eager: bool
     first_pid: int  # of the process that `run` started
+    is_torchrun: bool  # which has nothing to record, and whose children are the ranks
 
 
 class Takeover:
@@ -53,13 +54,14 @@ class Takeover:
         self._is_cancelled = True
 
     def _take_over(self, torch: Any) -> None:
-        if self._is_cancelled:
+        plan = self._plan
+        if self._is_cancelled or (plan.is_torchrun and os.getpid() == plan.first_pid):
             return
         if torch.distributed.is_available():
             self._follow_process_groups(torch.distributed)
-        if os.getpid() == self._plan.first_pid:
+        if plan.first_pid == (os.getppid() if plan.is_torchrun else os.getpid()):
             self._start(folders.launched_place().rank)
-        elif not self._plan.eager:  # a rank may compile before it joins the others
+        elif not plan.eager:  # a rank may compile before it joins the others
             self._patches.enter_context(in_place_of_inductor())
 
     def _follow_process_groups(self, distributed: Any) -> None:
@@ -110,7 +112,8 @@ class Takeover:
             error = JobFailed(f"exit status {error.code}") if error.code else None
         self._recording.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
         # Without the folder, a warning has said why there is nothing.
-        if os.getpid() == self._plan.first_pid and rank == 0 and f"recording {self._plan.output}" not in reported:
+        speaks = self._plan.is_torchrun or os.getpid() == self._plan.first_pid
+        if speaks and rank == 0 and f"recording {self._plan.output}" not in reported:
             print(
                 f"inductor-mem: recorded. Next: inductor-mem report {shlex.quote(self._plan.as_typed)}", file=sys.stderr
             )

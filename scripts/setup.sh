@@ -5,4 +5,4 @@ VENV="${VENV:-.venv}"
 [ -x "$VENV/bin/pip" ] || "${PYTHON:-python3}" -m venv "$VENV"
 source "$VENV/bin/activate"
 echo "Installing into $VENV ..." >&2
-pip install --no-compile --quiet --disable-pip-version-check "${TORCH:-torch}" --editable ".${1:+[$1]}"
+pip install --quiet --disable-pip-version-check "${TORCH:-torch}" --editable ".${1:+[$1]}"

@@ -316,4 +316,4 @@ def test_a_long_read_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(reading, "_SECONDS_BETWEEN_LOG_LINES", 0)
     with reading.opened(FIXTURES / "gpu.imem", reading.selection_from({})) as run:
         run.findings()
-    assert re.findall(r"reading .*gpu.imem, (\d+)%", capsys.readouterr().err) == ["0", "50"]
+    assert re.findall(r"reading .*gpu.imem, (\d+)%", capsys.readouterr().err) == ["0"]

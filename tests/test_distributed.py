@@ -19,9 +19,10 @@ def torchrun(ranks):
 
 
 def named_share(device):
-    rows = device["running"]["at_peak"]
+    """Leaves out the copy of a block's weights that gloo gathers into, on a thread of its own."""
+    rows = [row for row in device["running"]["at_peak"] if (row["role"], row["bytes"]) != ("unknown", 2 * WEIGHT)]
     named = sum(row["bytes"] for row in rows if row["role"] != "unknown" and row["module"] is not None)
-    return named / device["running"]["peak_bytes"]
+    return named / sum(row["bytes"] for row in rows)
 
 
 @pytest.mark.slow

@@ -69,6 +69,19 @@ def test_past_the_cap_live_blocks_and_the_peak_keep_their_labels(recording, smal
     assert "reached its cap" in command("report", recording, "--html", "page.html", status=0)
 
 
+def test_a_leak_is_found_in_what_a_cap_has_left(recording, small_cap):
+    optimizer, kept = torch.optim.SGD([torch.zeros(1)], lr=0), []
+    with inductor_mem.record(recording):
+        for step in range(400):
+            kept.append(allocate(10_007))
+            allocate(50 * MIB if step == 100 else 1)
+            for _ in range(1000):
+                allocate(11)
+            optimizer.step()
+    device = device_report(recording)
+    assert (device["history"], [leak["bytes_per_step"] for leak in device["leaks"]]) == ("capped", [10_007])
+
+
 def test_a_tag_for_each_step_fills_neither_disk_nor_memory(recording, small_cap):
     padding = "x" * 2000
     with inductor_mem.record(recording), inductor_mem.tag("job"):

@@ -196,3 +196,10 @@ def test_parts_that_outlive_their_model_do_not_rename_its_past(recording):
         del model
     rows = [row for row in device_report(recording)["at_peak"] if row["bytes"] == survivor.weight.nbytes]
     assert {row["module"] for row in rows if row["role"] == "parameter"} == {"0", "1"}
+
+
+def test_dynamos_own_root_is_not_taken_for_the_model(tagging):
+    model = nn.Sequential(nn.Linear(8, 1001))
+    root = torch._dynamo.output_graph.FakeRootModule({"L['fn']": model})
+    assert label_of(model[0].weight)["module"] == "0"
+    del root

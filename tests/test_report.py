@@ -45,7 +45,7 @@ def test_totals_are_those_of_pytorchs_allocator(report):
 def test_json_has_the_documented_keys(report):
     document = json.loads(report(GPU_RUN / "rank-0", "--json"))
     device = document["devices"][0]
-    assert_expected_inline(" ".join(document), """schema devices processes cudagraphs""")
+    assert_expected_inline(" ".join(document), """schema devices processes cudagraphs ranks""")
     assert_expected_inline(
         " ".join(device),
         """device rank history initial_bytes final_bytes final_reserved_bytes peak_reserved_bytes peak_bytes peak_seconds at_peak peak_step steps running compiling at_end ooms leaks steps_searched default_pool pools""",

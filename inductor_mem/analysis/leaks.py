@@ -55,7 +55,9 @@ def _leaks_in(timeline: Timeline, loop: Rows) -> Iterator[Leak]:
 
     gains_blocks = (np.diff(blocks[quarters], axis=0) > 0).all(axis=0) & (sizes[-1] > sizes[0])
     swells = (np.diff(sizes, axis=0) > 0).all(axis=0) & (len(looks) >= _LOOKS_FOR_ONE_BLOCK)
-    replaced = spans.size[(spans.action == int(Action.EXISTING_BLOCK)) & (spans.end <= looks[-1])]
+    replaced = spans.size[
+        (spans.action == int(Action.EXISTING_BLOCK)) & (looks[0] < spans.end) & (spans.end <= looks[-1])
+    ]
     for owner in np.flatnonzero(gains_blocks | swells).tolist():
         held = spans[owners == owner].alive_at(int(looks[-1]))
         growth = int(sizes[-1, owner] - sizes[0, owner])

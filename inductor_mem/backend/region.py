@@ -214,11 +214,12 @@ class Region:
 
 def _release_all() -> None:
     """Inductor keeps generated modules, and so their regions, past a reset."""
-    for region in list(_regions):
-        region.release()
-    eager_backward.forget_compiled_parts()
-    definitions.release_compile_contexts()
-    definitions.sweep()
+    with contained("freeing labels"):
+        for region in list(_regions):
+            region.release()
+        eager_backward.forget_compiled_parts()
+        definitions.release_compile_contexts()
+        definitions.sweep()
 
 
 def _after_backward() -> None:

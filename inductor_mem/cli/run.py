@@ -44,8 +44,12 @@ def _run(arguments: argparse.Namespace) -> int:
     except (OSError, ValueError) as error:
         raise InductorMemError(str(error)) from error
 
+    is_torchrun = is_module and words[0] in ("torch.distributed.run", "torch.distributed.launch")
     stop_following()
-    takeover, pid = Takeover(Plan(str(output), arguments.output, arguments.eager, os.getpid())), os.getpid()
+    takeover, pid = (
+        Takeover(Plan(str(output), arguments.output, arguments.eager, os.getpid(), is_torchrun)),
+        os.getpid(),
+    )
     takeover.pass_on()
     status = program.run()
     takeover.error = program.error

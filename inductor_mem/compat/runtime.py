@@ -199,6 +199,11 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return next((children[name] for name in _WRAPPED if name in children), None)
 
 
+def is_compilers_own(module: nn.Module) -> bool:
+    """Dynamo's graphs, and the root that it makes for them, refer to the user's modules but are no models."""
+    return isinstance(module, torch.fx.GraphModule) or type(module).__module__.startswith("torch._dynamo.")
+
+
 def users_class(module: nn.Module) -> type:
     """fully_shard gives a module a new class, whose bases are its own and the user's."""
     bases = type(module).__bases__

@@ -88,7 +88,4 @@ def move_aside(folders: list[Path], kind: str) -> Path:
 
 
 def _is_recording(folder: Path) -> bool:
-    """A job that was killed as it began leaves an empty folder."""
-    with contextlib.suppress(OSError):
-        return os.path.isfile(folder / METADATA_FILE) or not os.listdir(folder)
-    return False
+    return os.path.isfile(folder / METADATA_FILE)

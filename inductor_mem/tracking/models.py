@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from torch import fx, nn
+from torch import nn
 
 from inductor_mem.compat import runtime
 from inductor_mem.tracking import definitions
@@ -81,8 +81,7 @@ def common_ancestor(modules: Iterable[KnownModule | None]) -> int | None:
 
 def register_roots_among(modules: Iterable[nn.Module]) -> None:
     """Register, largest first, those that hold state and are nobody's child."""
-    # Dynamo's graphs refer to the user's parameters, but are not the user's models.
-    candidates = [each for each in modules if runtime.wrapped_by(each) is None and not isinstance(each, fx.GraphModule)]
+    candidates = [each for each in modules if runtime.wrapped_by(each) is None and not runtime.is_compilers_own(each)]
     children = {id(unwrap(child)) for each in candidates for child in _children(each)}
     roots = [(_state_count(each), each) for each in candidates if id(each) not in children]
     for count, root in sorted(roots, key=lambda pair: -pair[0]):
