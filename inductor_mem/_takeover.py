@@ -107,13 +107,14 @@ class Takeover:
         if self._recorded is None or self._recorded[0] != os.getpid():
             return
         rank, self._recorded = self._recorded[1], None
-        error = self.error or getattr(sys, "last_value", None) or sys.exc_info()[1]
+        is_first = os.getpid() == self._plan.first_pid
+        # `run` knows how its own script ended. Programs such as pytest also set last_value for errors that they handle.
+        error = self.error if is_first else getattr(sys, "last_value", None) or sys.exc_info()[1]
         if isinstance(error, SystemExit):
             error = JobFailed(f"exit status {error.code}") if error.code else None
         self._recording.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
         # Without the folder, a warning has said why there is nothing.
-        speaks = self._plan.is_torchrun or os.getpid() == self._plan.first_pid
-        if speaks and rank == 0 and f"recording {self._plan.output}" not in reported:
+        if (is_first or self._plan.is_torchrun) and rank == 0 and f"recording {self._plan.output}" not in reported:
             print(
                 f"inductor-mem: recorded. Next: inductor-mem report {shlex.quote(self._plan.as_typed)}", file=sys.stderr
             )

@@ -162,3 +162,8 @@ def test_a_smaller_job_moves_the_larger_ones_ranks_aside(tmp_path, host_tracked)
 def test_a_script_that_fails_says_so_in_its_recording(tmp_path, command):
     cli("run", write_script(tmp_path, "import torch\ntorch.ones(9)\n{}['key']"), cwd=tmp_path, status=1, SLURM_PROCID=3)
     assert "the job ended with KeyError: 'key'" in command("report", "run.imem/rank-3", status=0)
+
+
+def test_an_error_that_the_script_handled_is_no_failure(tmp_path):
+    cli("run", write_script(tmp_path, "import sys, torch\nsys.last_value = KeyError()\nsys.exit(0)"), cwd=tmp_path)
+    assert report_of(tmp_path / "run.imem")["processes"][0]["failure"] is None

@@ -51,5 +51,6 @@ def test_installed_copy_records_and_reports(tmp_path, sources, package):
         return python(site / "bin" / "inductor-mem", *words, cwd=tmp_path, PYTHONPATH=search_path).stdout
 
     assert command("run", write_script(tmp_path, JOB)).startswith(str(site))
-    largest = json.loads(command("report", "run.imem", "--json"))["devices"][0]["at_peak"][0]
+    largest = json.loads(command("report", "run.imem", "--json", "--html", "page.html"))["devices"][0]["at_peak"][0]
+    assert "Leon Sorokin" in (tmp_path / "page.html").read_text()  # the chart's licence travels with it
     assert (largest["bytes"], largest["module"], largest["role"]) == (6000 * 37 * 4, "0", "output")

@@ -46,10 +46,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
     is_torchrun = is_module and words[0] in ("torch.distributed.run", "torch.distributed.launch")
     stop_following()
-    takeover, pid = (
-        Takeover(Plan(str(output), arguments.output, arguments.eager, os.getpid(), is_torchrun)),
-        os.getpid(),
-    )
+    pid = os.getpid()
+    takeover = Takeover(Plan(str(output), arguments.output, arguments.eager, pid, is_torchrun))
     takeover.pass_on()
     status = program.run()
     takeover.error = program.error
