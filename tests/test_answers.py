@@ -56,6 +56,24 @@ def test_a_large_models_failure_names_its_holders_across_layers(command):
     assert "24.0 GiB  saved_activation of model.layers.*.mlp.gate_proj" in text  # 16 x 96 x 1024 x 8192 x 2 bytes
 
 
+def test_layers_that_are_alike_share_a_row_and_an_odd_one_does_not(recording, command):
+    layers = torch.nn.ModuleList(
+        torch.nn.Sequential(
+            torch.nn.Linear(1024, 2048 if n == 7 else 1024, bias=False), torch.nn.Linear(1024, 1024, bias=False)
+        )
+        for n in range(12)
+    )
+    model = torch.nn.ModuleDict({"layers": layers, "head": torch.nn.Linear(1024, 4096, bias=False)})
+    with inductor_mem.record(recording):
+        inductor_mem.name_modules(model)
+    rows = dict(
+        re.findall(
+            r"^ +(layers\S*(?: \(x\d+\))?) +([\d.]+)", command("report", recording, "--device", "cpu", status=0), re.M
+        )
+    )
+    assert pick(rows, "layers.* (x11)", "layers.*.0", "layers.7") == ("88.0", "44.0", "12.0")
+
+
 def test_a_recording_knows_the_limit():
     assert answers(PROBLEMS / "limit.imem").ooms[0].limit_bytes == int(0.2 * PROBLEM_COUNTS["limit"]["total_memory"])
 

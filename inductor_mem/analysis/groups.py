@@ -17,11 +17,16 @@ GROUPINGS: dict[str, Callable[[Label], str | None]] = {
 }
 
 
+_FEWEST_ALIKE = 3
+_ALIKE_WITHIN = 0.1
+
+
 @dataclass(eq=False)
 class Group:
     name: str | None
     by_role: Counter[str] = field(default_factory=Counter)
     children: dict[str | None, "Group"] = field(default_factory=dict)
+    instances: int = 1  # of the layers that were folded into it
 
     @property
     def size(self) -> int:
@@ -55,3 +60,29 @@ def module_tree(holders: Iterable[Holder]) -> Group:
         label = holder.label
         total.add(holder, [label.model, *label.module_path()] if label.model else label.stack or [None])
     return total
+
+
+def fold_layers(total: Group) -> None:
+    """Join numbered modules of about one size as layers.*, and leave apart those that stand out."""
+    waiting = list(total.children.values())
+    while waiting:
+        parent = waiting.pop()
+        numbered = [each for each in parent.largest_first() if str(each.name).rpartition(".")[2].isdecimal()]
+        usual = numbered[len(numbered) // 2].size if numbered else 0
+        alike = [each for each in numbered if abs(each.size - usual) <= _ALIKE_WITHIN * usual]
+        if len(alike) >= _FEWEST_ALIKE:
+            name = str(alike[0].name).rstrip("0123456789") + "*"
+            folded = parent.children[name] = Group(name, instances=len(alike))
+            for layer in alike:
+                _absorb(folded, parent.children.pop(layer.name))
+        waiting += parent.children.values()
+
+
+def _absorb(folded: Group, layer: Group) -> None:
+    waiting = [(folded, layer)]
+    while waiting:
+        target, part = waiting.pop()
+        target.by_role.update(part.by_role)
+        for child in part.children.values():
+            name = f"{folded.name}{str(child.name).removeprefix(str(layer.name))}"
+            waiting.append((target.children.setdefault(name, Group(name)), child))

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from inductor_mem._sizes import format_size, unit_for
-from inductor_mem.analysis.groups import Group, group_by, module_tree
+from inductor_mem.analysis.groups import Group, fold_layers, group_by, module_tree
 from inductor_mem.analysis.holders import Holder
 from inductor_mem.report.findings import what_is
 from inductor_mem.report.tables import new_table, plain
@@ -76,6 +76,8 @@ def _flat_rows(total: Group, grouping: str, most_rows: int) -> Iterator[_Row]:
 
 
 def _tree_rows(total: Group, name_of_tree: str, most_rows: int) -> Iterator[_Row]:
+    if name_of_tree == "module":
+        fold_layers(total)
     opened = _choose_opened(total, most_rows)
 
     def rows(parent: Group, depth: int) -> Iterator[_Row]:
@@ -86,13 +88,22 @@ def _tree_rows(total: Group, name_of_tree: str, most_rows: int) -> Iterator[_Row
             skipped = (
                 f"{outer.name} > " if group is not outer and not f"{group.name}".startswith(f"{outer.name}.") else ""
             )
-            yield depth, skipped + group.title(name_of_tree), group.by_role
+            count = _instances_down_to(group, outer)
+            yield depth, skipped + group.title(name_of_tree) + f" (x{count})" * (count > 1), group.by_role
             if group in opened:
                 yield from rows(group, depth + 1)
         if rest:
             yield depth, f"({len(rest)} more)", _sum_of(rest)
 
     return rows(total, 0)
+
+
+def _instances_down_to(narrowed: Group, group: Group) -> int:
+    count = group.instances
+    while group is not narrowed:
+        group = group.largest_first()[0]
+        count *= group.instances
+    return count
 
 
 def _narrowed(group: Group) -> Group:
