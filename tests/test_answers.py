@@ -3,7 +3,9 @@
 import json
 import random
 import re
+import shutil
 
+import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
@@ -13,6 +15,7 @@ from planted import MIB, Device, snapshot_of
 import inductor_mem
 from inductor_mem import results
 from inductor_mem.cli import reading
+from inductor_mem.recording.schema import EVENT, Action
 
 GIB = 2**30
 VERDICTS = {
@@ -225,6 +228,28 @@ def test_a_leak_in_the_evaluation_after_training():
         device.free(*[device.alloc(MIB, f"/app/model.py:{line} forward") for line in range(5)])
         keep(device, step, [])
     assert leaks_of(device) == [(MIB, "train.py:31")]
+
+
+@pytest.mark.parametrize(("has_batches", "leaks"), [(True, [4096]), (False, [])])
+def test_copies_that_are_kept_of_a_replayed_graphs_result(tmp_path, has_batches, leaks):
+    """Real captures, then replays, which allocate nothing. With nothing freed it might as well be a model's copy."""
+    folder = shutil.copytree(FIXTURES / "replayed.imem" / "rank-0", tmp_path / "run")
+    real = np.load(folder / "events-000000.npy")
+    real = real[: np.flatnonzero((real["action"] == Action.ALLOC) & (real["site"] != 0))[-1] + 1]
+    rows = []
+    for step in range(8):
+        batch = [(2**50, 512, Action.ALLOC), (2**50, 512, Action.FREE)] * has_batches
+        rows += [*batch[:1], (2**51 + step * 4096, 4096, Action.ALLOC), *batch[1:]]
+    replays = [(real["time_ns"][-1], address, size, 0, 0, 0, 0, 0, 0, action) for address, size, action in rows]
+    np.save(folder / "events-000000.npy", np.concatenate([real, np.array(replays, EVENT)]))
+    *lines, _ = (folder / "metadata.jsonl").read_text().splitlines(keepends=True)
+    (folder / "metadata.jsonl").write_text("".join(lines))
+    assert [leak.bytes_per_step for leak in answers(folder).leaks] == leaks
+
+
+def test_real_replays_are_steps_without_a_leak():
+    device = answers(FIXTURES / "replayed.imem")
+    assert (device.steps_searched, device.leaks) == (4, [])
 
 
 def test_loading_weights_is_no_leak():

@@ -13,7 +13,7 @@ FEWEST_STEPS = 4
 """To tell a loop, or growth in one."""
 
 _STATE_ROLES = ("parameter", "buffer", "optimizer_state")
-_MOST_KEPT = 0.25
+_MOST_KEPT, _MOST_KEPT_AROUND_REPLAYS = 0.25, 0.7  # of a loop's blocks, for it to be one of steps
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,12 @@ def find_steps(timeline: Timeline) -> Steps:
     gaps = timeline.log.gaps
     first = int(np.searchsorted(spans.start, max([0, *trained[-1:], *gaps])))
     is_allocation = (spans.action[first:] == int(Action.ALLOC)) & ~is_compiling(spans.context[first:])
-    restarts = _restarts(timeline, spans[first + np.flatnonzero(is_allocation)]) - 1
+    allocations = spans[first + np.flatnonzero(is_allocation)]
+    restarts = _restarts(timeline, allocations, _MOST_KEPT) - 1
+    if len(restarts) == 0 and not timeline.is_cpu and any(timeline.reserved_by_pool):
+        # A replay allocates nothing, which leaves only the eager code around it: a batch, and a copy of the result.
+        last_site = allocations.start[allocations.site != 0].max(initial=-1)
+        restarts = _restarts(timeline, allocations[allocations.start > last_site], _MOST_KEPT_AROUND_REPLAYS) - 1
     ends = np.concatenate([trained, restarts[1:], np.full(min(len(restarts), 1), len(timeline) - 1)])
     numbers = np.arange(len(ends) + 1)
     if gaps and len(trained):
@@ -61,7 +66,7 @@ def _optimizer_steps(timeline: Timeline) -> Rows:
     return np.extract(codes == codes[np.flatnonzero(counts[codes] == counts.max())[-1]], rows)
 
 
-def _restarts(timeline: Timeline, allocations: Spans) -> Rows:
+def _restarts(timeline: Timeline, allocations: Spans, most_kept: float) -> Rows:
     """The moments of the allocation that opens each round of the outermost loop."""
     nothing: Rows = np.empty(0, np.intp)
     kinds, labels = kinds_of(allocations, timeline.labels)
@@ -90,10 +95,12 @@ def _restarts(timeline: Timeline, allocations: Spans) -> Rows:
     in_call = [timeline.labels.is_in_module_call(site) for site in allocations.site[examples].tolist()]
     if has_site.any() and None in in_call:  # our own sites tell one layer from the next
         return restarts
-    return restarts if _are_steps(allocations, places, recurs, np.array(in_call, bool), restarts) else nothing
+    return (
+        restarts if _are_steps(allocations, places, recurs, np.array(in_call, bool), restarts, most_kept) else nothing
+    )
 
 
-def _are_steps(allocations: Spans, places: Rows, recurs: Mask, in_call: Mask, restarts: Rows) -> bool:
+def _are_steps(allocations: Spans, places: Rows, recurs: Mask, in_call: Mask, restarts: Rows, most_kept: float) -> bool:
     """The layers of one forward repeat too, and so does loading weights. Both would pass for a leak."""
     if in_call.any():
         if np.count_nonzero(places == places[np.argmax(in_call[places])]) < FEWEST_STEPS:
@@ -101,4 +108,4 @@ def _are_steps(allocations: Spans, places: Rows, recurs: Mask, in_call: Mask, re
         if (recurs & ~in_call).any() and (recurs & in_call).any():
             return True  # the loop is outside the model
     inside = (restarts[0] <= allocations.start) & (allocations.start < restarts[-1])
-    return bool(np.mean(allocations.end[inside] > restarts[-1]) <= _MOST_KEPT)
+    return bool(np.mean(allocations.end[inside] > restarts[-1]) <= most_kept)
