@@ -97,7 +97,6 @@ def explain_failures(timeline: Timeline, steps: Steps, device_memory: int | None
     times = [each.time_ns for each in timeline.log.capacities]
     until = [*timeline.log.events["time_ns"][moments[1:]].tolist(), 2**64]
     capacities = [known[bisect.bisect_left(times, time)] for time in until]
-    is_expandable = len(timeline.rows_with(Action.SEGMENT_MAP, Action.SEGMENT_UNMAP)) > 0
 
     failures = []
     for index, (moment, capacity) in enumerate(zip(moments.tolist(), capacities, strict=True)):
@@ -111,7 +110,7 @@ def explain_failures(timeline: Timeline, steps: Steps, device_memory: int | None
             total=capacity.total if capacity else None,
             limit=capacity.limit if capacity else None,
             is_cpu=timeline.is_cpu,
-            is_expandable=is_expandable,
+            is_expandable=timeline.has_expandable_segments,
         )
         holders = holders_at(timeline, moment) if index >= len(moments) - _WITH_HOLDERS else None
         failures.append(_judged(state, device_memory, holders, timeline, moment, steps))

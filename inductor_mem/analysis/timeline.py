@@ -97,6 +97,10 @@ class Timeline:
         is_old = _is_one_of(self.actions, (Action.EXISTING_BLOCK, Action.EXISTING_SEGMENT, Action.CLAIM))
         return len(self) if is_old.all() else int(is_old.argmin())
 
+    @functools.cached_property
+    def has_expandable_segments(self) -> bool:
+        return len(self.rows_with(Action.SEGMENT_MAP, Action.SEGMENT_UNMAP)) > 0
+
     def only(self, which: Rows | Mask) -> "Timeline":
         """With just these spans."""
         return dataclasses.replace(self, spans=self.spans[which])

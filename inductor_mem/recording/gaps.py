@@ -3,7 +3,7 @@
 import numpy as np
 
 from inductor_mem.recording.ranges import segments_after
-from inductor_mem.recording.schema import BLOCK_STARTS, EVENT, Action, Events
+from inductor_mem.recording.schema import BLOCK_STARTS, Action, Events
 
 
 def bridge(earlier: Events, state: Events) -> Events:
@@ -13,11 +13,8 @@ def bridge(earlier: Events, state: Events) -> Events:
     alive = latest[latest["action"] != Action.FREE]
     # A block that looks the same may be another, with another owner, and a claim would reach back to the first.
     alive["action"] = Action.FREE
-    segments = list(segments_after(earlier))
-    released = np.zeros(len(segments), EVENT)
-    released["action"], released["device"] = Action.SEGMENT_FREE, earlier["device"][0] if len(earlier) else 0
-    for field in ("address", "size", "stream", "pool"):
-        released[field] = [getattr(each, field) for each in segments]
+    released = segments_after(earlier).as_events(Action.SEGMENT_FREE)
+    released["device"] = earlier["device"][0] if len(earlier) else 0
     ends = np.concatenate([alive, released])
     ends["time_ns"] = earlier["time_ns"].max(initial=0)
     return np.concatenate([ends, state])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inductor_mem.recording.schema import SEGMENT_ENDS, SEGMENT_STARTS, Events
+from inductor_mem.recording.schema import EVENT, SEGMENT_ENDS, SEGMENT_STARTS, Action, Events
 
 
 class Segment(NamedTuple):
@@ -22,6 +22,13 @@ class Segments:
 
     def __iter__(self) -> Iterator[Segment]:
         return iter(self._sorted)
+
+    def as_events(self, action: Action) -> Events:
+        events = np.zeros(len(self._sorted), EVENT)
+        events["action"] = action
+        for index, name in enumerate(Segment._fields):
+            events[name] = np.array([segment[index] for segment in self._sorted], EVENT[name])
+        return events
 
     def add(self, segment: Segment) -> None:
         self.remove(segment.address, segment.size)

@@ -4,7 +4,7 @@ import numpy as np
 import numpy.typing as npt
 
 from inductor_mem.recording.ranges import Segment, Segments
-from inductor_mem.recording.schema import EVENT, SEGMENT_ENDS, SEGMENT_STARTS, Action, Events
+from inductor_mem.recording.schema import SEGMENT_ENDS, SEGMENT_STARTS, Action, Events
 
 _Rows = npt.NDArray[np.intp]
 
@@ -63,12 +63,7 @@ def segments_before(trace: Events, final: list[Segment]) -> Events:
             segments.add(Segment(*fields))
         else:
             segments.remove(*fields[:2])
-    found = list(segments)
-    events = np.zeros(len(found), EVENT)
-    events["action"] = Action.EXISTING_SEGMENT
-    for index, name in enumerate(Segment._fields):
-        events[name] = np.array([segment[index] for segment in found], EVENT[name])
-    return events
+    return segments.as_events(Action.EXISTING_SEGMENT)
 
 
 def assign_pools(trace: Events, final: list[Segment]) -> None:

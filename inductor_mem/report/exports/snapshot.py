@@ -99,7 +99,7 @@ def _final_segments(view: View, describe: _Describe, device: int) -> Iterator[En
         for row in alive.start[alive.pool == OUTSIDE_CACHE].tolist():
             segments.add(Segment(*events[["address", "size"]][row].item()))
 
-    is_expandable = len(timeline.rows_with(Action.SEGMENT_MAP, Action.SEGMENT_UNMAP)) > 0
+    is_expandable = timeline.has_expandable_segments
     for segment in _joined(segments) if is_expandable else segments:
         inside = slice(*(bisect.bisect_left(blocks, (each,)) for each in (segment.address, sum(segment[:2]))))
         used = sum(size for _, size, _ in blocks[inside])
