@@ -37,6 +37,17 @@ def step_results(model, backend, inputs, **arguments):
     return run_and_get_code(step)
 
 
+def assert_stocks_step(model, inputs, **arguments):
+    """Returns the generated modules, stock's and ours."""
+    with torch._inductor.utils.fresh_cache():  # the two share autotuning results, which other tests would overwrite
+        expected, stock_sources = step_results(model, "inductor", inputs, **arguments)
+        torch._inductor.utils.clear_caches()  # a kernel that is still in memory would be tuned again, by timing
+        actual, our_sources = step_results(model, "inductor_mem", inputs, **arguments)
+    assert differences(stock_sources, our_sources) == []
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    return stock_sources, our_sources
+
+
 def without_our_lines(source):
     """Compared as syntax trees, which leaves out the comments that count compilations."""
 
@@ -60,16 +71,10 @@ def differences(stock_sources, our_sources):
 def test_same_kernels_and_bitwise_the_same_results(device, tagging):
     model = example().Transformer([64, 96], 64, 32).to(device)
     tokens = torch.arange(64, device=device).view(4, 16)  # all different: atomic adds then have one order
-    with torch._inductor.utils.fresh_cache():  # the two share autotuning results, which other tests would overwrite
-        expected, stock_sources = step_results(model, "inductor", (tokens, tokens))
-        torch._inductor.utils.clear_caches()  # a kernel that is still in memory would be tuned again, by timing
-        actual, our_sources = step_results(model, "inductor_mem", (tokens, tokens))
-
-    assert all(torch.equal(a, b) for a, b in zip(actual, expected, strict=True))
+    stock_sources, our_sources = assert_stocks_step(model, (tokens, tokens))
     assert len(our_sources) == 2
     assert all("_imem_site(" in source for source in our_sources)
     assert not any("_imem_" in source for source in stock_sources)
-    assert differences(stock_sources, our_sources) == []
 
 
 @pytest.mark.parametrize(
@@ -94,10 +99,7 @@ def test_takes_the_arguments_that_inductor_takes(device, tagging, arguments):
         "max_autotune_gemm_backends": "TRITON" if device == "cuda" else "ATEN",
     }
     with torch._inductor.config.patch(candidates):
-        expected, stock_sources = step_results(model, "inductor", inputs, **arguments)
-        actual, our_sources = step_results(model, "inductor_mem", inputs, **arguments)
-    assert all(torch.equal(a, b) for a, b in zip(actual, expected, strict=True))
-    assert differences(stock_sources, our_sources) == []
+        assert_stocks_step(model, inputs, **arguments)
 
 
 @pytest.mark.parametrize(
