@@ -119,6 +119,26 @@ def test_tied_weight_is_counted_once_under_its_first_name(recording):
     assert [pick(row, "role", "module") for row in rows] == [("parameter", "embed")]
 
 
+class CallsSecondName(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shared, self.encoder = nn.Linear(8, 37, bias=False), nn.Linear(8, 37, bias=False)
+        self.encoder.weight = self.shared.weight
+
+    def forward(self, x):
+        return self.encoder(x)
+
+
+def test_tied_weights_gradient_has_the_first_name_in_every_step(device, tagging):
+    model = CallsSecondName().to(device)
+    compiled = compile_ours(model)
+    for _ in range(8):
+        compiled(torch.randn(6, 8, device=device)).sum().backward()
+        model.zero_grad()
+    gradients = [label for label in labels_made(device) if label["role"] == "gradient" and label["buffer"]]
+    assert [pick(label, "module", "tensor") for label in gradients] == [("shared", "weight.grad")] * 8
+
+
 def test_flat_storage_goes_to_the_module_that_contains_all_its_parts(device, tagging):
     model = nn.ModuleDict({"flat": nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), "other": nn.Linear(1, 1)})
     flat = torch.zeros(32, device=device)

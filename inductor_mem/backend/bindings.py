@@ -22,6 +22,7 @@ class Binding:
         self._compile_id = compile_id
         self.modules = modules
         self.contexts: dict[str | None, int] = {}
+        self.has_second_names: bool | None = None  # known from the first tagged call on
 
     def context(self, native: Native, graph: str | None) -> int:
         if graph not in self.contexts:
@@ -81,6 +82,8 @@ class Bindings:
         key = tuple([known.label if known else None for known in map(models.lookup, instances)])
         if (binding := self._by_labels.get(key)) is None:
             binding = self._by_labels[key] = Binding(self._compile_id, self._scopes.labels(instances))
+        if native is not None and binding.has_second_names is None:
+            binding.has_second_names = self._scopes.has_second_names(binding.modules, args)
 
         self._only = None
         # The id of a known module is safe to keep: the version changes when it goes.

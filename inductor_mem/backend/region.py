@@ -24,6 +24,7 @@ _BINDING = "finding a graph's modules"
 _Connect = Callable[[Native], definitions.Sites]
 
 _latest_backward_pass: int | None = None
+_pass_to_look_after: int | None = None
 _being_compiled: contextvars.ContextVar["Region | None"] = contextvars.ContextVar("region", default=None)
 being_compiled = _being_compiled.get
 _regions: "weakref.WeakSet[Region]" = weakref.WeakSet()
@@ -155,16 +156,11 @@ class Region:
 
     def begin_graph(self, native: Native, graph: str, gradients: list[Any]) -> int:
         """Return the context for generated code that wrap() did not call: backward, or that of an anonymous region."""
-        global _latest_backward_pass
         self._connect_modules(native)
         if graph != "backward":
             return self._bindings.unbound.context(native, graph)
-        backward_pass = runtime.running_backward_pass()
-        if backward_pass is not None and backward_pass != _latest_backward_pass:
-            _latest_backward_pass = backward_pass
-            if owners.gradients_need_a_look():
-                runtime.call_after_backward(_after_backward)
         binding = self._bindings.of_running_backward() or self._bindings.unbound
+        _plan_look_at_gradients(binding)
         # Autograd makes zeros for each output that got no gradient, and those of unused logits are large.
         for tensor in native.unlabelled(gradients):
             native.claim_input(tensor, binding.input_owner)
@@ -220,6 +216,17 @@ def _release_all() -> None:
         eager_backward.forget_compiled_parts()
         definitions.release_compile_contexts()
         definitions.sweep()
+
+
+def _plan_look_at_gradients(binding: Binding) -> None:
+    """At most one for each backward pass."""
+    global _latest_backward_pass, _pass_to_look_after
+    if (backward_pass := runtime.running_backward_pass()) in (None, _pass_to_look_after):
+        return
+    is_new, _latest_backward_pass = backward_pass != _latest_backward_pass, backward_pass
+    if binding.has_second_names or (is_new and owners.gradients_need_a_look()):
+        _pass_to_look_after = backward_pass
+        runtime.call_after_backward(_after_backward)
 
 
 def _after_backward() -> None:

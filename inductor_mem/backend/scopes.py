@@ -17,7 +17,7 @@ from inductor_mem.backend.paths import Step
 from inductor_mem.compat import dynamo, runtime
 from inductor_mem.native.api import Native
 from inductor_mem.recording.schema import FRAME_SCOPE
-from inductor_mem.tracking import census, models
+from inductor_mem.tracking import census, models, owners
 
 _REMEMBERED_INSTANCES = 1024
 
@@ -184,6 +184,15 @@ class Scopes:
             elif outer in labels:
                 labels[scope] = labels[outer]
         return labels
+
+    def has_second_names(self, labels: dict[str, int], args: Sequence[Any]) -> bool:
+        """Whether the graph reaches a tied parameter by a name that is not its first."""
+        for index, path in self.parameter_paths.items():
+            if path is not None and (slot := owners.slot_of(args[index])) is not None:
+                holder, _, name = path.rpartition(".")
+                if (labels.get(holder), name) != (slot.known.label, slot.attribute):
+                    return True
+        return False
 
 
 def _has_name(native: Native | None, module: nn.Module) -> bool:
