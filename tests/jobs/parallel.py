@@ -33,7 +33,8 @@ class Net(nn.Module):
 
 def train(options):
     device = options.device
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    # NCCL takes one rank for each GPU. gloo lets several share one.
+    dist.init_process_group("nccl" if device == "cuda" and os.environ["WORLD_SIZE"] == "1" else "gloo")
     torch.manual_seed(0)
     model = Net().to(device)
     for layer in model.layers:
