@@ -340,7 +340,7 @@ def test_weight_copied_into_another_layout_belongs_to_its_layer(tagging):
     assert [pick(label, "module", "op") for label in copies] == [("1", "aten.convolution")]
 
 
-def test_zeros_for_an_unused_output_are_an_input_of_backward(device, tagging):
+def test_zeros_for_an_unused_output_are_called_its_gradient(device, tagging):
     class Head(nn.Linear):
         def forward(self, x):
             logits = super().forward(x)
@@ -348,5 +348,5 @@ def test_zeros_for_an_unused_output_are_an_input_of_backward(device, tagging):
 
     compile_ours(Head(8, 307).to(device))(torch.randn(ROWS, 8, device=device))[0].backward()
     labels = of_size(labels_made(device), size_of(307))
-    assert ("input", "") in {pick(label, "role", "module") for label in labels}
+    assert ("temporary", "", "grad_output") in {pick(label, "role", "module", "tensor") for label in labels}
     assert "unknown" not in {label["role"] for label in labels}

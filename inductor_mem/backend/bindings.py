@@ -33,6 +33,10 @@ class Binding:
     def input_owner(self) -> int:
         return definitions.owner_id("input", self.modules.get(FRAME_SCOPE))
 
+    @functools.cached_property
+    def incoming_gradient_owner(self) -> int:
+        return definitions.owner_id("temporary", self.modules.get(FRAME_SCOPE), "grad_output")
+
 
 _Memo = tuple[int, list[Check], Binding | None]  # the version of the models that it is good for, checks, binding
 _NOT_SEEN: _Memo = (-1, [], None)

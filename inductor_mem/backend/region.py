@@ -163,7 +163,7 @@ class Region:
         _plan_look_at_gradients(binding)
         # Autograd makes zeros for each output that got no gradient, and those of unused logits are large.
         for tensor in native.unlabelled(gradients):
-            native.claim_input(tensor, binding.input_owner)
+            native.claim_input(tensor, binding.incoming_gradient_owner)
         return binding.context(native, graph)
 
     def _connect_modules(self, native: Native) -> None:
