@@ -5,7 +5,8 @@ import os
 import shutil
 
 import pytest
-from helpers import FIXTURES, PROJECT, bytes_by, cli, pick, python, report_of, write_script
+import torch
+from helpers import FIXTURES, PROJECT, bytes_by, cli, compile_ours, pick, python, report_of, write_script
 
 import inductor_mem
 
@@ -61,8 +62,10 @@ def test_four_ranks_under_ddp_and_one_has_a_larger_batch(tmp_path, command):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["fsdp", "ddp"])
-def test_parallel_memory_has_roles_and_results_are_stocks(tmp_path, device, how):
-    ranks = 1 if device == "cuda" else 2
+@pytest.mark.parametrize(
+    ("device", "ranks"), [("cpu", 2), *(pytest.param("cuda", ranks, marks=pytest.mark.gpu) for ranks in (1, 2))]
+)
+def test_parallel_memory_has_roles_and_results_are_stocks(tmp_path, device, ranks, how):
     job = (*torchrun(ranks), JOB, how, f"--device={device}")
     ours = cli("run", "torchrun", *job, cwd=tmp_path)
     assert ours.stdout == python("-m", "torch.distributed.run", *job, cwd=tmp_path).stdout != ""
@@ -85,6 +88,34 @@ def test_parallel_memory_has_roles_and_results_are_stocks(tmp_path, device, how)
         assert all(ever["communication", f"layers.{index}"] > 0 for index in range(3))
     else:
         assert sum(size for (role, _), size in ever.items() if role == "gathered_parameter") >= 6 * WEIGHT
+
+
+def test_two_fsdp_ranks_on_a_gpu_and_one_has_a_larger_batch():
+    """Recorded from jobs/parallel.py fsdp --device=cuda --larger=1. The ranks peak at different points of backward."""
+    report = inductor_mem.analyze(FIXTURES / "sharded.imem", device="cuda")
+    causes = report.ranks.difference.causes
+    assert (report.ranks.worst, [each.code for each in causes]) == (1, ["larger_inputs", "larger_blocks"])
+    assert all("4.00 times as large" in each.explanation for each in causes)
+    for device in report.to_dict()["devices"]:
+        sizes = bytes_by(device["running"]["at_peak"], "role", "module")
+        assert [sizes["parameter", name] for name in NAMES] == [WEIGHT // 2] * 6
+        assert sorted(size for (role, _), size in sizes.items() if role == "gathered_parameter") == [WEIGHT] * 2
+
+
+def test_a_rank_is_not_worst_for_what_it_took_while_compiling(recording, monkeypatch):
+    def take_memory(graph):
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            torch.empty(90 << 20, dtype=torch.uint8)
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank, size in enumerate((10 << 20, 20 << 20)):
+        monkeypatch.setenv("RANK", str(rank))
+        with inductor_mem.record(recording):
+            torch.empty(size, dtype=torch.uint8)
+            if rank == 0:
+                compile_ours(torch.sin, options={"post_grad_custom_pre_pass": take_memory})(torch.ones(3))
+    report = report_of(recording)
+    assert (report["ranks"]["worst"], report["devices"][1]["peak_bytes"] >= 90 << 20) == (1, True)
 
 
 SPAWNING = """
@@ -150,6 +181,16 @@ def test_missing_dead_failed_and_stale_ranks_are_named(tmp_path, command):
     assert "lacks ranks 2, 5-7" in command("diff", run, run, status=0)
     command("check", run, "--require-cudagraphs", "--rank", 0, status=0)
     command("check", run / "rank-0", "--require-cudagraphs", status=0)
+
+
+@pytest.mark.parametrize(("ranks", "median"), [(2, 0), (3, 1), (4, 1), (5, 2)])
+def test_the_worst_rank_is_compared_with_the_median_of_all(recording, monkeypatch, ranks, median):
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    for rank in range(ranks):
+        monkeypatch.setenv("RANK", str(rank))
+        with inductor_mem.record(recording):
+            torch.empty(10_000_000 * (rank + 1), dtype=torch.uint8)
+    assert pick(report_of(recording)["ranks"], "worst", "typical") == (ranks - 1, median)
 
 
 def test_a_smaller_job_moves_the_larger_ones_ranks_aside(tmp_path, host_tracked):

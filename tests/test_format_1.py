@@ -11,6 +11,7 @@ ANSWERS = {
     "bypassed.imem": (25200160, 25200160, 0, 2),
     "gpu.imem": (214918152, 85564416, 0, 0),
     "replayed.imem": (390105368, 21005584, 0, 2),
+    "sharded.imem": (157286408, 68681728, 0, 8),
     "troubled.imem": (198215216, 25200176, 0, 3),
     "problems/training.imem": (77031472, 73644080, 0, 0),
     "problems/limit.imem": (12884901888, 0, 1, 0),

@@ -143,8 +143,12 @@ def _causes(old: Sequence[Holder], new: Sequence[Holder], by_role: Counter[str])
 
 def _larger_inputs(old: Sequence[Holder], new: Sequence[Holder]) -> Iterator[Cause]:
     was, now = ([each for each in side if each.label.role == "input"] for side in (old, new))
-    # With more or fewer of them, it may just be that other tensors were recognised as inputs.
-    if was and _blocks(was) == _blocks(now) and _bytes(now) >= 1.1 * _bytes(was):
+    # With more or fewer of them, other tensors may have been recognised as inputs, or be alive at this peak.
+    by_module = _side_by_side(was, now, lambda each: (each.label.model, each.label.module)).values()
+    if _blocks(was) != _blocks(now):
+        alike = [pair for pair in by_module if _blocks(pair[0]) == _blocks(pair[1])]
+        was, now = ([each for pair in alike for each in pair[side]] for side in (0, 1))
+    if was and _bytes(now) >= 1.1 * _bytes(was):
         sizes = f"{format_size(_bytes(now))} against {format_size(_bytes(was))}"
         text = (
             f"The inputs are {_bytes(now) / _bytes(was):.2f} times as large, {sizes}: a larger batch, or longer ones."
@@ -215,6 +219,9 @@ def _plain_cause(role: str, growth: int, was: Sequence[Holder], now: Sequence[Ho
         text = f"{headline}: about as many blocks, {_bytes(now) / max(_bytes(was), 1):.2f} times as large"
         return Cause("larger_blocks", growth, f"{text}, such as {_describe(largest)}.", None)
     text = f"{headline}: {_blocks(now)} blocks against {_blocks(was)}"
+    if _bytes(was) and (times := _bytes(now) / _bytes(was) * _blocks(was) / _blocks(now)) > _blocks(now) / _blocks(was):
+        text += f", on average {times:.2f} times as large"
+        return Cause("larger_blocks", growth, f"{text}, such as {_describe(largest)}.", None)
     return Cause("more_blocks", growth, f"{text}, such as {_describe(largest)}.", None)
 
 

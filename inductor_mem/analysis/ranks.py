@@ -28,12 +28,17 @@ def main_device(process: ProcessReport) -> DeviceReport | None:
     return max(process.devices, key=lambda d: (bool(d.ooms), d.device != "cpu", d.peak_bytes or 0), default=None)
 
 
+def usual_peak(device: DeviceReport) -> int | None:
+    """Compiling is left out: ranks share a cache, so chance decides which of them autotunes."""
+    return device.running.bytes if device.running else device.peak_bytes
+
+
 def worst_first(processes: Sequence[ProcessReport]) -> list[ProcessReport]:
     """Out of memory, then by peak. A launcher kills the other ranks when one fails, so being dead says little."""
 
     def badness(process: ProcessReport) -> tuple[bool, int, int]:
         device = main_device(process)
-        return bool(device and device.ooms), (device and device.peak_bytes) or 0, -process.rank
+        return bool(device and device.ooms), (device and usual_peak(device)) or 0, -process.rank
 
     return sorted(processes, key=badness, reverse=True)
 
@@ -54,7 +59,7 @@ def survey(processes: Sequence[ProcessReport], is_whole_run: bool) -> Ranks | No
     worst, *others = worst_first(processes)
     device = main_device(worst)
     peers = [each for each in map(main_device, others) if each is not None]
-    typical = peers[len(peers) // 2] if peers else None
+    typical = peers[(len(peers) - 1) // 2] if peers else None  # counting the worst, that is the middle one
     difference = compare(typical, device) if typical and device else None
     if difference and abs(difference.change_bytes) < _LEAST_DIFFERENCE * difference.before_bytes:
         difference = None

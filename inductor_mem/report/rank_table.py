@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from inductor_mem.analysis.ranks import Ranks, main_device
+from inductor_mem.analysis.ranks import Ranks, main_device, usual_peak
 from inductor_mem.analysis.summary import ProcessReport
 from inductor_mem.report import findings
 from inductor_mem.report.tables import new_table, plain, say
@@ -24,7 +24,7 @@ def print_ranks(console: Console, processes: Sequence[ProcessReport], ranks: Ran
     for process in processes[:_ROWS]:
         cells = ["-"] * 4
         if (device := main_device(process)) is not None:
-            sizes = map(findings.size_or_unknown, (device.peak_bytes, device.peak_reserved_bytes))
+            sizes = map(findings.size_or_unknown, (usual_peak(device), device.peak_reserved_bytes))
             cells = [device.device, *sizes, str(device.steps or "-")]
         table.add_row(str(process.rank), *cells, plain(findings.rank_state(process), "red"))
     console.print()
