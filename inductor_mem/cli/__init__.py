@@ -11,7 +11,7 @@ from inductor_mem.cli import annotate, build, check, diff, doctor, export, repor
 from inductor_mem.report.text import printable
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="inductor-mem",
         description="Say who holds the memory of a torch.compile job, and whether its CUDA graphs ran.",
@@ -21,7 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (run, report, check, diff, export, annotate, doctor, build):
         command.add_parser(commands)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
     status = 0
     try:
         status = arguments.handler(arguments)
