@@ -4,6 +4,7 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
+#include <set>
 #include <string>
 
 #include "core/event.h"
@@ -24,14 +25,15 @@ struct Position {
 inline thread_local Position current_position;
 
 // Values by id, in pages that double in size and never move, so that reading takes no lock. One thread at a time
-// defines an id, before any other is told of it. Nothing is ever freed.
+// defines an id, before any other is told of it. A reader may hold a value at any time, so none is ever freed; but
+// equal values are kept once, and after a reset of the compiler the same ones come again.
 template <typename Value>
 class IdTable {
  public:
   void define(uint32_t id, Value value) {
     auto& page = pages_[std::bit_width(id)];
     if (page.load() == nullptr) page.store(new const Value* [std::bit_floor(id | 1u)] {});
-    page.load()[id - std::bit_floor(id)] = new Value(std::move(value));
+    page.load()[id - std::bit_floor(id)] = &*values_.insert(std::move(value)).first;
   }
 
   const Value* find(uint32_t id) const {
@@ -41,6 +43,7 @@ class IdTable {
 
  private:
   std::atomic<const Value**> pages_[33] = {};
+  std::set<Value> values_;
 };
 
 struct LabelTexts {
@@ -48,6 +51,8 @@ struct LabelTexts {
   struct SiteMetadata {
     std::string text;
     bool replaces = false;
+
+    auto operator<=>(const SiteMetadata&) const = default;
   };
 
   // Writes what is known of the label over the two strings, and leaves the rest alone.

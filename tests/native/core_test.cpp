@@ -336,6 +336,8 @@ void id_table_finds_what_was_defined() {
   static IdTable<uint32_t> table;
   for (uint32_t id = 0; id < 5000; id += 3) table.define(id, id);
   for (uint32_t id = 0; id < 20'000; ++id) CHECK(id % 3 == 0 && id < 5000 ? *table.find(id) == id : !table.find(id));
+  table.define(5001, 3);
+  CHECK(table.find(5001) == table.find(3));
 }
 
 void capped_recording_keeps_the_peak_and_the_latest_while_threads_write() {
