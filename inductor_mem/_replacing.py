@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from inductor_mem._problems import contained
 
 
 @contextlib.contextmanager
@@ -20,7 +22,7 @@ def in_place_of_inductor() -> Iterator[None]:
     def compile(*args: Any, **kwargs: Any) -> Any:
         default = getattr(torch.compiler, "get_default_backend", lambda: "inductor")()
         if is_active and (kwargs.get("backend") or default) == "inductor":
-            kwargs["backend"] = "inductor_mem"
+            return _compile_with_ours(stock, *args, **kwargs)
         return stock(*args, **kwargs)
 
     torch.compile = compile
@@ -30,3 +32,18 @@ def in_place_of_inductor() -> Iterator[None]:
         is_active = False  # a library may have kept ours, or wrapped it in turn
         if torch.compile is compile:
             torch.compile = stock
+
+
+def _compile_with_ours(stock: Callable[..., Any], model: Any = None, **kwargs: Any) -> Any:
+    from inductor_mem.compat import inductor
+
+    if model is None:
+        return functools.partial(_compile_with_ours, stock, **kwargs)
+    if kwargs.get("disable") or not inductor.is_plain_request(kwargs.get("mode"), kwargs.get("options")):
+        return stock(model, **kwargs)
+    # Scripts rely on a bad mode or option raising here, and not at the first call.
+    replaced = inductor.stock_wrapper(*map(kwargs.get, ("mode", "options", "dynamic", "name")))
+    compiled = stock(model, **{**kwargs, "backend": "inductor_mem"})
+    with contained("keeping our backend out of pickled models"):
+        inductor.pickle_with(compiled, replaced)
+    return compiled

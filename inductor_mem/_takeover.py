@@ -96,10 +96,10 @@ class Takeover:
         if not self._plan.eager:
             self._patches.enter_context(in_place_of_inductor())
             return
+        from inductor_mem.compat import dynamo
         from inductor_mem.tracking.eager import labelling
 
-        # torch.compile still returns its wrapper, so the script's state dicts keep their keys.
-        sys.modules["torch"].compiler.set_stance("force_eager")
+        dynamo.never_compile_anything()
         warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
         self._patches.enter_context(labelling())
 

@@ -4,6 +4,7 @@ import ast
 import copy
 import difflib
 import json
+import pickle
 import re
 import resource
 import sys
@@ -108,6 +109,14 @@ def test_takes_the_arguments_that_inductor_takes(device, tagging, arguments):
 def test_refuses_what_inductor_refuses(arguments, message):
     with pytest.raises(BackendCompilerFailed, match=message):
         compile_ours(torch.sin, **arguments)(torch.ones(1))
+
+
+def test_a_copy_of_a_compiled_model_shares_its_graph():
+    compiled, x = compile_ours(nn.ReLU()), torch.ones(3)
+    compiled(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for each in (copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
+            assert torch.equal(each(x), x)
 
 
 def test_switching_tags_on_and_off_does_not_recompile(device, host_tracked):

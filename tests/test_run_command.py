@@ -5,7 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from helpers import PROJECT, bytes_by, cli, python, write_script
+
+import inductor_mem
 
 SHOWS_ITS_SURROUNDINGS = """
     import atexit, sys
@@ -79,6 +82,40 @@ def test_unchanged_script_is_compiled_by_us_unless_it_chose_another_backend(tmp_
         *((name, "output") for name in ("call", "named", "method")),
         (None, "unknown"),
     }
+
+
+def test_script_sees_torch_compile_as_it_is_and_its_pickles_load_without_us(tmp_path):
+    script = """
+        import copy, torch
+        for arguments in ({"options": {"of_a_newer_torch": True}}, {"mode": "?"}, {"mode": "lite", "options": {}}):
+            try:
+                torch.compile(torch.sin, **arguments)
+            except RuntimeError as error:
+                print(str(error)[:30])
+        model = torch.compile(mode="max-autotune-no-cudagraphs")(torch.nn.ReLU())
+        for each in (model, copy.deepcopy(model)):
+            each(torch.ones(3))
+        print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        torch.save(model, "model.pt")
+    """
+    write_script(tmp_path, script)
+    stock = python("job.py", cwd=tmp_path).stdout
+    assert (cli("run", "job.py", cwd=tmp_path).stdout, stock.count("\n")) == (stock, 4)
+    assert b"inductor_mem." not in (tmp_path / "model.pt").read_bytes()
+    assert torch.load(tmp_path / "model.pt", weights_only=False)(-torch.ones(3)).tolist() == [0] * 3
+    assert inductor_mem.cudagraph_decisions() == []
+
+
+def test_eager_run_compiles_nothing_whatever_the_stance_and_takes_scripted_modules(tmp_path):
+    script = """
+        import torch
+        model = torch.compile(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.jit.script(torch.nn.GELU())))
+        for stance in ("default", "fail_on_recompile"):
+            with torch.compiler.set_stance(stance):
+                model(torch.ones(2))
+        print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    """
+    assert cli("run", "--eager", write_script(tmp_path, script), cwd=tmp_path).stdout == "0\n"
 
 
 @pytest.mark.parametrize(

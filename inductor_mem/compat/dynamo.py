@@ -5,13 +5,21 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from torch._dynamo import eval_frame
+from torch._dynamo import decorators, eval_frame, lookup_backend
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import CompileContext
 from torch.fx import Node
 
 _REGISTRY_ACCESS = re.compile(r"""\._(?:modules|parameters|buffers)\[(['"])([^'"\]]+)\1\]""")
+
+backend_named = lookup_backend
+
+
+def never_compile_anything() -> None:
+    """torch.compile still returns its wrapper, so state dicts keep their keys. Later stances have no effect."""
+    decorators.set_stance("force_eager")
+    decorators._set_stance = lambda stance: stance
 
 
 def current_compile_id() -> str | None:

@@ -1,10 +1,12 @@
 """Calling Inductor as ``backend="inductor"`` does, with room for our passes."""
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo import eval_frame
 from torch._inductor import compile_fx, config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule, Node
@@ -18,7 +20,7 @@ class StockBackend:
     def __init__(self, mode: str | None, options: dict[str, Any] | None, name: str | None) -> None:
         # Only releases that know of `name` ever pass one.
         self._naming: dict[str, Any] = {} if name is None else {"compile_region_name": name}
-        self._wrapper = torch._TorchCompileInductorWrapper(mode, options, None, *self._naming.values())
+        self._wrapper = stock_wrapper(mode, options, None, name)
 
     def setting(self, name: str) -> Any:
         return self._wrapper.config.get(name, getattr(config, name, None))
@@ -48,6 +50,28 @@ class StockBackend:
         return compile_fx.compile_fx(
             graph_module, example_inputs, inner_compile=inner_compile, config_patches=patches, **self._naming
         )
+
+
+def stock_wrapper(mode: Any, options: Any, dynamic: Any, name: Any) -> Any:
+    if isinstance(options, dict):  # torch.compile takes these out for itself
+        options = {key: value for key, value in options.items() if key not in ("guard_filter_fn", "use_aoti")}
+    return torch._TorchCompileInductorWrapper(mode, options, dynamic, *([] if name is None else [name]))
+
+
+def is_plain_request(mode: Any, options: Any) -> bool:
+    """Neither one for AOTInductor, nor one that torch.compile refuses."""
+    return options is None or (mode is None and not (isinstance(options, dict) and options.get("use_aoti")))
+
+
+def pickle_with(compiled: Any, replacement: Any) -> None:
+    """Have a pickle of this compiled module hold another backend. A deep copy keeps the one that it has."""
+    if not isinstance(compiled, eval_frame.OptimizedModule):
+        return
+    backend = compiled.dynamo_ctx.callback
+    while (inner := getattr(backend, "_torchdynamo_orig_backend", None)) is not None:
+        backend = inner
+    if isinstance(backend, torch._TorchCompileWrapper):
+        vars(backend).update(__reduce_ex__=lambda _: (copy.copy, (replacement,)), __deepcopy__=lambda _: backend)
 
 
 class _KeyedPass(CustomGraphPass):

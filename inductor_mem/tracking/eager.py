@@ -4,6 +4,7 @@ No mode is put on the dispatcher, and no saved tensor is packed: both would chan
 """
 
 import contextlib
+import inspect
 import os
 import sys
 import threading
@@ -74,7 +75,7 @@ def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
         # One that is made on the spot, a loss say, is part of the module that calls it.
         known = models.lookup(models.unwrap(module))
         label = known.label if known else _thread.calls[-1].label if _thread.calls else None
-        source = _calling_line() if type(module).forward.__module__.startswith("torch.") else None
+        source = _calling_line() if _is_torchs_own(module) else None
         site = positions.site(native, "temporary", type(module).__name__, source)
         _forward_sites.add(site)
         token = native.push_context(positions.context(native, label), site, False)
@@ -93,6 +94,12 @@ def _begin_model_call(native: Native, module: nn.Module, args: tuple[Any, ...]) 
     owners.keep_models_claimed(native)
     known = models.lookup(module)
     owners.claim_arguments(native, tuple(tensors), definitions.owner_id("input", known.label if known else None))
+
+
+def _is_torchs_own(module: nn.Module) -> bool:
+    """A scripted module's forward is a descriptor that raises, and runs the user's code."""
+    forward = inspect.getattr_static(type(module), "forward")
+    return inspect.isfunction(forward) and (forward.__module__ or "").startswith("torch.")
 
 
 def _calling_line() -> str | None:
