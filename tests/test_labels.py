@@ -1,5 +1,6 @@
 """Labels in compiled code. Layers have widths that occur nowhere else, so a size alone says whose a buffer is."""
 
+import gc
 import itertools
 
 import pytest
@@ -242,10 +243,34 @@ def test_nested_region_names_each_instance_and_its_parts(device, tagging, how):
     assert [pick(label, "module", "user_metadata") for label in saved] == [
         (f"stages.{index}.squash", f"call {index}") for index in range(3)
     ]
+    between = [label for label in of_size(made, size_of(8)) if label["compile_context"] == "0/0 forward"]
+    assert [label["role"] for label in between] == ["saved_activation", "saved_activation", "output"]
     gradients = {pick(label, "module", "tensor") for label in made if label["role"] == "gradient" and label["buffer"]}
     assert gradients == {
         (name.rpartition(".")[0], f"{name.rpartition('.')[2]}.grad") for name, _ in model.named_parameters()
     }
+
+
+def test_one_of_torchs_layers_that_is_compiled_as_a_frame_has_its_name(tagging):
+    class Breaking(nn.ModuleDict):
+        def forward(self, tokens):
+            return self["embed"](tokens)
+
+    model = Breaking({"embed": nn.Embedding(10, 101)})
+    model["embed"].register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    output = compile_ours(model)(torch.zeros(ROWS, dtype=torch.long))
+    assert pick(label_of(output), "module", "op") == ("embed", "aten.embedding")
+
+
+def test_an_exporters_wrapper_does_not_become_the_model(tagging):
+    model = Stage(101)
+    output = compile_ours(model)(torch.ones(ROWS, 8))
+    gc.disable()  # the wrapper is in a cycle
+    try:
+        torch.export.export(model, (torch.ones(ROWS, 8),))
+        assert pick(label_of(output), "module") == ("down",)
+    finally:
+        gc.enable()
 
 
 def test_two_models_keep_their_own_names(tagging):

@@ -47,6 +47,7 @@ class Backend:
         region = None
         with contained("reading a graph's modules and lines"):
             dynamo_metadata.finish_tracing(graph_module)
+            provenance.mark_nodes_without_lines(graph_module)
             nested.mark_calls(graph_module)
             cache_key = f"inductor_mem {_package_digest()} {provenance.digest(graph_module)}"
             region = Region(graph_module, example_inputs, stock.untaggable_mode(), watcher.may_capture)
@@ -65,6 +66,10 @@ class Backend:
                 cache_key,
             )
         return region.wrap(watcher.unless_watched(compiled) if inductor.compiles_elsewhere() else compiled)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name: a pickled model then loads in any release, and a deep copy shares its original's graphs."""
+        return dynamo.backend_named, (self.__name__,)
 
     def reset(self) -> None:
         inductor.reset_cuda_graphs()

@@ -17,6 +17,7 @@ from inductor_mem.compat import dynamo, dynamo_metadata, inductor
 from inductor_mem.recording.schema import FRAME_SCOPE
 
 _PINNED = "inductor_mem_origin"
+_IN_TORCH = "inductor_mem_in_torch"  # in meta["custom"], which AOTAutograd carries along
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _LIBRARY_FOLDERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, inductor_mem))
 
@@ -53,11 +54,19 @@ def _traced_origin(node: Node) -> Origin | None:
     if node.op in ("placeholder", "output"):  # an input has the trace of whichever line first touched it
         return None
     stack, trace = scope_stack(node), node.meta.get("stack_trace") or ""
+    is_traced = bool(trace) or _IN_TORCH in (node.meta.get("custom") or {})
     # A sum of gradients has the trace of one forward node, but not its modules.
-    if not stack and (not trace or trace.startswith("Gradient addition") or node.meta.get("is_gradient_acc")):
+    if not stack and (not is_traced or trace.startswith("Gradient addition") or node.meta.get("is_gradient_acc")):
         return None
     traced = dynamo_metadata.metadata_of(node)
     return Origin(stack[-1] if stack else FRAME_SCOPE, users_line(trace), traced.text, traced.replaces, traced.marks)
+
+
+def mark_nodes_without_lines(graph_module: GraphModule) -> None:
+    """Dynamo leaves torch's frames out of a trace. So where it compiles one of torch's own layers, that is empty."""
+    for node in graph_module.graph.nodes:
+        if node.op != "placeholder" and node.meta.get("stack_trace") == "" and not scope_stack(node):
+            node.meta["custom"] = {**node.meta.get("custom", {}), _IN_TORCH: True}
 
 
 def op_of(node: Node) -> str | None:

@@ -9,6 +9,8 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from inductor_mem.compat import nested_regions
+
 
 @dataclass(frozen=True)
 class Value:
@@ -96,7 +98,7 @@ def buffers_behind_outputs() -> list[set[str]]:
                 names.add(name)
                 pending += [real_names.get(name), *versions.get(name, ())]
                 if (buffer := buffer_named(name)) is not None:
-                    pending += buffer.get_inputs_that_alias_output()
+                    pending += [*buffer.get_inputs_that_alias_output(), nested_regions.operand_returned_as(buffer)]
         found.append(names)
     return found
 

@@ -38,3 +38,17 @@ def node_of(operation: Any) -> Node | None:
 def results_of(operation: Any) -> dict[int, str]:
     """The caller's buffer for each of the body's outputs."""
     return {index: each.get_name() for index, each in enumerate(operation.outputs) if isinstance(each, ir.MultiOutput)}
+
+
+def operand_returned_as(buffer: Any) -> str | None:
+    """A body returns the inputs that its backward needs. This gives the caller's buffer behind such a result."""
+    call: Any = buffer.inputs[0] if isinstance(buffer, ir.MultiOutput) else None
+    if not isinstance(call, ir.InvokeSubgraph):
+        return None
+    body: Any = call.subgraph.graph  # type: ignore[union-attr]
+    output = body.graph_outputs[buffer.indices[0][1]]
+    name = output.maybe_get_name() if isinstance(output, ir.IRNode) else None
+    if name not in body.graph_input_names or len(body.graph_input_names) != len(call.inputs):
+        return None
+    operand: Any = call.inputs[body.graph_input_names.index(name)]
+    return operand.maybe_get_name()  # type: ignore[no-any-return]

@@ -18,6 +18,7 @@ _LONGEST_DEMANGLED = 1024  # the profiler leaves longer symbols as they are
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _PARAMETERS = operator.attrgetter("_parameters")
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_TRACERS = ("torch._", "torch.export", "torch.fx", "torch.onnx", "torch.jit._trace")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 is_profiling: Callable[[], bool] = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
@@ -200,8 +201,8 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
 
 
 def is_compilers_own(module: nn.Module) -> bool:
-    """Dynamo's graphs, and the root that it makes for them, refer to the user's modules but are no models."""
-    return isinstance(module, torch.fx.GraphModule) or type(module).__module__.startswith("torch._dynamo.")
+    """Graphs, and the roots that tracers and exporters make, refer to the user's modules but are no models."""
+    return isinstance(module, torch.fx.GraphModule) or type(module).__module__.startswith(_TRACERS)
 
 
 def users_class(module: nn.Module) -> type:
