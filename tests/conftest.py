@@ -75,6 +75,7 @@ def command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(*words, status):
+        capsys.readouterr()  # the test itself may have printed, if it was the first to build the native library
         found = main([*map(str, words)])
         printed = capsys.readouterr()
         assert found == status, printed
