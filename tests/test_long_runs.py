@@ -65,14 +65,15 @@ def test_past_the_cap_live_blocks_and_the_peak_keep_their_labels(recording, smal
     assert device["peak_reserved_bytes"] >= 50 * MIB
     last = inductor_mem.analyze(recording, step=29).devices[-1]
     assert last.peak.reached_by.user_metadata == "step 29"
-    assert "no such step" in command("report", recording, "--step", 15, status=2)
+    assert "its cap has dropped" in command("report", recording, "--step", 15, status=2)
     assert "reached its cap" in command("report", recording, "--html", "page.html", status=0)
 
 
 def test_a_leak_is_found_in_what_a_cap_has_left(recording, small_cap):
-    optimizer, kept = torch.optim.SGD([torch.zeros(1)], lr=0), []
+    optimizers, kept = [torch.optim.SGD([torch.zeros(1)], lr=0) for _ in range(2)], []
     with inductor_mem.record(recording):
         for step in range(400):
+            optimizer = optimizers[step >= 350]
             kept.append(allocate(10_007))
             allocate(50 * MIB if step == 100 else 1)
             for _ in range(1000):
@@ -80,6 +81,7 @@ def test_a_leak_is_found_in_what_a_cap_has_left(recording, small_cap):
             optimizer.step()
     device = device_report(recording)
     assert (device["history"], [leak["bytes_per_step"] for leak in device["leaks"]]) == ("capped", [10_007])
+    assert device["steps"] == 400
 
 
 def test_a_tag_for_each_step_fills_neither_disk_nor_memory(recording, small_cap):

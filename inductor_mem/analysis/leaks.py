@@ -60,12 +60,14 @@ def _leaks_in(timeline: Timeline, loop: Rows) -> Iterator[Leak]:
     ]
     for owner in np.flatnonzero(gains_blocks | swells).tolist():
         held = spans[owners == owner].alive_at(int(looks[-1]))
+        # Eager code's blocks all have one owner. A data set from before the loop is no part of its leak.
+        held = held[(held.start > loop[0]) | np.isin(held.size, held.size[held.start > loop[0]])]
         growth = int(sizes[-1, owner] - sizes[0, owner])
         label = _common_label(held, timeline)
         # A queue that is older than the history only swaps blocks without a label for blocks with one.
         if label.role not in _BOUNDED_ROLES and 2 * replaced[np.isin(replaced, held.size)].sum() < growth:
             more_blocks = int(blocks[-1, owner] - blocks[0, owner])
-            yield Leak(round(growth / steps), more_blocks / steps, int(sizes[-1, owner]), steps, label)
+            yield Leak(round(growth / steps), more_blocks / steps, int(held.size.sum()), steps, label)
 
 
 def _common_label(held: Spans, timeline: Timeline) -> Label:

@@ -35,35 +35,57 @@ class Steps:
 
 
 def find_steps(timeline: Timeline) -> Steps:
-    trained = _optimizer_steps(timeline)
-    spans = timeline.spans
-    # What follows the training, an evaluation say, may be a loop of its own.
-    gaps = timeline.log.gaps
-    first = int(np.searchsorted(spans.start, max([0, *trained[-1:], *gaps])))
-    is_allocation = (spans.action[first:] == int(Action.ALLOC)) & ~is_compiling(spans.context[first:])
-    allocations = spans[first + np.flatnonzero(is_allocation)]
-    restarts = _restarts(timeline, allocations, _MOST_KEPT) - 1
-    if len(restarts) == 0 and not timeline.is_cpu and any(timeline.reserved_by_pool):
-        # A replay allocates nothing, which leaves only the eager code around it: a batch, and a copy of the result.
-        last_site = allocations.start[allocations.site != 0].max(initial=-1)
-        restarts = _restarts(timeline, allocations[allocations.start > last_site], _MOST_KEPT_AROUND_REPLAYS) - 1
-    ends = np.concatenate([trained, restarts[1:], np.full(min(len(restarts), 1), len(timeline) - 1)])
+    trained, gaps = _optimizer_steps(timeline), timeline.log.gaps
+    # What follows the training, an evaluation say, may be a loop of its own. That can leak, but has no numbers.
+    restarts = _loop_after(timeline, max([0, *trained[-1:], *gaps]), follows_training=len(trained) > 0)
+    ends = trained if len(trained) or not len(restarts) else np.append(restarts[1:], len(timeline) - 1)
     numbers = np.arange(len(ends) + 1)
     if gaps and len(trained):
-        counted = timeline.log.events["size"][trained].astype(np.int64) - 1
-        numbers = np.append(counted, counted[-1] + 1 + np.arange(len(ends) + 1 - len(trained)))
+        counted = _steps_counted(timeline, trained)
+        numbers = np.append(counted - 1, counted[-1])
     loops = (trained[trained >= max(gaps, default=0)], restarts)
     return Steps(ends, numbers, [loop for loop in loops if len(loop) >= FEWEST_STEPS], gaps)
 
 
 def _optimizer_steps(timeline: Timeline) -> Rows:
-    """Those of the optimizer that steps most; of equals, the one that comes last in a step."""
+    """Of optimizers that are in use together, those of the one that steps most; of equals, the one that comes last."""
     rows = timeline.rows_with(Action.STEP)
     codes, _ = distinct_rows(timeline.log.events["address"][rows].view(np.int64) & (2**62 - 1))
     counts = np.bincount(codes)
     if len(rows) == 0 or counts.max() == 1:  # a new optimizer for each step, or just one step
         return rows
-    return np.extract(codes == codes[np.flatnonzero(counts[codes] == counts.max())[-1]], rows)
+    firsts = np.unique(codes, return_index=True)[1]
+    lasts = len(codes) - 1 - np.unique(codes[::-1], return_index=True)[1]
+    is_taken: Mask = np.zeros(len(rows), bool)
+    is_chosen: Mask = np.zeros(len(counts), bool)
+    for code in np.lexsort((lasts, counts))[::-1].tolist():
+        in_use = is_taken[firsts[code] : lasts[code] + 1]
+        if counts[code] > 1 and not in_use.any():
+            in_use[:] = is_chosen[code] = True
+    return np.extract(is_chosen[codes], rows)
+
+
+def _steps_counted(timeline: Timeline, trained: Rows) -> Rows:
+    """Each optimizer counts its own steps, also those that a cap has dropped."""
+    optimizers, own = timeline.log.events["address"][trained], timeline.log.events["size"][trained].astype(np.int64)
+    is_new = (optimizers[1:] != optimizers[:-1]) | (own[1:] <= own[:-1])
+    own[1:] += np.cumsum(own[:-1] * is_new)
+    return own
+
+
+def _loop_after(timeline: Timeline, moment: int, follows_training: bool) -> Rows:
+    spans = timeline.spans
+    first = int(np.searchsorted(spans.start, moment))
+    is_allocation = (spans.action[first:] == int(Action.ALLOC)) & ~is_compiling(spans.context[first:])
+    allocations = spans[first + np.flatnonzero(is_allocation)]
+    if follows_training and not allocations.site.any():
+        return np.empty(0, np.intp)  # no model runs: this goes through parameters, to save them say
+    restarts = _restarts(timeline, allocations, _MOST_KEPT) - 1
+    if len(restarts) == 0 and not timeline.is_cpu and any(timeline.reserved_by_pool):
+        # A replay allocates nothing, which leaves only the eager code around it: a batch, and a copy of the result.
+        last_site = allocations.start[allocations.site != 0].max(initial=-1)
+        restarts = _restarts(timeline, allocations[allocations.start > last_site], _MOST_KEPT_AROUND_REPLAYS) - 1
+    return restarts
 
 
 def _restarts(timeline: Timeline, allocations: Spans, most_kept: float) -> Rows:

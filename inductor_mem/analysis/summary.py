@@ -111,6 +111,6 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
         steps=view.steps.count or None,
         ooms=[failure for moment, failure in failures if moment in window],
         leaks=None if timeline.log.history == "none" else find_leaks(timeline, loops),
-        steps_searched=sum(map(len, loops)),
+        steps_searched=sum(int((loop >= window.start).sum()) for loop in loops),
         pools=pools_in(view.whole, view.tells_peak),
     )

@@ -51,6 +51,7 @@ class Viewer:
         self._has_device = self._has_tag = False
         self._has_steps = False
         self._step_counts = {0}
+        self._is_capped = False
 
     def views_of(self, recording: Recording) -> Iterator[View]:
         for log in recording.devices:
@@ -63,6 +64,7 @@ class Viewer:
                 self._has_tag = True
                 steps = find_steps(whole)
                 self._step_counts.add(steps.count)
+                self._is_capped |= bool(steps.gaps)
                 if (window := self._window(steps, len(whole))) is not None:
                     self._has_steps = True
                     yield View(recording.rank, len(recording.devices), whole, timeline, steps, window)
@@ -76,7 +78,8 @@ class Viewer:
         if wanted.steps is not None and not self._has_steps:
             most = max(self._step_counts)
             known = f"steps 0 to {most - 1}" if most else "neither an optimizer nor a loop"
-            raise NothingSelected(f"{name} has no such step; it has {known}")
+            dropped = ", of which its cap has dropped the earlier ones" if self._is_capped else ""
+            raise NothingSelected(f"{name} has no such step; it has {known}{dropped}")
 
     def _with_tag(self, timeline: Timeline) -> Timeline | None:
         if (tag := self._selection.tag) is None:
