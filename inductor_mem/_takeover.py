@@ -17,7 +17,7 @@ from typing import Any
 
 import inductor_mem
 from inductor_mem._import_hook import after_import
-from inductor_mem._problems import JobFailed, contained, reported
+from inductor_mem._problems import contained, reported
 from inductor_mem._replacing import in_place_of_inductor
 from inductor_mem.recording import folders
 
@@ -110,14 +110,13 @@ class Takeover:
         is_first = os.getpid() == self._plan.first_pid
         # `run` knows how its own script ended. Programs such as pytest also set last_value for errors that they handle.
         error = self.error if is_first else getattr(sys, "last_value", None) or sys.exc_info()[1]
-        if isinstance(error, SystemExit):
-            error = JobFailed(f"exit status {error.code}") if error.code else None
         self._recording.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
         # Without the folder, a warning has said why there is nothing.
-        if (is_first or self._plan.is_torchrun) and rank == 0 and f"recording {self._plan.output}" not in reported:
-            print(
-                f"inductor-mem: recorded. Next: inductor-mem report {shlex.quote(self._plan.as_typed)}", file=sys.stderr
-            )
+        if is_first and rank == 0 and f"recording {self._plan.output}" not in reported:
+            self.say_what_is_next()
+
+    def say_what_is_next(self) -> None:
+        print(f"inductor-mem: recorded. Next: inductor-mem report {shlex.quote(self._plan.as_typed)}", file=sys.stderr)
 
 
 def follow_parent() -> None:

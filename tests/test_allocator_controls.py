@@ -201,7 +201,7 @@ def test_failure_says_who_holds_the_memory_and_is_in_the_recording(device, allow
         with pytest.raises(torch.OutOfMemoryError):
             kept.extend(compiled(tokens) for _ in range(9))
         ooms = device_report(recording, device)["ooms"]  # before it is closed
-    headline, largest, *_ = capfd.readouterr().err.partition("inductor_mem: ")[2].splitlines()
+    headline, largest, *_ = capfd.readouterr().err.partition("inductor-mem: ")[2].splitlines()
     assert headline.startswith(f"{full_name(device)} has no room for 64.0 MiB.")
     assert largest.split()[:4] == [f"{64 * len(kept)}.0", "MiB", "saved_activation", "of"]
     assert largest.endswith(f"at {line_with('relu', cases.Encoder.forward)}")

@@ -9,7 +9,17 @@ import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import FIXTURES, PROBLEM_COUNTS, PROBLEMS, bytes_by, device_report, pick, report_of, stock_snapshot
+from helpers import (
+    FIXTURES,
+    PROBLEM_COUNTS,
+    PROBLEMS,
+    bytes_by,
+    compile_ours,
+    device_report,
+    pick,
+    report_of,
+    stock_snapshot,
+)
 from planted import MIB, Device, snapshot_of
 
 import inductor_mem
@@ -75,6 +85,17 @@ def test_layers_that_are_alike_share_a_row_and_an_odd_one_does_not(recording, co
         )
     )
     assert pick(rows, "layers.* (x11)", "layers.*.0", "layers.7") == ("88.0", "44.0", "12.0")
+
+
+def test_a_modules_own_memory_has_a_row_and_eager_memory_a_hint(recording, command):
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 1024, bias=False))
+    model.table = torch.nn.Parameter(torch.empty(3 * MIB))
+    with inductor_mem.record(recording), torch.no_grad():
+        kept = [compile_ours(model)(torch.ones(1024)), torch.empty(4 * MIB)]
+    del kept
+    text = command("report", recording, "--device", "cpu", status=0)
+    assert re.search(r"^  Sequential\S* itself +12\.0 ", text, re.M)
+    assert "50% is from eager code" in text
 
 
 def test_a_recording_knows_the_limit():
@@ -228,6 +249,32 @@ def test_a_leak_in_the_evaluation_after_training():
         device.free(*[device.alloc(MIB, f"/app/model.py:{line} forward") for line in range(5)])
         keep(device, step, [])
     assert leaks_of(device) == [(MIB, "train.py:31")]
+    assert answers(snapshot_of(device)).steps == 5
+
+
+def test_steps_are_those_of_each_stages_optimizer_and_of_nothing_after(recording):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(12)))
+    stages = [(torch.optim.AdamW(model.parameters()), count) for count in (3, 5)]
+    with inductor_mem.record(recording):
+        for optimizer, count in stages:
+            for _ in range(count):
+                model(torch.ones(8)).sum().backward()
+                optimizer.step()
+        for parameter in model.parameters():
+            parameter.abs().max()
+    found = answers(recording, device="cpu")
+    assert (found.steps, found.steps_searched) == (8, 8)
+    assert answers(recording, device="cpu", step="4..6").steps_searched == 3
+
+
+def test_a_small_leak_does_not_count_the_data_set_as_held(recording):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0)
+    with inductor_mem.record(recording):
+        kept = [torch.empty(MIB)]
+        for _ in range(12):
+            kept.append(torch.empty(7))
+            optimizer.step()
+    assert [(each.bytes_per_step, each.held_bytes) for each in answers(recording, device="cpu").leaks] == [(28, 336)]
 
 
 @pytest.mark.parametrize(("has_batches", "leaks"), [(True, [4096]), (False, [])])

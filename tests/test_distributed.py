@@ -102,6 +102,28 @@ def test_two_fsdp_ranks_on_a_gpu_and_one_has_a_larger_batch():
         assert sorted(size for (role, _), size in sizes.items() if role == "gathered_parameter") == [WEIGHT] * 2
 
 
+def test_check_names_every_rank_and_takes_the_models_name_and_steps_from_the_end(command):
+    run = FIXTURES / "sharded.imem"
+    text = command("check", run, "--max-module", "Net=80MiB", "--step", "-3..-1", status=1)
+    assert [line.split(":")[0].split()[:4] for line in text.splitlines()[:2]] == [
+        ["ok", "max-module", "rank", "0"],
+        ["FAIL", "max-module", "rank", "1"],
+    ]
+    assert "only in the baseline; --rank leaves" in command("check", run / "rank-1", "--baseline", run, status=1)
+
+
+def test_a_rank_left_by_an_earlier_torchrun_is_named_without_a_run_id(tmp_path):
+    script = """
+        import os, sys
+        if os.environ["RANK"] in sys.argv[1]:
+            import torch
+    """
+    for ranks in ("01", "0"):
+        job = ("--rdzv-id=none", *torchrun(2), write_script(tmp_path, script), ranks)
+        assert cli("run", "torchrun", *job, cwd=tmp_path).stderr.count("Next: inductor-mem report") == 1
+        assert report_of(tmp_path / "run.imem")["ranks"]["stale"] == ([] if ranks == "01" else [1])
+
+
 def test_a_rank_is_not_worst_for_what_it_took_while_compiling(recording, monkeypatch):
     def take_memory(graph):
         with torch._subclasses.fake_tensor.unset_fake_temporarily():

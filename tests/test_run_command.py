@@ -55,6 +55,7 @@ def test_interrupted_job_leaves_a_finished_recording(tmp_path):
     cli("run", script, cwd=tmp_path, status=-signal.SIGINT, INDUCTOR_MEM_CPU_ALLOCATOR="always")
     report = json.loads(cli("report", tmp_path / "run.imem", "--json").stdout)
     assert (report["devices"][0]["final_bytes"], report["processes"][0]["complete"]) == (4000, True)
+    assert "ended with KeyboardInterrupt" in cli("check", tmp_path / "run.imem", "--max-peak=1g", status=1).stdout
 
 
 def test_unchanged_script_is_compiled_by_us_unless_it_chose_another_backend(tmp_path):
@@ -102,8 +103,9 @@ def test_script_sees_torch_compile_as_it_is_and_its_pickles_load_without_us(tmp_
     stock = python("job.py", cwd=tmp_path).stdout
     assert (cli("run", "job.py", cwd=tmp_path).stdout, stock.count("\n")) == (stock, 4)
     assert b"inductor_mem." not in (tmp_path / "model.pt").read_bytes()
+    decisions = inductor_mem.cudagraph_decisions()
     assert torch.load(tmp_path / "model.pt", weights_only=False)(-torch.ones(3)).tolist() == [0] * 3
-    assert inductor_mem.cudagraph_decisions() == []
+    assert inductor_mem.cudagraph_decisions() == decisions
 
 
 def test_eager_run_compiles_nothing_whatever_the_stance_and_takes_scripted_modules(tmp_path):
@@ -123,6 +125,8 @@ def test_eager_run_compiles_nothing_whatever_the_stance_and_takes_scripted_modul
     [
         ([], {}, "needs a script"),
         (["missing.py"], {}, "missing.py: no such script"),
+        (["sh", "job.py"], {}, "sh is a program"),
+        (["--no-such-flag", "job.py"], {}, "unrecognized arguments"),
         (["-m", "missing"], {}, "no module named 'missing'"),
         (["-o", "job.py", "job.py"], {}, "is not a folder"),
         (["job.py"], {"INDUCTOR_MEM_STRICT": "very"}, "INDUCTOR_MEM_STRICT must be one of"),

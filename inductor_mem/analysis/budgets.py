@@ -38,27 +38,28 @@ class Budgets:
 class Auditor:
     """Takes a run's devices one by one, from any thread."""
 
-    def __init__(self, budgets: Budgets) -> None:
+    def __init__(self, budgets: Budgets, has_ranks: bool) -> None:
         self._budgets = budgets
+        self._has_ranks = has_ranks
         self._outcomes: dict[tuple[int, str], list[Outcome]] = {}
         self._found: set[tuple[str, str]] = set()
         self._known: dict[str, dict[str, None]] = {"module": {}, "tag": {}}
         self._saw_peak = self._saw_loop = False
 
     def look_at(self, view: View, report: DeviceReport) -> None:
-        budgets, subject = self._budgets, subject_of(report)
+        budgets, subject = self._budgets, _subject_of(report, self._has_ranks)
         outcomes = self._outcomes[report.rank, report.device] = []
         if view.tells_peak:
             self._saw_peak = True
         if budgets.max_peak is not None:
-            outcomes.append(_peak_within(report, budgets.max_peak))
+            outcomes.append(_peak_within(subject, report, budgets.max_peak))
         for kind, name, limit, which in (*self._modules(view), *self._tags(view)):
             live = view.whole.only(which).live[max(view.window.start - 1, 0) : view.window.stop]
             peak = int(live.max()) if view.tells_peak else None
             outcomes.append(_within(f"max-{kind}", f"{subject} {name or '(root)'}", peak, limit, report))
         if budgets.max_leak is not None and report.steps_searched:
             self._saw_loop = True
-            outcomes.append(_leaks_within(report, budgets.max_leak))
+            outcomes.append(_leaks_within(subject, report, budgets.max_leak))
 
     def outcomes(self, order: list[tuple[int, str]]) -> list[Outcome]:
         if not self._saw_peak:
@@ -80,6 +81,9 @@ class Auditor:
         names = sorted(set().union(*paths), key=lambda name: (name.count("."), name))
         self._known["module"].update(dict.fromkeys(filter(None, names)))
         for pattern, limit in self._budgets.max_module.items():
+            if pattern not in names and any(is_model := [label.model == pattern for label in labels]):
+                self._found.add(("module", pattern))
+                yield "module", pattern, limit, np.array(is_model, bool)[codes]
             for name in names:
                 # A star stands within one level: blocks.* is each block, and not each of their parts too.
                 if name == pattern or (
@@ -99,8 +103,8 @@ class Auditor:
                 yield "tag", tag, limit, matches[codes]
 
 
-def subject_of(report: DeviceReport) -> str:
-    return f"rank {report.rank} {report.device}" if report.rank else report.device
+def _subject_of(report: DeviceReport, has_ranks: bool) -> str:
+    return f"rank {report.rank} {report.device}" if has_ranks or report.rank else report.device
 
 
 def against_baseline(
@@ -108,10 +112,12 @@ def against_baseline(
 ) -> Iterator[Outcome]:
     """`tolerance` is bytes, or a share of the baseline."""
     pairs, _ = paired(baseline, reports)
+    has_ranks = any(each.rank for each in (*reports, *baseline))
     for before, after in pairs:
+        subject = _subject_of(after, has_ranks)
         if before.running is None or after.running is None:
             whose = "the baseline" if before.running is None else "the run"
-            yield Outcome("baseline", subject_of(after), False, f"{whose} cannot tell its peak")
+            yield Outcome("baseline", subject, False, f"{whose} cannot tell its peak")
             continue
         diff = compare(before, after)
         allowed = tolerance if isinstance(tolerance, int) else int(tolerance * diff.before_bytes)
@@ -120,11 +126,12 @@ def against_baseline(
         details = [cause.explanation for cause in diff.causes]
         details += [f"{format_change(each.change_bytes)} {owner_of(each.mostly)}" for each in diff.changes[:_DETAILS]]
         passed = diff.change_bytes <= allowed
-        yield Outcome("baseline", subject_of(after), passed, summary, details=[] if passed else details)
+        yield Outcome("baseline", subject, passed, summary, details=[] if passed else details)
     for side, index, absence in ((reports, 1, "not in the baseline"), (baseline, 0, "only in the baseline")):
         for report in side:
             if not any(report is pair[index] for pair in pairs):
-                yield Outcome("baseline", subject_of(report), False, f"{absence}; --device leaves it out")
+                flag = "--device" if any(pair[index].rank == report.rank for pair in pairs) else "--rank"
+                yield Outcome("baseline", _subject_of(report, has_ranks), False, f"{absence}; {flag} leaves it out")
 
 
 def owner_of(label: Label) -> str:
@@ -143,8 +150,8 @@ def _within(requirement: str, subject: str, peak: int | None, limit: int, report
     )
 
 
-def _peak_within(report: DeviceReport, limit: int) -> Outcome:
-    outcome = _within("max-peak", subject_of(report), report.peak_bytes, limit, report)
+def _peak_within(subject: str, report: DeviceReport, limit: int) -> Outcome:
+    outcome = _within("max-peak", subject, report.peak_bytes, limit, report)
     if not outcome.passed and (peak := report.peak) is not None:
         if peak is report.compiling and report.running is not None:
             outcome.details.append(f"That is while compiling; while running it is {format_size(report.running.bytes)}")
@@ -156,9 +163,9 @@ def _peak_within(report: DeviceReport, limit: int) -> Outcome:
     return outcome
 
 
-def _leaks_within(report: DeviceReport, limit: int) -> Outcome:
+def _leaks_within(subject: str, report: DeviceReport, limit: int) -> Outcome:
     leaks = report.leaks or []
     growth = sum(leak.bytes_per_step for leak in leaks)
     details = [f"{format_size(leak.bytes_per_step)} a step: {owner_of(leak.label)}" for leak in leaks[:_DETAILS]]
     summary = f"grows by {format_size(growth)} a step, limit {format_size(limit)}"
-    return Outcome("max-leak", subject_of(report), growth <= limit, summary, details=details if growth > limit else [])
+    return Outcome("max-leak", subject, growth <= limit, summary, details=details if growth > limit else [])

@@ -78,6 +78,18 @@ def fold_layers(total: Group) -> None:
         waiting += parent.children.values()
 
 
+def list_own_memory(total: Group, least: float) -> None:
+    """Give a module a child for what it holds itself, a loss say, where that is at least so much."""
+    waiting = list(total.children.values())
+    while waiting:
+        parent = waiting.pop()
+        waiting += parent.children.values()
+        inner: Counter[str] = sum((each.by_role for each in parent.children.values()), Counter())
+        if min(inner.total(), parent.size - inner.total()) >= least:
+            name = f"{parent.name} itself"
+            parent.children[name] = Group(name, parent.by_role - inner)
+
+
 def _absorb(folded: Group, layer: Group) -> None:
     waiting = [(folded, layer)]
     while waiting:

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem._version import __version__
@@ -11,8 +12,13 @@ from inductor_mem.cli import annotate, build, check, diff, doctor, export, repor
 from inductor_mem.report.text import printable
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)}; see --help\n")
+
+
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="inductor-mem",
         description="Say who holds the memory of a torch.compile job, and whether its CUDA graphs ran.",
         allow_abbrev=False,
@@ -24,8 +30,16 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_steps_joined(words: list[str]) -> list[str]:
+    """argparse would take the -3..-1 after --step for a flag."""
+    if words[:1] != ["run"] and "--step" in words[:-1]:
+        place = words.index("--step")
+        words[place : place + 2] = [f"--step={words[place + 1]}"]
+    return words
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
+    arguments = make_parser().parse_args(_with_steps_joined(list(sys.argv[1:] if argv is None else argv)))
     status = 0
     try:
         status = arguments.handler(arguments)

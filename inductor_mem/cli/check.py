@@ -42,7 +42,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--max-rerecordings", type=int, metavar="N", help="for each graph, beyond its first recording")
     parser.add_argument("--max-peak", **reading.SIZE, help="for each device: 20GiB, '20 GB', 512m")
     parser.add_argument("--max-module", **budget, help="for a module with its children; blocks.* is each block")
-    parser.add_argument("--max-tag", **budget, help="for the blocks that were made under a tag")
+    parser.add_argument(
+        "--max-tag", **{**budget, "metavar": "TAG=SIZE"}, help="for the blocks that were made under a tag"
+    )
     parser.add_argument("--max-leak", **reading.SIZE, help="growth in a step; 0 for none")
     parser.add_argument("--baseline", type=Path, metavar="PATH", help="a run whose peak must not be passed")
     parser.add_argument(
@@ -121,8 +123,9 @@ def _evaluate_memory(path: Path, settings: dict[str, Any]) -> tuple["Findings", 
 
     selection = reading.selection_from(settings)
     named = {name: dict(settings.get(name, ())) for name in ("max_module", "max_tag")}
-    auditor = budgets.Auditor(budgets.Budgets(settings.get("max_peak"), max_leak=settings.get("max_leak"), **named))
+    limits = budgets.Budgets(settings.get("max_peak"), max_leak=settings.get("max_leak"), **named)
     with reading.opened(path, selection) as run:
+        auditor = budgets.Auditor(limits, has_ranks=len(run.readers()) > 1)
         found = run.findings(auditor.look_at)
     outcomes = auditor.outcomes([(each.rank, each.device) for each in found.devices])
     if "baseline" in settings:

@@ -8,6 +8,7 @@ import builtins
 import importlib.machinery
 import importlib.util
 import os
+import shutil
 import sys
 import types
 
@@ -27,6 +28,11 @@ class Program:
                 raise InductorMemError(f"no module named {name!r}")
         elif os.path.isfile(name):
             self._set_first_path(os.path.dirname(os.path.realpath(name)))
+        elif shutil.which(name):
+            raise InductorMemError(
+                f"{name} is a program, and run takes a script: write `inductor-mem run train.py`, or have the launcher "
+                "start `-m inductor_mem run train.py`"
+            )
         else:
             raise InductorMemError(f"{name}: {'not a file' if os.path.exists(name) else 'no such script'}")
 
@@ -51,6 +57,9 @@ class Program:
             self.error = JobFailed(summary_of(error))
             sys.excepthook(type(error), error.with_traceback(frames), frames)
             return 1
+        except BaseException as error:  # Ctrl-C, which Python must see to die by the signal
+            self.error = JobFailed(summary_of(error))
+            raise
         return 0
 
     @staticmethod

@@ -49,8 +49,12 @@ def _run(arguments: argparse.Namespace) -> int:
     pid = os.getpid()
     takeover = Takeover(Plan(str(output), arguments.output, arguments.eager, pid, is_torchrun))
     takeover.pass_on()
-    status = program.run()
-    takeover.error = program.error
+    try:
+        status = program.run()
+    finally:
+        takeover.error = program.error
+    if is_torchrun and os.getpid() == pid and output.is_dir():  # here, since rank 0 may have been killed
+        takeover.say_what_is_next()
     if "torch" not in sys.modules and os.getpid() == pid and not output.exists():
         print("inductor-mem: nothing was recorded, because the script never imported torch", file=sys.stderr)
     return status

@@ -81,7 +81,7 @@ def _cache_key(toolchain: Toolchain) -> str:
 
 
 def _compile(toolchain: Toolchain, library: Path) -> None:
-    print(f"inductor_mem: building the native library for torch {torch.__version__}, once ...", file=sys.stderr)
+    print(f"inductor-mem: building the native library for torch {torch.__version__}, once ...", file=sys.stderr)
     started = time.monotonic()
     unfinished = library.with_suffix(".tmp")
     # A single translation unit parses torch's headers once. Python.h asks to come first.
@@ -98,4 +98,4 @@ def _compile(toolchain: Toolchain, library: Path) -> None:
         log.write_text(f"{' '.join(command)}\n{outcome.stdout}{outcome.stderr}")
         raise BuildError(f"{toolchain.compiler[0]} failed (see {log}); it must support C++20, as g++ 11 does")
     unfinished.replace(library)
-    print(f"inductor_mem: built in {time.monotonic() - started:.1f} s", file=sys.stderr)
+    print(f"inductor-mem: built in {time.monotonic() - started:.1f} s", file=sys.stderr)

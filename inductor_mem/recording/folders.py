@@ -1,6 +1,7 @@
 """Where the processes of a run keep their recordings. Imports no numpy, so `run` may use it before the script."""
 
 import contextlib
+import hashlib
 import itertools
 import json
 import os
@@ -35,7 +36,13 @@ def launched_place() -> Place:
 
 def launched_job() -> str | None:
     job = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-    return os.environ.get("SLURM_JOB_ID") if job == "none" else job
+    if job != "none":
+        return job
+    # On one machine all ranks have one agent, which makes a new folder for each attempt.
+    errors = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    if os.environ.get("GROUP_WORLD_SIZE") == "1" and errors.endswith("error.json"):
+        return hashlib.sha256(os.fsencode(Path(errors).parent.parent)).hexdigest()[:16]
+    return os.environ.get("SLURM_JOB_ID")
 
 
 def process_folder(run_folder: Path, rank: int) -> Path:

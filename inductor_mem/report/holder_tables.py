@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from inductor_mem._sizes import format_size, unit_for
-from inductor_mem.analysis.groups import Group, fold_layers, group_by, module_tree
+from inductor_mem.analysis.groups import Group, fold_layers, group_by, list_own_memory, module_tree
 from inductor_mem.analysis.holders import Holder
 from inductor_mem.report.findings import what_is
 from inductor_mem.report.tables import new_table, plain
@@ -18,6 +18,7 @@ from inductor_mem.report.text import keep_end, printable
 _CHILDREN_SHOWN = 4
 _BUFFER_ROWS = 8
 _SMALLEST_SHARE = 0.005  # of the peak, for a row or a column of its own
+_SMALLEST_OWN_SHARE = 0.05
 _ROLE_HEADINGS = {
     "parameter": "param",
     "gathered_parameter": "gathered",
@@ -78,6 +79,7 @@ def _flat_rows(total: Group, grouping: str, most_rows: int) -> Iterator[_Row]:
 def _tree_rows(total: Group, name_of_tree: str, most_rows: int) -> Iterator[_Row]:
     if name_of_tree == "module":
         fold_layers(total)
+        list_own_memory(total, max(_SMALLEST_OWN_SHARE * total.size, 1))
     opened = _choose_opened(total, most_rows)
 
     def rows(parent: Group, depth: int) -> Iterator[_Row]:

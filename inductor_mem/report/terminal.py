@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from inductor_mem._sizes import format_size
-from inductor_mem.analysis.holders import Peak
+from inductor_mem.analysis.holders import Holder, Peak
 from inductor_mem.analysis.ranks import listed_ranks
 from inductor_mem.analysis.runs import Findings
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
@@ -19,6 +19,8 @@ _GROUP_ROWS = 18
 _LEAK_ROWS = 3
 _OWNER_ROWS = 4
 _POOL_ROWS = 5
+_CHILDREN = "A child process is recorded only if it calls init_process_group, or record()."
+_UNNAMED_WORTH_A_HINT = 0.2  # of the peak
 
 
 def print_report(console: Console, found: Findings, grouping: str | None = None) -> None:
@@ -33,7 +35,8 @@ def print_report(console: Console, found: Findings, grouping: str | None = None)
             _print_device(console, f"{rank}{device.device}", device, grouping)
             graphs.print_pools(console, device.pools, in_full=False)
         if not process.devices:
-            console.print(plain(f"{rank}No memory was allocated on a tracked device."))
+            children = "" if rank or process.is_snapshot else f" {_CHILDREN}"
+            say(console, f"{rank}No memory was allocated on a tracked device.{children}")
         graphs.print_decisions(console, process.cudagraphs, rank, in_full=False)
         _print_notes(console, process, rank)
     others: dict[str, list[int]] = {}
@@ -91,7 +94,17 @@ def _print_device(console: Console, title: str, device: DeviceReport, grouping: 
         console.print(groups_table(holders, grouping, console.width, rows))
         console.print()
         console.print(buffers_table(holders, console.width))
+        _print_unnamed(console, holders)
     _print_reserved(console, device)
+
+
+def _print_unnamed(console: Console, holders: Sequence[Holder]) -> None:
+    unnamed = sum(each.bytes for each in holders if each.label.role == "unknown" and not each.label.stack)
+    share = unnamed / max(sum(each.bytes for each in holders), 1)
+    if share >= _UNNAMED_WORTH_A_HINT and any(each.label.buffer for each in holders):
+        say(
+            console, f"{share:.0%} is from eager code. Compile that too, tag() it, or see it with `run --eager`.", "dim"
+        )
 
 
 def _steadiness(device: DeviceReport) -> str:

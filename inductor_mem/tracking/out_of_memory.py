@@ -90,7 +90,7 @@ def _explain(device: int, failure: OutOfMemory) -> None:
         flush()
     holders = _holders(native, device)
     lines = [
-        f"inductor_mem: {failure.device} has no room for {format_size(failure.requested_bytes)}. "
+        f"inductor-mem: {failure.device} has no room for {format_size(failure.requested_bytes)}. "
         f"{format_size(holders.total())} is live, held by:"
     ]
     lines += [f"  {format_size(size):>10}  {printable(name)}" for name, size in holders.most_common(_HOLDERS_SHOWN)]

@@ -34,8 +34,11 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
         recorder, failure = _start(run_folder, place), None
         try:
             yield
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             failure = _problems.summary_of(error)
+            raise
+        except SystemExit as request:
+            failure = f"exit status {request.code}"[:300] if request.code else None
             raise
         finally:
             if recorder is not None:
@@ -52,7 +55,7 @@ def _start(run_folder: Path, place: folders.Place) -> "_Recorder | None":
     switch.label_existing_memory()
     try:
         if (earlier := folders.make_room(run_folder, place)) is not None:
-            print(f"inductor_mem: the earlier recording is now in {earlier}", file=sys.stderr)
+            print(f"inductor-mem: the earlier recording is now in {earlier}", file=sys.stderr)
         return _Recorder(state.tagging, folders.process_folder(run_folder, place.rank), place)
     except OSError as error:
         message = f"nothing is recorded: cannot write to {run_folder} ({error.strerror}). Choose another folder."
