@@ -5,7 +5,19 @@ import itertools
 
 import pytest
 import torch
-from helpers import bytes_by, compile_ours, device_report, example, label_of, labels_made, line_with, pick
+from helpers import (
+    bytes_by,
+    cli,
+    compile_ours,
+    device_report,
+    example,
+    label_of,
+    labels_made,
+    line_with,
+    pick,
+    python,
+    write_script,
+)
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
@@ -260,6 +272,45 @@ def test_one_of_torchs_layers_that_is_compiled_as_a_frame_has_its_name(tagging):
     model["embed"].register_forward_hook(lambda *_: torch._dynamo.graph_break())
     output = compile_ours(model)(torch.zeros(ROWS, dtype=torch.long))
     assert pick(label_of(output), "module", "op") == ("embed", "aten.embedding")
+
+
+@pytest.mark.parametrize("has_second_model", [False, True])
+def test_a_loss_outside_the_compiled_model_has_roles_and_changes_nothing(device, tmp_path, has_second_model):
+    """In a process of its own: other tests' models would make the root uncertain."""
+    script = """
+        import sys, torch
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 30011)).to(sys.argv[1])
+        other = torch.nn.Linear(1, 1) if sys.argv[2] == "True" else None
+        compiled, target = torch.compile(model), torch.arange(500, device=sys.argv[1])
+        for _ in range(2):
+            torch.nn.functional.cross_entropy(compiled(torch.ones(500, 8, device=sys.argv[1])), target).backward()
+        print(model[0].weight.grad.sum().item().hex())
+    """
+    job = (write_script(tmp_path, script), device, has_second_model)
+    ours = cli("run", *job, cwd=tmp_path)
+    assert has_second_model or ours.stdout == python(*job, cwd=tmp_path).stdout
+    rows = of_size(device_report(tmp_path / "run.imem", device)["running"]["at_peak"], 500 * 30011 * 4)
+    root = None if has_second_model else ""
+    assert {pick(row, "role", "module", "op") for row in rows} == {
+        ("saved_activation", root, None),
+        ("temporary", root, "NllLossBackward0"),
+        ("temporary", root, "LogSoftmaxBackward0"),
+    }
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inputs_have_the_names_that_the_code_gives_them(device, tagging, dynamic):
+    class Attends(nn.Linear):
+        def forward(self, query, cache):
+            return super().forward(query) + cache["layers"][1].sum()
+
+    query, cache = torch.ones(ROWS, 8, device=device), {"layers": [None, torch.ones(3, 101, device=device).half()]}
+    compile_ours(Attends(8, 8).to(device), dynamic=dynamic)(query, cache)
+    assert [pick(label_of(each), "role", "tensor", "shape", "dtype") for each in (query, cache["layers"][1])] == [
+        ("input", "query", *([None] * 2 if dynamic else ([ROWS, 8], "float32"))),
+        ("input", "cache['layers'][1]", *([None] * 2 if dynamic else ([3, 101], "float16"))),
+    ]
 
 
 def test_an_exporters_wrapper_does_not_become_the_model(tagging):

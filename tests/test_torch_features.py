@@ -55,6 +55,28 @@ def test_autocast_saves_a_copy_of_the_weight(tagging):
     assert [pick(label, "module", "dtype") for label in saved] == [("1", "bfloat16")]
 
 
+def test_backward_inside_a_compiled_function_compiles_what_stock_does(tagging):
+    class Trains(nn.Sequential):
+        def forward(self, x):
+            result = super().forward(x)
+            torch._dynamo.graph_break()
+            result.register_hook(lambda gradient: (gradient * 3).tanh())
+            finish(result)
+
+    @torch.compiler.disable(recursive=False)
+    def finish(result):
+        result.sum().backward()
+
+    def graphs_made(backend):
+        torch.compiler.reset()
+        counters = torch._dynamo.utils.counters
+        counters.clear()
+        torch.compile(Trains(nn.Linear(8, 8)), backend=backend)(torch.ones(4, 8))
+        return counters["stats"]["unique_graphs"], counters["stats"]["calls_captured"]
+
+    assert graphs_made("inductor_mem") == graphs_made("inductor") > (1, 0)
+
+
 def test_freezing_under_inference_mode(tagging):
     model, x = two_layers().eval(), torch.randn(13, 8)
     with torch.inference_mode(), torch._inductor.config.patch(freezing=True):

@@ -2,8 +2,10 @@
 
 import functools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
+from inductor_mem.backend.inputs import Input
 from inductor_mem.backend.scopes import Check, Scopes
 from inductor_mem.compat import runtime
 from inductor_mem.native.api import Native
@@ -18,8 +20,10 @@ _NODES_PER_CALL = 16
 class Binding:
     """The graph as run for one set of module instances."""
 
-    def __init__(self, compile_id: str | None, modules: dict[str, int]) -> None:
+    def __init__(self, compile_id: str | None, modules: dict[str, int], inputs: dict[int, Input]) -> None:
         self._compile_id = compile_id
+        self._inputs = inputs
+        self._input_owners: dict[int | None, int] = {}
         self.modules = modules
         self.contexts: dict[str | None, int] = {}
         self.has_second_names: bool | None = None  # known from the first tagged call on
@@ -29,9 +33,14 @@ class Binding:
             self.contexts[graph] = definitions.define_context(native, self._compile_id, graph, self.modules)
         return self.contexts[graph]
 
-    @functools.cached_property
-    def input_owner(self) -> int:
-        return definitions.owner_id("input", self.modules.get(FRAME_SCOPE))
+    def input_owners(self, args: tuple[Any, ...], tensors: list[Any]) -> Iterator[int]:
+        """For these among the arguments."""
+        places = {id(args[place]): place for place in self._inputs}
+        for place in map(places.get, map(id, tensors)):
+            if place not in self._input_owners:
+                known = Input(None) if place is None else self._inputs[place]
+                self._input_owners[place] = definitions.owner_id("input", self.modules.get(FRAME_SCOPE), *known)
+            yield self._input_owners[place]
 
     @functools.cached_property
     def incoming_gradient_owner(self) -> int:
@@ -43,8 +52,9 @@ _NOT_SEEN: _Memo = (-1, [], None)
 
 
 class Bindings:
-    def __init__(self, compile_id: str | None, scopes: Scopes) -> None:
-        self.unbound = Binding(compile_id, {})
+    def __init__(self, compile_id: str | None, scopes: Scopes, inputs: dict[int, Input]) -> None:
+        self.unbound = Binding(compile_id, {}, inputs)
+        self._inputs = inputs
         self._compile_id = compile_id
         self._scopes = scopes
         self._by_labels: dict[tuple[int | None, ...], Binding] = {}
@@ -85,7 +95,7 @@ class Bindings:
             self._by_labels, self._by_caller, self._bound_at_version = {}, {}, models.version
         key = tuple([known.label if known else None for known in map(models.lookup, instances)])
         if (binding := self._by_labels.get(key)) is None:
-            binding = self._by_labels[key] = Binding(self._compile_id, self._scopes.labels(instances))
+            binding = self._by_labels[key] = Binding(self._compile_id, self._scopes.labels(instances), self._inputs)
         if native is not None and binding.has_second_names is None:
             binding.has_second_names = self._scopes.has_second_names(binding.modules, args)
 

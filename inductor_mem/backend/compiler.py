@@ -14,7 +14,7 @@ from inductor_mem._problems import contained
 from inductor_mem.annotations import marks
 from inductor_mem.backend import nested, provenance
 from inductor_mem.backend.graph_watcher import GraphWatcher
-from inductor_mem.backend.region import Region
+from inductor_mem.backend.region import CALLBACKS, Region
 from inductor_mem.backend.roomy_stack import call_with_room
 from inductor_mem.backend.sites import SiteWriter
 from inductor_mem.compat import compiled_graphs, dynamo, dynamo_metadata, features, inductor, wrapper
@@ -110,5 +110,8 @@ def _prepare_dynamo() -> None:
         parallelism.HOOKS,
         eager_backward.HOOKS,
         out_of_memory.CALLBACKS,
+        CALLBACKS,
     ):
         dynamo.never_compile(function)
+    for function in eager_backward.WRAPPERS:
+        dynamo.never_compile_itself(function)

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from inductor_mem._problems import contained, report_fault
 from inductor_mem.annotations import automatic, capture
-from inductor_mem.backend import obstacles, provenance
+from inductor_mem.backend import inputs, obstacles, provenance
 from inductor_mem.compat import dynamo, graph_trees
 from inductor_mem.compat.compiled_graphs import Boxed, UnfinishedGraph
 from inductor_mem.compat.inductor import StockBackend
@@ -40,7 +40,7 @@ class GraphWatcher:
                 self._blocked = guard.obstacle(self._gpu)
         with contained("reading a graph's modules and lines"):
             dynamo.on_next_reset(windows.forget_all)
-            self._names = obstacles.input_names(graph_module)
+            self._names = inputs.input_names(graph_module)
             self._source = provenance.first_line(graph_module)
         if self._blocked is not None:
             self._skip(self._blocked)

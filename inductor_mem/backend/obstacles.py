@@ -1,23 +1,19 @@
 """What keeps a compiled graph, or parts of it, out of CUDA graphs, in the user's own names and lines."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from inductor_mem.backend import paths, provenance
-from inductor_mem.compat import dynamo, lowered
+from inductor_mem.backend import provenance
+from inductor_mem.compat import lowered
 from inductor_mem.compat.lowered import LeftOut, LoweredGraph, Operation
 from inductor_mem.cudagraphs import stock_messages
 from inductor_mem.cudagraphs.log import GraphInput
 from inductor_mem.cudagraphs.partition import mutation_of
 from inductor_mem.recording.decisions import Reason
 from inductor_mem.recording.reasons import reason
-
-_DIMENSION = re.compile(r"(.*)\.(size|stride)\(\)\[(\d+)\]")
-_VARIABLE = re.compile(r"""\b[LG]\[(['"])(.+?)\1\]""")
 
 
 @dataclass(frozen=True)
@@ -27,23 +23,6 @@ class Facts:
     inputs: list[GraphInput]
     partition_inputs: list[list[GraphInput]]
     obstacles: list[Reason]
-
-
-def input_names(graph_module: GraphModule) -> list[str | None]:
-    """As the user's code spells them. A compiled module's own tensors are named as in its state_dict."""
-    variables = dynamo.frame_variables()
-    own = [name for name in ("self", "fn") if isinstance(variables["L"].get(name), torch.nn.Module)]
-
-    def spell(path: str) -> str:
-        if (sized := _DIMENSION.fullmatch(path)) is not None:
-            return f"{'dimension' if sized[2] == 'size' else 'stride'} {sized[3]} of {spell(sized[1])}"
-        steps = paths.parse(path)
-        if steps is not None and len(steps) > 2 and steps[0] == "L" and steps[1] in own:
-            return ".".join(map(str, steps[2:]))
-        return _VARIABLE.sub(r"\2", path)
-
-    found = map(dynamo.path_of_input, graph_module.graph.find_nodes(op="placeholder"))
-    return [path and spell(path) for path in found]
 
 
 def from_message(message: str) -> Reason:

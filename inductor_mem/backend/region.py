@@ -13,6 +13,7 @@ from inductor_mem._problems import contained, report_fault, report_problem
 from inductor_mem.annotations import automatic
 from inductor_mem.backend import provenance
 from inductor_mem.backend.bindings import Binding, Bindings
+from inductor_mem.backend.inputs import tensor_inputs
 from inductor_mem.backend.scopes import Scopes
 from inductor_mem.compat import dynamo, runtime
 from inductor_mem.native.api import Native
@@ -52,7 +53,9 @@ class Region:
         self._first_captured: Binding | None = None
         self._is_shared = False
         self._is_ready_to_tag = self._has_run_untagged = False
-        self._bindings = Bindings(self._compile_id, self.scopes)
+        self._bindings = Bindings(
+            self._compile_id, self.scopes, tensor_inputs(graph_module) if graph_module is not None else {}
+        )
         self._unconnected: list[_Connect] = []
         self._connected: list[tuple[_Connect, definitions.Sites]] = []
 
@@ -96,7 +99,7 @@ class Region:
                 binding = known or self._bind(native, args)
                 # A claim reaches back in time, so in a steady step it can wait until the GPU has its graph.
                 if not (claims_later := known is not None and self._may_capture):
-                    owners.claim_arguments(native, args, binding.input_owner)
+                    owners.claim_arguments(native, args, binding.input_owners)
                 context = binding.context(native, self._entry_graph)
             except Exception as error:
                 report_fault(_BINDING, error)
@@ -110,7 +113,7 @@ class Region:
                 self._bindings.expect_backward(first_node, binding)
                 if claims_later:
                     try:
-                        owners.claim_arguments(native, args, binding.input_owner)
+                        owners.claim_arguments(native, args, binding.input_owners)
                     except Exception as error:
                         report_fault(_BINDING, error)
 
@@ -203,8 +206,8 @@ class Region:
             self._prepare_to_tag(native)
         binding = self._bindings.bind(native, args)
         frame = definitions.modules.get(binding.modules.get(FRAME_SCOPE, 0))
-        if native is not None and frame is not None and frame.name:
-            eager_backward.around_compiled_parts()
+        if native is not None and frame is not None:
+            eager_backward.around_compiled_code(is_part=frame.name != "")
         return binding
 
 
@@ -213,7 +216,7 @@ def _release_all() -> None:
     with contained("freeing labels"):
         for region in list(_regions):
             region.release()
-        eager_backward.forget_compiled_parts()
+        eager_backward.forget_compiled_code()
         definitions.release_compile_contexts()
         definitions.sweep()
 
@@ -239,3 +242,6 @@ def _after_backward() -> None:
 
 def _runs_on_cpu(graph_module: GraphModule) -> bool:
     return [each.type for each in provenance.devices_of(graph_module, least_dimensions=1)] == ["cpu"]
+
+
+CALLBACKS: tuple[Callable[..., Any], ...] = (_after_backward,)

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 _saved_names: dict[type, list[str]] = {}
 
 
-def nodes_behind(tensors: Iterable[Any], since: int = 0) -> Iterator[Any]:
+def nodes_behind(tensors: Iterable[Any], since: int = 0, through_compiled: bool = True) -> Iterator[Any]:
     """Those made from that sequence number on. The nodes that accumulate gradients count as made last of all."""
     waiting: list[Any] = [each.grad_fn for each in tensors if isinstance(each, torch.Tensor)]
     seen: set[Node] = set()
@@ -20,7 +20,8 @@ def nodes_behind(tensors: Iterable[Any], since: int = 0) -> Iterator[Any]:
         if node is not None and node not in seen and node._sequence_nr() >= since:
             seen.add(node)
             yield node
-            waiting += [each for each, _ in node.next_functions]
+            if through_compiled or not is_compiled(node):
+                waiting += [each for each, _ in node.next_functions]
 
 
 def saved_by(node: Node) -> Iterator[torch.Tensor]:
@@ -43,6 +44,12 @@ def leaf_of(node: Node) -> torch.Tensor | None:
 
 def is_compiled(node: Node) -> bool:
     return node.name() == "CompiledFunctionBackward"
+
+
+def are_compiled(tensors: Iterable[Any]) -> bool:
+    """Whether each came straight from a compiled graph."""
+    with torch._C.DisableTorchFunction():
+        return all((node := getattr(each, "grad_fn", None)) is not None and is_compiled(node) for each in tensors)
 
 
 def wrap_backward(wrapper: Callable[..., Any]) -> None:

@@ -60,3 +60,8 @@ def on_next_reset(callback: Callable[[], None]) -> None:
 def never_compile(function: Callable[..., Any]) -> None:
     """When eager code calls this inside a compiled function, let it and its callees run as they are."""
     eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def never_compile_itself(function: Callable[..., Any]) -> None:
+    """For a wrapper: what it calls is compiled as it would be without it."""
+    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))

@@ -5,6 +5,7 @@ No mode is put on the dispatcher, and no saved tensor is packed: both would chan
 
 import contextlib
 import inspect
+import itertools
 import os
 import sys
 import threading
@@ -93,7 +94,8 @@ def _begin_model_call(native: Native, module: nn.Module, args: tuple[Any, ...]) 
         census.introduce(native, module)
     owners.keep_models_claimed(native)
     known = models.lookup(module)
-    owners.claim_arguments(native, tuple(tensors), definitions.owner_id("input", known.label if known else None))
+    owner = definitions.owner_id("input", known.label if known else None)
+    owners.claim_arguments(native, tuple(tensors), lambda *_: itertools.repeat(owner))
 
 
 def _is_torchs_own(module: nn.Module) -> bool:

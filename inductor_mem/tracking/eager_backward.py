@@ -15,16 +15,18 @@ from inductor_mem.tracking import definitions, models, owners, positions, state
 MADE_BY = "inductor_mem"
 """In a node's metadata: the module and line that made it."""
 
+_Nodes = Iterator[tuple[Any, int | None, str | None]]  # each with its module and line
+
 _ACTIVITY = "labelling eager backward"
 
-_is_wrapped = _has_compiled_parts = False
+_is_wrapped = _has_compiled_model = _has_compiled_parts = False
 _eager_runs = 0
 
 
-def around_compiled_parts() -> None:
-    """A model is compiled only in parts. What autograd does between them, for the loss say, is its root's."""
-    global _has_compiled_parts
-    _has_compiled_parts = True
+def around_compiled_code(is_part: bool) -> None:
+    """What autograd does after a compiled model, for the loss say, or between its compiled parts, is its root's."""
+    global _has_compiled_model, _has_compiled_parts
+    _has_compiled_model, _has_compiled_parts = True, _has_compiled_parts or is_part
     _wrap()
 
 
@@ -39,9 +41,9 @@ def for_all_nodes() -> Iterator[None]:
         _eager_runs -= 1
 
 
-def forget_compiled_parts() -> None:
-    global _has_compiled_parts
-    _has_compiled_parts = False
+def forget_compiled_code() -> None:
+    global _has_compiled_model, _has_compiled_parts
+    _has_compiled_model = _has_compiled_parts = False
 
 
 def claim_saved(native: Native, node: Any) -> None:
@@ -59,31 +61,52 @@ def _wrap() -> None:
 
 
 def _backward(engine: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-    is_wanted = (_eager_runs or _has_compiled_parts) and not autograd.is_backward_compiled()
-    if autograd.is_transforming() or not is_wanted or (native := state.tagging) is None:
+    if (undo := _hook_nodes(roots)) is None:
         return engine(roots, *args, **kwargs)
+    try:
+        return engine(roots, *args, **kwargs)
+    finally:
+        _unhook(undo)
+
+
+def _hook_nodes(roots: Any) -> contextlib.ExitStack | None:
+    if (native := state.tagging) is None or (find_nodes := _finder_for(roots)) is None:
+        return None
     with contextlib.ExitStack() as undo:
         # A node that raises runs no hook after it.
         undo.callback(native.pop_context, native.push_context(0, 0, False))
         with contained(_ACTIVITY), runtime.without_torch_function():
-            for node, module, source in (_all_nodes if _eager_runs else _nodes_between_parts)(native, roots):
+            for node, module, source in find_nodes(native, roots):
                 site = positions.site(native, "temporary", node.name().rpartition("::")[2], source)
                 undo.enter_context(
                     node.register_prehook(functools.partial(_move, native, positions.context(native, module), site))
                 )
                 undo.enter_context(node.register_hook(functools.partial(_move, native, 0, 0)))
-        try:
-            return engine(roots, *args, **kwargs)
-        finally:
-            with contained(_ACTIVITY):
-                owners.claim_gradients(native)
+        if find_nodes is not _nodes_after_model:  # there, compiled code has its own look
+            undo.callback(owners.claim_gradients, native)
+        return undo.pop_all()
+
+
+def _unhook(undo: contextlib.ExitStack) -> None:
+    with contained(_ACTIVITY):
+        undo.close()
+
+
+def _finder_for(roots: Any) -> Callable[[Native, Any], _Nodes] | None:
+    if autograd.is_transforming() or autograd.is_backward_compiled():
+        return None
+    if _eager_runs:
+        return _all_nodes
+    if _has_compiled_parts:
+        return _nodes_between_parts
+    return _nodes_after_model if _has_compiled_model and not autograd.are_compiled(roots) else None
 
 
 def _move(native: Native, context: int, site: int, *gradients: object) -> None:
     native.push_context(context, site, False)
 
 
-def _all_nodes(native: Native, roots: Any) -> Iterator[tuple[Any, int | None, str | None]]:
+def _all_nodes(native: Native, roots: Any) -> _Nodes:
     for node in autograd.nodes_behind(roots):
         if (leaf := autograd.leaf_of(node)) is not None:
             yield node, holder.label if (holder := owners.holder_of(leaf)) else None, None
@@ -94,7 +117,7 @@ def _all_nodes(native: Native, roots: Any) -> Iterator[tuple[Any, int | None, st
             yield node, None, None
 
 
-def _nodes_between_parts(native: Native, roots: Any) -> Iterator[tuple[Any, int | None, str | None]]:
+def _nodes_between_parts(native: Native, roots: Any) -> _Nodes:
     eager, involved = [], set()
     for node in autograd.nodes_behind(roots):
         if (leaf := autograd.leaf_of(node)) is None:
@@ -102,6 +125,23 @@ def _nodes_between_parts(native: Native, roots: Any) -> Iterator[tuple[Any, int 
         elif (holder := owners.holder_of(leaf)) is not None:
             involved.add(holder.model)
     involved = involved or models.live_models()  # FSDP's leaves are gathered parameters, which no module keeps
+    return _claimed_for_root(native, eager, involved)
+
+
+def _nodes_after_model(native: Native, roots: Any) -> _Nodes:
+    """Looks at few nodes, since a model may have thousands of leaves. Another model could be part of the loss."""
+    nodes = list(autograd.nodes_behind(roots, through_compiled=False))
+    if not any(map(autograd.is_compiled, nodes)):
+        return iter(())
+    involved = models.live_models()
+    leaves = (leaf for leaf in map(autograd.leaf_of, autograd.nodes_behind(roots)) if leaf is not None)
+    if len(involved) == 1 and owners.holder_of(next(leaves, None)) is None:
+        involved = set()
+    eager = [node for node in nodes if not autograd.is_compiled(node) and autograd.leaf_of(node) is None]
+    return _claimed_for_root(native, eager, involved)
+
+
+def _claimed_for_root(native: Native, eager: list[Any], involved: set[models.Model]) -> _Nodes:
     root = models.lookup(next(iter(involved)).root()) if len(involved) == 1 else None
     label = root.label if root else None
     for node in eager:
@@ -111,4 +151,5 @@ def _nodes_between_parts(native: Native, roots: Any) -> Iterator[tuple[Any, int 
         yield node, label, None
 
 
-HOOKS: tuple[Callable[..., Any], ...] = (_backward, _move)
+HOOKS: tuple[Callable[..., Any], ...] = (_hook_nodes, _unhook, _move)
+WRAPPERS: tuple[Callable[..., Any], ...] = (_backward,)

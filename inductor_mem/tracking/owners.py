@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -193,18 +193,22 @@ def claim_shared_storages(
             native.claim_shared_state(tensor, definitions.owner_id(role, module))
 
 
-def claim_arguments(native: Native, arguments: tuple[Any, ...], input_owner: int) -> None:
+def claim_arguments(
+    native: Native, arguments: tuple[Any, ...], input_owners: Callable[[tuple[Any, ...], list[Any]], Iterable[int]]
+) -> None:
     """Name those arguments of a graph that nothing has named yet. In a steady step these are the batch alone."""
-    refreshed = False
+    refreshed, inputs = False, []
     for tensor in native.unlabelled(arguments):
         slot = slot_of(tensor)
         if slot is not None and native.claim_state([tensor], [slot.owner], False):
             continue
         if slot is None and not isinstance(tensor, nn.Parameter):
-            native.claim_input(tensor, input_owner)
+            inputs.append(tensor)
             continue
         if not refreshed:
             claim_models(native)
             refreshed = True
         if slot_of(tensor) is None:  # a parameter of no module
             native.claim_shared_state(tensor, owner_of("parameter", None, None, tensor))
+    for tensor, owner in zip(inputs, input_owners(arguments, inputs), strict=False):
+        native.claim_input(tensor, owner)

@@ -1,0 +1,51 @@
+"""What the user's code calls the inputs of a graph of Dynamo's, and their shapes."""
+
+import re
+from typing import NamedTuple
+
+import torch
+from torch.fx import GraphModule
+
+from inductor_mem.backend import paths
+from inductor_mem.compat import dynamo
+
+_DIMENSION = re.compile(r"(.*)\.(size|stride)\(\)\[(\d+)\]")
+_VARIABLE = re.compile(r"""\b[LG]\[(['"])(.+?)\1\]""")
+
+
+class Input(NamedTuple):
+    name: str | None
+    shape: tuple[int, ...] | None = None  # these three only if no size is dynamic
+    dtype: str | None = None
+    size: int | None = None
+
+
+def tensor_inputs(graph_module: GraphModule) -> dict[int, Input]:
+    """By place, those that are no parameters."""
+    found = {}
+    placeholders = graph_module.graph.find_nodes(op="placeholder")
+    for place, (node, name) in enumerate(zip(placeholders, input_names(graph_module), strict=True)):
+        example = node.meta.get("example_value")
+        if isinstance(example, torch.Tensor) and not isinstance(example, torch.nn.Parameter):
+            found[place] = Input(None if name is None or "___" in name else name)  # Dynamo's own variables start so
+            if not example.is_nested and all(type(size) is int for size in example.shape):
+                dtype, size = str(example.dtype).removeprefix("torch."), example.numel() * example.itemsize
+                found[place] = Input(found[place].name, tuple(example.shape), dtype, size)
+    return found
+
+
+def input_names(graph_module: GraphModule) -> list[str | None]:
+    """As the user's code spells them. A compiled module's own tensors are named as in its state_dict."""
+    variables = dynamo.frame_variables()
+    own = [name for name in ("self", "fn") if isinstance(variables["L"].get(name), torch.nn.Module)]
+
+    def spell(path: str) -> str:
+        if (sized := _DIMENSION.fullmatch(path)) is not None:
+            return f"{'dimension' if sized[2] == 'size' else 'stride'} {sized[3]} of {spell(sized[1])}"
+        steps = paths.parse(path)
+        if steps is not None and len(steps) > 2 and steps[0] == "L" and steps[1] in own:
+            return ".".join(map(str, steps[2:]))
+        return _VARIABLE.sub(r"\2", path)
+
+    found = map(dynamo.path_of_input, graph_module.graph.find_nodes(op="placeholder"))
+    return [path and spell(path) for path in found]
