@@ -66,13 +66,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=200, help="pairs of trials")
     parser.add_argument("--adamw", action="store_true", help="add an optimizer step to forward and backward")
+    parser.add_argument("--eager-loss", action="store_true", help="compute the loss outside the compiled model")
     parser.add_argument("--recording-only", action="store_true", help="leave out the other comparisons")
     arguments = parser.parse_args()
     rounds = arguments.rounds
 
     model = gpt2()
     optimizer = torch.optim.AdamW(model.parameters()) if arguments.adamw else None
-    stock, ours = (training_step(model, backend, optimizer) for backend in ("inductor", "inductor_mem"))
+    stock, ours = (training_step(model, name, optimizer, arguments.eager_loss) for name in ("inductor", "inductor_mem"))
     stock()
     ours()
     print(machine())

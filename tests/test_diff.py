@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from helpers import FIXTURES, bytes_by, cli, device_report, line_with, pick, write_script
+from helpers import FIXTURES, bytes_by, cli, compile_ours, device_report, line_with, pick, write_script
 from planted import MIB, Device, dump, snapshot_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -184,3 +184,17 @@ def test_eager_labels_leave_function_transforms_alone(tagging):
     expected = jacobian(batch)
     with eager.labelling():
         assert torch.equal(jacobian(batch), expected)
+
+
+def test_a_larger_batch_is_named_though_the_smaller_run_peaks_in_its_optimizer(tmp_path, host_tracked):
+    model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Tanh())
+    compiled, optimizer = compile_ours(model), torch.optim.AdamW(model.parameters())
+    for rows in (16, 2048):
+        with inductor_mem.record(tmp_path / str(rows)):
+            for _ in range(2):
+                compiled(torch.ones(rows, 512)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    small, large = (inductor_mem.analyze(tmp_path / name, device="cpu") for name in ("16", "2048"))
+    assert small.devices[0].running.reached_by.op == "AdamW.step"
+    assert "inputs are 128.00 times as large" in inductor_mem.diff(small, large).devices[0].causes[0].explanation

@@ -292,8 +292,8 @@ def test_a_loss_outside_the_compiled_model_has_roles_and_changes_nothing(device,
     assert has_second_model or ours.stdout == python(*job, cwd=tmp_path).stdout
     rows = of_size(device_report(tmp_path / "run.imem", device)["running"]["at_peak"], 500 * 30011 * 4)
     root = None if has_second_model else ""
-    assert {pick(row, "role", "module", "op") for row in rows} == {
-        ("saved_activation", root, None),
+    assert {(*pick(row, "role", "module"), row["op"] or row["tensor"]) for row in rows} == {
+        ("saved_activation", root, "saved by NllLossBackward0"),
         ("temporary", root, "NllLossBackward0"),
         ("temporary", root, "LogSoftmaxBackward0"),
     }

@@ -26,6 +26,8 @@ def attributes(name, kind):
     yield from (f"{name}.{each}" for each, member in inspect.getmembers(kind) if isinstance(member, property))
     if dataclasses.is_dataclass(kind):
         for field, hint in typing.get_type_hints(kind).items():
+            if field.startswith("_"):
+                continue
             yield f"{name}.{field}"
             if typing.get_origin(hint) is typing.Literal:
                 yield from (f"{name}.{field} == {value!r}" for value in typing.get_args(hint))

@@ -100,7 +100,8 @@ def compare(before: DeviceReport, after: DeviceReport) -> DeviceDiff:
     for each in changes:
         by_role[each.role] += each.change_bytes
     roles = {role: size for role, size in sorted(by_role.items(), key=lambda pair: -abs(pair[1])) if size}
-    causes = _causes(old, new, by_role) if _bytes(new) > _bytes(old) else []
+    has_grown = _bytes(new) > _bytes(old)
+    causes = [*_larger_inputs(before, after, old, new), *_causes(old, new, by_role)] if has_grown else []
     return DeviceDiff(after.device, after.rank, moment, _bytes(old), _bytes(new), roles, changes, causes)
 
 
@@ -132,7 +133,7 @@ def _most_changed(old: Sequence[Holder], new: Sequence[Holder]) -> list[Holder]:
 
 def _causes(old: Sequence[Holder], new: Sequence[Holder], by_role: Counter[str]) -> list[Cause]:
     grown = {role: size for role, size in by_role.most_common() if size > 0}
-    causes = list(_larger_inputs(old, new))
+    causes = []
     for role, growth in grown.items():
         if growth >= _LEAST_SHARE * sum(grown.values()):
             was, now = ([each for each in side if each.label.role == role] for side in (old, new))
@@ -141,19 +142,27 @@ def _causes(old: Sequence[Holder], new: Sequence[Holder], by_role: Counter[str])
     return causes
 
 
-def _larger_inputs(old: Sequence[Holder], new: Sequence[Holder]) -> Iterator[Cause]:
+def _larger_inputs(
+    before: DeviceReport, after: DeviceReport, old: Sequence[Holder], new: Sequence[Holder]
+) -> Iterator[Cause]:
+    if shared := before._largest_inputs.keys() & after._largest_inputs.keys():
+        was, now = (sum(side._largest_inputs[key] for key in shared) for side in (before, after))
+    else:
+        was, now = _alike_inputs(old, new)
+    if was and now >= 1.1 * was:
+        sizes = f"{format_size(now)} against {format_size(was)}"
+        text = f"The inputs are {now / was:.2f} times as large, {sizes}: a larger batch, or longer ones."
+        yield Cause("larger_inputs", now - was, text, None)
+
+
+def _alike_inputs(old: Sequence[Holder], new: Sequence[Holder]) -> tuple[int, int]:
+    """For inputs without names. With more or fewer of them, other tensors may be alive, or known as inputs."""
     was, now = ([each for each in side if each.label.role == "input"] for side in (old, new))
-    # With more or fewer of them, other tensors may have been recognised as inputs, or be alive at this peak.
-    by_module = _side_by_side(was, now, lambda each: (each.label.model, each.label.module)).values()
+    pairs = [(was, now)]
     if _blocks(was) != _blocks(now):
-        alike = [pair for pair in by_module if _blocks(pair[0]) == _blocks(pair[1])]
-        was, now = ([each for pair in alike for each in pair[side]] for side in (0, 1))
-    if was and _bytes(now) >= 1.1 * _bytes(was):
-        sizes = f"{format_size(_bytes(now))} against {format_size(_bytes(was))}"
-        text = (
-            f"The inputs are {_bytes(now) / _bytes(was):.2f} times as large, {sizes}: a larger batch, or longer ones."
-        )
-        yield Cause("larger_inputs", _bytes(now) - _bytes(was), text, None)
+        by_module = _side_by_side(was, now, lambda each: (each.label.model, each.label.module)).values()
+        pairs = [pair for pair in by_module if _blocks(pair[0]) == _blocks(pair[1])]
+    return sum(_bytes(pair[0]) for pair in pairs), sum(_bytes(pair[1]) for pair in pairs)
 
 
 def _known_causes(role: str, growth: int, old: Sequence[Holder], new: Sequence[Holder]) -> Iterator[Cause]:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from inductor_mem.analysis.distinct import distinct_rows, labels_of
 from inductor_mem.analysis.holders import Holder, Peak, holders_at, peak_at
 from inductor_mem.analysis.leaks import Leak, find_leaks
 from inductor_mem.analysis.out_of_memory import OutOfMemory, explain_failures
@@ -33,6 +36,7 @@ class DeviceReport:
     leaks: list[Leak] | None  # None without a history
     steps_searched: int  # for leaks; 0 if there were too few
     pools: list[Pool]
+    _largest_inputs: dict[tuple[str | None, str], int]  # by module and name; none need be alive at the peak
 
     @property
     def peak(self) -> Peak | None:
@@ -113,4 +117,20 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
         leaks=None if timeline.log.history == "none" else find_leaks(timeline, loops),
         steps_searched=sum(int((loop >= window.start).sum()) for loop in loops),
         pools=pools_in(view.whole, view.tells_peak),
+        _largest_inputs=_largest_inputs(view),
     )
+
+
+def _largest_inputs(view: View) -> dict[tuple[str | None, str], int]:
+    spans = view.timeline.spans
+    spans = spans[
+        np.flatnonzero((spans.owner != 0) & (spans.start < view.window.stop) & (spans.end > view.window.start))
+    ]
+    codes, examples = distinct_rows(spans.owner)
+    sizes = np.zeros(len(examples), np.int64)
+    np.maximum.at(sizes, codes, spans.size)
+    found: dict[tuple[str | None, str], int] = {}
+    for label, size in zip(labels_of(spans[examples], view.timeline.labels), sizes.tolist(), strict=True):
+        if label.role == "input" and label.tensor is not None:
+            found[label.module, label.tensor] = max(size, found.get((label.module, label.tensor), 0))
+    return found

@@ -77,7 +77,7 @@ def _hook_nodes(roots: Any) -> contextlib.ExitStack | None:
         undo.callback(native.pop_context, native.push_context(0, 0, False))
         with contained(_ACTIVITY), runtime.without_torch_function():
             for node, module, source in find_nodes(native, roots):
-                site = positions.site(native, "temporary", node.name().rpartition("::")[2], source)
+                site = positions.site(native, "temporary", _op_of(node), source)
                 undo.enter_context(
                     node.register_prehook(functools.partial(_move, native, positions.context(native, module), site))
                 )
@@ -100,6 +100,10 @@ def _finder_for(roots: Any) -> Callable[[Native, Any], _Nodes] | None:
     if _has_compiled_parts:
         return _nodes_between_parts
     return _nodes_after_model if _has_compiled_model and not autograd.are_compiled(roots) else None
+
+
+def _op_of(node: Any) -> str:
+    return str(node.name()).rpartition("::")[2]
 
 
 def _move(native: Native, context: int, site: int, *gradients: object) -> None:
@@ -147,7 +151,7 @@ def _claimed_for_root(native: Native, eager: list[Any], involved: set[models.Mod
     for node in eager:
         for tensor in native.unlabelled(list(autograd.saved_by(node))):
             if not isinstance(tensor, nn.Parameter) and native.fills_storage(tensor):
-                native.claim_input(tensor, definitions.owner_id("saved_activation", label))
+                native.claim_input(tensor, definitions.owner_id("saved_activation", label, f"saved by {_op_of(node)}"))
         yield node, label, None
 
 
