@@ -263,6 +263,7 @@ def test_nested_region_names_each_instance_and_its_parts(device, tagging, how):
     }
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo leaves such a frame to eager mode")
 def test_one_of_torchs_layers_that_is_compiled_as_a_frame_has_its_name(tagging):
     class Breaking(nn.ModuleDict):
         def forward(self, tokens):
