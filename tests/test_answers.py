@@ -267,6 +267,27 @@ def test_steps_are_those_of_each_stages_optimizer_and_of_nothing_after(recording
     assert answers(recording, device="cpu", step="4..6").steps_searched == 3
 
 
+def test_steps_of_a_subclass_count_once_and_so_do_those_of_one_that_takes_over(recording):
+    class Subclass(torch.optim.SGD):
+        def step(self):
+            return super().step()
+
+    plain, derived = (kind([torch.zeros(1)], lr=0) for kind in (torch.optim.SGD, Subclass))
+    with inductor_mem.record(recording):
+        for optimizer in [derived] * 6 + [plain] * 5 + [derived] * 6:
+            torch.empty(7)
+            optimizer.step()
+    assert answers(recording, device="cpu").steps == 17
+
+
+def test_a_leak_in_training_and_in_the_evaluation_is_listed_once():
+    device = train(keep)
+    for step in range(10):
+        device.free(*[device.alloc(MIB, f"/app/model.py:{line} forward") for line in range(5)])
+        keep(device, step, [])
+    assert leaks_of(device) == [(MIB, "train.py:31")]
+
+
 def test_a_small_leak_does_not_count_the_data_set_as_held(recording):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0)
     with inductor_mem.record(recording):

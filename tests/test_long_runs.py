@@ -73,7 +73,7 @@ def test_a_leak_is_found_in_what_a_cap_has_left(recording, small_cap):
     optimizers, kept = [torch.optim.SGD([torch.zeros(1)], lr=0) for _ in range(2)], []
     with inductor_mem.record(recording):
         for step in range(400):
-            optimizer = optimizers[step >= 350]
+            optimizer = optimizers[350 <= step < 370]
             kept.append(allocate(10_007))
             allocate(50 * MIB if step == 100 else 1)
             for _ in range(1000):

@@ -28,8 +28,13 @@ class Leak:
 
 
 def find_leaks(timeline: Timeline, loops: list[Rows]) -> list[Leak]:
-    found = [leak for loop in loops for leak in _leaks_in(timeline, loop)]
-    return sorted(found, key=lambda leak: -leak.bytes_per_step)
+    """An owner that grows in two loops is listed for the first."""
+    found = {_owner(leak.label): leak for loop in reversed(loops) for leak in _leaks_in(timeline, loop)}
+    return sorted(found.values(), key=lambda leak: -leak.bytes_per_step)
+
+
+def _owner(label: Label) -> tuple[object, ...]:
+    return label.model, label.module, label.role, label.op, label.source, label.stack
 
 
 def _leaks_in(timeline: Timeline, loop: Rows) -> Iterator[Leak]:
@@ -45,7 +50,7 @@ def _leaks_in(timeline: Timeline, loop: Rows) -> Iterator[Leak]:
 
     kinds, labels = kinds_of(spans, timeline.labels)
     numbers: dict[object, int] = {}
-    keys = [(each.model, each.module, each.role, each.op, each.source, each.stack) for each in labels]
+    keys = map(_owner, labels)
     owners = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)[kinds]
     sizes, blocks = np.zeros((2, len(looks), len(numbers)), np.int64)
     for index, moment in enumerate(looks.tolist()):

@@ -62,15 +62,19 @@ def _optimizer_steps(timeline: Timeline) -> Rows:
         in_use = is_taken[firsts[code] : lasts[code] + 1]
         if counts[code] > 1 and not in_use.any():
             in_use[:] = is_chosen[code] = True
-    return np.extract(is_chosen[codes], rows)
+    # One that takes over for a while, an epoch say.
+    turns = np.append(0, np.cumsum(codes[1:] != codes[:-1]))
+    return np.extract(is_chosen[codes] | (np.bincount(turns)[turns] >= FEWEST_STEPS), rows)
 
 
 def _steps_counted(timeline: Timeline, trained: Rows) -> Rows:
     """Each optimizer counts its own steps, also those that a cap has dropped."""
     optimizers, own = timeline.log.events["address"][trained], timeline.log.events["size"][trained].astype(np.int64)
-    is_new = (optimizers[1:] != optimizers[:-1]) | (own[1:] <= own[:-1])
-    own[1:] += np.cumsum(own[:-1] * is_new)
-    return own
+    order = np.argsort(optimizers, kind="stable")
+    earlier, later = order[:-1], order[1:]
+    goes_on = (optimizers[later] == optimizers[earlier]) & (own[later] > own[earlier])  # else its address was reused
+    own[later] -= own[earlier] * goes_on
+    return np.cumsum(own)
 
 
 def _loop_after(timeline: Timeline, moment: int, follows_training: bool) -> Rows:
