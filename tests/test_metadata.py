@@ -1,3 +1,6 @@
+import asyncio
+import contextlib
+import inspect
 import threading
 
 import pytest
@@ -40,6 +43,43 @@ def test_wrong_value_raises_at_the_call(value):
     for function in (tag, set_memory_metadata):
         with pytest.raises(TypeError, match=r"a str or a dict|JSON-serialisable"):
             function(value)
+
+
+def test_tasks_do_not_get_each_others_tags(tagging):
+    compiled, made = compile_ours(torch.sin), {}
+
+    @contextlib.contextmanager
+    def request(name):
+        with tag(name):
+            yield
+
+    @tag("eager")
+    def prepare():
+        return torch.ones(9)
+
+    @tag("serve")
+    async def handle(name, turns):
+        with request(name):
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            batch = prepare()
+            made[name] = (batch, compiled(batch), torch.ones(9))
+            assert get_memory_metadata() == f"job/serve/{name}"
+
+    async def serve():
+        await asyncio.gather(handle("a", 2), handle("b", 3), handle("c", 1))
+
+    with tag("job"):
+        asyncio.run(serve())
+    assert (inspect.iscoroutinefunction(handle), get_memory_metadata()) == (True, "")
+    assert {name: [*map(metadata_of, tensors)] for name, tensors in made.items()} == {
+        name: [f"job/serve/{name}/eager", f"job/serve/{name}", "job"] for name in "abc"
+    }
+
+
+def test_a_generator_cannot_be_decorated():
+    with pytest.raises(TypeError, match="is a generator"):
+        tag("never applied")(lambda: (yield))
 
 
 def test_other_threads_do_not_see_it(device, tagging):

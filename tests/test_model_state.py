@@ -119,6 +119,33 @@ def test_tied_weight_is_counted_once_under_its_first_name(recording):
     assert [pick(row, "role", "module") for row in rows] == [("parameter", "embed")]
 
 
+def test_state_of_a_compiled_optimizer_that_has_gone_is_named(device, recording):
+    model = nn.Sequential(nn.Linear(8, 1009, bias=False)).to(device)
+    model[0].weight.grad = torch.ones_like(model[0].weight)
+    with inductor_mem.record(recording):
+        optimizer = torch.optim.Adam(model.parameters())
+        compile_ours(optimizer.step)()
+        moment = optimizer.state[model[0].weight]["exp_avg"]
+        optimizer.state.clear()
+        assert pick(label_of(moment), "role", "module", "tensor") == ("optimizer_state", "0", "weight.exp_avg")
+
+
+def test_what_an_eager_loss_uses_is_not_taken_for_the_models_activations(device, tagging):
+    compiled = compile_ours(nn.Sequential(nn.Linear(8, 8)).to(device))
+    bank, loose = torch.ones(8, 8, device=device), nn.Parameter(torch.ones(8, 8, device=device))
+    result = compiled(torch.ones(6, 8, device=device))
+    critic = nn.Linear(8, 1013).to(device).requires_grad_(False)
+    score = critic(result @ bank @ loose).tanh()
+    score.sum().backward()
+    torch.optim.SGD([loose]).step()
+    assert [pick(label_of(each), "role", "module") for each in (bank, score, loose, loose.grad)] == [
+        ("unknown", None),
+        ("saved_activation", None),
+        ("parameter", None),
+        ("gradient", None),
+    ]
+
+
 class CallsSecondName(nn.Module):
     def __init__(self):
         super().__init__()

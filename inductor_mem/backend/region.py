@@ -18,7 +18,17 @@ from inductor_mem.backend.scopes import Scopes
 from inductor_mem.compat import dynamo, runtime
 from inductor_mem.native.api import Native
 from inductor_mem.recording.schema import FRAME_SCOPE
-from inductor_mem.tracking import census, definitions, eager_backward, metadata, owners, state, switch
+from inductor_mem.tracking import (
+    census,
+    definitions,
+    eager_backward,
+    metadata,
+    optimizers,
+    owners,
+    state,
+    switch,
+    task_tags,
+)
 
 _BINDING = "finding a graph's modules"
 
@@ -49,6 +59,7 @@ class Region:
         )
         self._may_capture = may_capture
         self._code: dict[str, automatic.GeneratedCode] = {}
+        self._optimizer = optimizers.among(dynamo.frame_variables()["L"].values())
         self._run_code: CodeType | None = None
         self._first_captured: Binding | None = None
         self._is_shared = False
@@ -94,6 +105,9 @@ class Region:
         def run(*args: Any) -> Any:
             if (native := state.tagging) is None:
                 return self._run_shared(compiled, args) if self._is_shared else compiled(*args)
+            if task_tags.current.get():
+                with metadata.tag(""):  # which hands the task's tags to the thread
+                    return run(*args)
             try:
                 known = self._bindings.recall(args) if self._is_ready_to_tag else None
                 binding = known or self._bind(native, args)
@@ -205,6 +219,9 @@ class Region:
         else:
             self._prepare_to_tag(native)
         binding = self._bindings.bind(native, args)
+        # Its hooks do nothing in a compiled step.
+        if native is not None and self._optimizer is not None and (optimizer := self._optimizer()) is not None:
+            optimizers.claim_state(native, optimizer)
         frame = definitions.modules.get(binding.modules.get(FRAME_SCOPE, 0))
         if native is not None and frame is not None:
             eager_backward.around_compiled_code(is_part=frame.name != "")

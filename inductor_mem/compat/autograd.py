@@ -25,6 +25,10 @@ def nodes_behind(tensors: Iterable[Any], since: int = 0, through_compiled: bool 
 
 
 def saved_by(node: Node) -> Iterator[torch.Tensor]:
+    return (tensor for _, tensor in saved_and_whether_computed(node))
+
+
+def saved_and_whether_computed(node: Node) -> Iterator[tuple[bool, torch.Tensor]]:
     """Reading a saved tensor the public way would run its unpack hook, and so a checkpoint's recomputation."""
     kind = type(node)
     if kind not in _saved_names:
@@ -35,7 +39,13 @@ def saved_by(node: Node) -> Iterator[torch.Tensor]:
             contents = [each.data for each in (found if isinstance(found, tuple) else (found,)) if each is not None]
         except RuntimeError:  # an earlier backward has freed them
             continue
-        yield from (each for each in contents if isinstance(each, torch.Tensor))
+        for each in contents:
+            if isinstance(each, torch.Tensor):  # a node keeps its own results without their history
+                yield name.startswith("_raw_saved_result") or base_of(each).grad_fn is not None, each
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def leaf_of(node: Node) -> torch.Tensor | None:

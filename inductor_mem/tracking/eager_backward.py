@@ -142,6 +142,9 @@ def _nodes_after_model(native: Native, roots: Any) -> _Nodes:
     if len(involved) == 1 and owners.holder_of(next(leaves, None)) is None:
         involved = set()
     eager = [node for node in nodes if not autograd.is_compiled(node) and autograd.leaf_of(node) is None]
+    used = [*map(autograd.leaf_of, nodes), *(autograd.base_of(each) for n in eager for each in autograd.saved_by(n))]
+    if any(isinstance(each, nn.Parameter) and owners.slot_of(each) is None for each in used):
+        involved = set()  # of a model that has not been seen yet
     return _claimed_for_root(native, eager, involved)
 
 
@@ -149,9 +152,10 @@ def _claimed_for_root(native: Native, eager: list[Any], involved: set[models.Mod
     root = models.lookup(next(iter(involved)).root()) if len(involved) == 1 else None
     label = root.label if root else None
     for node in eager:
-        for tensor in native.unlabelled(list(autograd.saved_by(node))):
-            if not isinstance(tensor, nn.Parameter) and native.fills_storage(tensor):
-                native.claim_input(tensor, definitions.owner_id("saved_activation", label, f"saved by {_op_of(node)}"))
+        # The rest may be weights or constants, which outlive the step.
+        computed = [tensor for is_computed, tensor in autograd.saved_and_whether_computed(node) if is_computed]
+        for tensor in filter(native.fills_storage, native.unlabelled(computed)):
+            native.claim_input(tensor, definitions.owner_id("saved_activation", label, f"saved by {_op_of(node)}"))
         yield node, label, None
 
 

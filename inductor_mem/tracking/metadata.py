@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import json
+import sys
 import threading
 import types
 from collections.abc import Callable
@@ -12,7 +14,7 @@ import torch
 
 from inductor_mem.compat import runtime
 from inductor_mem.recording.tags import join_metadata
-from inductor_mem.tracking import definitions, state
+from inductor_mem.tracking import definitions, state, task_tags
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -23,7 +25,7 @@ class _ThreadState(threading.local):
 
     def __init__(self) -> None:
         self.waiting = ""
-        self.outer_values: list[tuple[str, str | None]] = []
+        self.outer_values: list[tuple[str, str | None, task_tags.Open]] = []
 
 
 _thread = _ThreadState()
@@ -46,6 +48,10 @@ def get_memory_metadata() -> str:
     """This thread's metadata, with the open tag() scopes joined by "/"."""
     if torch.compiler.is_dynamo_compiling():
         return ""
+    return functools.reduce(join_metadata, (text for _, text in task_tags.current.get()), _threads_metadata())
+
+
+def _threads_metadata() -> str:
     if _thread.waiting or state.native is None:
         return _thread.waiting or _inherited.get()
     return definitions.tag_text(state.native.metadata_id())
@@ -61,16 +67,29 @@ def tag(value: str | dict[str, Any]) -> "TagScope":
 class TagScope:
     def __init__(self, text: str) -> None:
         self._text = text
+        self._is_tasks = False
 
     def __enter__(self) -> None:
-        outer = get_memory_metadata()
-        _thread.outer_values.append((outer, _inherited.get() if state.native is None else None))
-        _store(join_metadata(outer, self._text))
+        of_task = task_tags.current.get()
+        if task_tags.is_coroutines(sys._getframe(1)):
+            self._is_tasks = True
+            task_tags.current.set((*of_task, (self, self._text)))
+            return
+        # Until this scope ends no other task can run, so the thread may have the task's tags too.
+        text = join_metadata(get_memory_metadata(), self._text)
+        _thread.outer_values.append((_threads_metadata(), _inherited.get() if state.native is None else None, of_task))
+        if of_task:
+            task_tags.current.set(())
+        _store(text)
 
     def __exit__(self, *exception: object) -> None:
-        # A generator may be closed on a thread other than the one that entered its scope.
-        if _thread.outer_values:
-            outer, inherited = _thread.outer_values.pop()
+        if (of_task := task_tags.current.get()) and of_task[-1][0] is self:
+            task_tags.current.set(of_task[:-1])
+        # A generator or a coroutine may be closed elsewhere than where it entered its scope.
+        elif _thread.outer_values and not self._is_tasks:
+            outer, inherited, of_task = _thread.outer_values.pop()
+            if of_task:
+                task_tags.current.set(of_task)
             # On autograd's threads, what was inherited must not stay behind as the thread's own.
             is_borrowed = state.native is None and inherited and not _thread.outer_values
             _store("" if is_borrowed else outer)
@@ -82,6 +101,17 @@ class TagScope:
 
 
 def decorated(function: Callable[_P, _R], open_scope: Callable[[str], Any], text: str) -> Callable[_P, _R]:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"{function.__name__} is a generator: a scope around its call would end before any of it runs")
+    if inspect.iscoroutinefunction(function):
+
+        @functools.wraps(function)
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            with open_scope(text):
+                return await function(*args, **kwargs)
+
+        return cast(Callable[_P, _R], awaited)
+
     def tagged(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         with open_scope(text):
             return function(*args, **kwargs)

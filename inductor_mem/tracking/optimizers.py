@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class _Labels:
     """A step's temporaries go to the narrowest module that contains all the parameters."""
 
     def __init__(self, native: Native, optimizer: Optimizer) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        parameters = _parameters_of(optimizer)
         if any(owners.slot_of(parameter) is None for parameter in parameters):
             census.find_models(native)
         self.identity = _identity(optimizer)
@@ -32,7 +32,23 @@ class _Labels:
         step = {"role": "temporary", "op": f"{type(optimizer).__name__}.step", "scope": FRAME_SCOPE}
         self.sites = definitions.define_sites(native, [step])
         self.context = definitions.define_context(native, None, None, {} if module is None else {FRAME_SCOPE: module})
+        # The places of the parameters that are in no module, so that nothing else names them or their gradients.
+        self._loose = [place for place, parameter in enumerate(parameters) if owners.slot_of(parameter) is None]
+        self._loose_owners = [
+            [owners.owner_of(role, None, None, parameters[place]) for place in self._loose]
+            for role in ("parameter", "gradient")
+        ]
         self.state_owners: dict[tuple[int, Any], int] = {}
+
+    def claim_loose_parameters(self, native: Native, optimizer: Optimizer) -> None:
+        if self._loose:
+            parameters = _parameters_of(optimizer)
+            for are_gradients, owner_ids in zip((False, True), self._loose_owners, strict=True):
+                native.claim_state([parameters[place] for place in self._loose], owner_ids, are_gradients)
+
+
+def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 _labels: weakref.WeakKeyDictionary[Optimizer, _Labels] = weakref.WeakKeyDictionary()
@@ -47,6 +63,10 @@ def install_hooks() -> None:
         register_optimizer_step_pre_hook(before_step)
         register_optimizer_step_post_hook(after_step)
         _installed = True
+
+
+def among(values: Iterable[Any]) -> weakref.ref[Optimizer] | None:
+    return next((weakref.ref(each) for each in values if issubclass(type(each), Optimizer)), None)
 
 
 def _identity(optimizer: Optimizer) -> tuple[int, ...]:
@@ -93,8 +113,9 @@ def _state_owner(parameter: Any, key: Any, tensor: torch.Tensor) -> int:
 class _Step(dict[str, Any]):
     """The step's keyword arguments. No hook runs when a step raises, but these then go with its frame."""
 
-    def __init__(self, kwargs: dict[str, Any], native: Native, labels: _Labels) -> None:
+    def __init__(self, kwargs: dict[str, Any], native: Native, labels: _Labels, earlier_steps: int) -> None:
         super().__init__(kwargs)
+        self.earlier_steps = earlier_steps
         self._native = native
         self._thread = threading.get_ident()
         self._token: int | None = native.push_context(labels.context, labels.sites.first, False)
@@ -128,11 +149,12 @@ def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
         labels = _labels_of(native, optimizer)
         if owners.gradients_need_a_look():
             owners.claim_gradients(native)
+        labels.claim_loose_parameters(native, optimizer)
         if callable(kwargs.get("closure")):
             kwargs = {**kwargs, "closure": _outside_step(native, kwargs["closure"])}
         elif len(args) > 1 and callable(args[1]):
             args = (args[0], _outside_step(native, args[1]), *args[2:])
-        return args, _Step(kwargs, native, labels)
+        return args, _Step(kwargs, native, labels, _steps.get(optimizer, 0))
     except Exception as error:
         report_fault("labelling an optimizer's step", error)
         return None
@@ -146,6 +168,8 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
     if (native := state.tagging) is not None:
         try:
             claim_state(native, optimizer)
+            if isinstance(kwargs, _Step) and kwargs.earlier_steps != _steps.get(optimizer, 0):
+                return  # it called its base class's step, which ran these hooks too
             _steps[optimizer] = count = _steps.get(optimizer, 0) + 1
             native.mark_step(id(optimizer), count)
             if count % _STEPS_BETWEEN_LOOKS == 0:
