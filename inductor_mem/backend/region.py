@@ -106,8 +106,7 @@ class Region:
             if (native := state.tagging) is None:
                 return self._run_shared(compiled, args) if self._is_shared else compiled(*args)
             if task_tags.current.get():
-                with metadata.tag(""):  # which hands the task's tags to the thread
-                    return run(*args)
+                return self._run_for_task(compiled, args)
             try:
                 known = self._bindings.recall(args) if self._is_ready_to_tag else None
                 binding = known or self._bind(native, args)
@@ -134,6 +133,11 @@ class Region:
         self._run_code = run.__code__
         vars(run).update(getattr(compiled, "__dict__", {}))  # torch looks here for `serialize` and calling conventions
         return run
+
+    def _run_for_task(self, compiled: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Wraps anew: a wrapper that called itself would be in a cycle, and keep its graph alive past a reset."""
+        with metadata.tag(""):  # which hands the task's tags to the thread
+            return self.wrap(compiled)(*args)
 
     def _run_shared(self, compiled: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Untagged, for one of several instances. A replayed forward may yet have its backward captured."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from inductor_mem._problems import contained
+from inductor_mem._problems import contained, report_fault
 from inductor_mem.compat import autograd, runtime
 from inductor_mem.native.api import Native
 from inductor_mem.tracking import definitions, models, owners, positions, state
@@ -70,7 +70,13 @@ def _backward(engine: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any)
 
 
 def _hook_nodes(roots: Any) -> contextlib.ExitStack | None:
-    if (native := state.tagging) is None or (find_nodes := _finder_for(roots)) is None:
+    if (native := state.tagging) is None:
+        return None
+    try:
+        if (find_nodes := _finder_for(roots)) is None:
+            return None
+    except Exception as error:
+        report_fault(_ACTIVITY, error)
         return None
     with contextlib.ExitStack() as undo:
         # A node that raises runs no hook after it.
