@@ -56,7 +56,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("text", python_examples())
+@pytest.mark.parametrize("text", list(python_examples()))
 def test_python_example(text, folder, cudagraphs):
     if text.startswith(">>>"):
         statements = [example.source for example in doctest.DocTestParser().get_examples(text)]
