@@ -1,101 +1,142 @@
-"""Step time with tagging off and while recording, as a ratio to stock Inductor, beside PyTorch's own history."""
+"""The time of a whole training step under `inductor-mem run`, against a process that has never loaded the package.
+
+Each case has three processes: stock, a second stock one as the control, and the recorded one. They all compile at
+once, and then take turns on the same cores, in shuffled order. The model is small, so that the host sets the pace.
+"""
 
 import argparse
+import concurrent.futures
 import contextlib
-import functools
-import itertools
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-import timeit
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
-from common import DEVICE, describe_ratio, gpt2, machine, shuffled_rounds, synchronize, training_step
+import transformers
+from common import DEVICE, describe_ratio, machine, shuffled_rounds, synchronize
 
-import inductor_mem
+TRAINING = ("one_graph", "eager_loss", "blocks", "replayed", "uncompiled")
+SERVING = ("threads", "threads_compiled")
+THREADS = 16
+WARM_UP_STEPS = 60
 
-Variant = tuple[Callable[[], None], Callable[[], AbstractContextManager[Any]]]  # a step, and what to run it in
+
+def training_step(case: str) -> Callable[[], None]:
+    layers, width, words, length = (6, 512, 8192, 64) if DEVICE == "cuda" else (2, 16, 64, 4)
+    config = transformers.GPT2Config(n_layer=layers, n_embd=width, n_head=8, vocab_size=words, use_cache=False)
+    model = transformers.GPT2LMHeadModel(config).to(DEVICE)
+    model.loss_type = "ForCausalLM"  # unset, it logs a warning in forward, which breaks the graph
+    tokens, optimizer = (
+        torch.randint(words, (2, length), device=DEVICE),
+        torch.optim.AdamW(model.parameters(), fused=True),
+    )
+    for block in model.transformer.h if case == "blocks" else ():
+        block.compile()
+    mode = "reduce-overhead" if case == "replayed" else None
+    call = model if case in ("blocks", "uncompiled") else torch.compile(model, mode=mode, fullgraph=True)
+
+    def step() -> None:
+        if case == "eager_loss":
+            loss = torch.nn.functional.cross_entropy(call(input_ids=tokens).logits.flatten(0, 1), tokens.flatten())
+        else:
+            loss = call(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        synchronize()
+
+    return step
+
+
+def serving_step(case: str) -> Callable[[], None]:
+    """One request from each thread, on the CPU: 32 tokens through a two-layer BERT of width 128."""
+    shape = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
+    model = transformers.BertModel(transformers.BertConfig(**shape)).eval()
+    call = torch.compile(model) if case == "threads_compiled" else model
+    pool = concurrent.futures.ThreadPoolExecutor(THREADS, initializer=torch.set_num_threads, initargs=(1,))
+
+    @torch.inference_mode()
+    def serve(_: int) -> float:
+        return call(torch.randint(1000, (1, 32))).pooler_output.sum().item()
+
+    serve(0)
+    return lambda: list(pool.map(serve, range(THREADS))) and None
+
+
+def work(case: str) -> None:
+    """Answers each line on standard input with the median time of a few steps."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    step = training_step(case) if case in TRAINING else serving_step(case)
+
+    def timed() -> float:
+        started = time.perf_counter()
+        step()
+        return time.perf_counter() - started
+
+    for _ in range(WARM_UP_STEPS):
+        step()
+    if case in TRAINING:
+        cores = sorted(os.sched_getaffinity(0))[-2:]
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores)
+    print("=0", flush=True)
+    for _ in sys.stdin:
+        print(f"={statistics.median([timed() for _ in range(8)][2:])}", flush=True)
+
+
+class Worker:
+    def __init__(self, case: str, *launcher: str) -> None:
+        command = [sys.executable, *launcher, __file__, "--worker", case]
+        hidden_gpu = {"CUDA_VISIBLE_DEVICES": ""} if case in SERVING else {}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        self.process = subprocess.Popen(command, env={**os.environ, **hidden_gpu}, **pipes)
+
+    def answer(self) -> float:
+        return float(next(line for line in self.process.stdout if line.startswith("="))[1:])
+
+    def time_steps(self) -> float:
+        self.process.stdin.write("\n")
+        return self.answer()
 
 
 @contextlib.contextmanager
-def stock_history(**options: Any) -> Iterator[None]:
-    torch.cuda.memory._record_memory_history(max_entries=100_000, **options)
-    yield
-    torch.cuda.memory._record_memory_history(None)
-
-
-def seconds_for(step: Callable[[], None]) -> float:
-    started = time.perf_counter()
-    step()
-    synchronize()
-    return time.perf_counter() - started
-
-
-def trial(variant: Variant, steps: int) -> float:
-    """The median of the later half of the steps; the earlier half warms up."""
-    step, around = variant
-    with around():
-        return statistics.median([seconds_for(step) for _ in range(2 * steps)][steps:])
-
-
-def compare(name: str, variant: Variant, stock: Callable[[], None], rounds: int, steps: int) -> float:
-    """Return the time of a stock step."""
-    pair = {name: variant, "stock": (stock, contextlib.nullcontext)}
-    trials = {key: functools.partial(trial, each, steps) for key, each in pair.items()}
-    timings, peers = shuffled_rounds(trials, rounds).values()
-    print(f"{name:32}{describe_ratio(timings, peers)} of {statistics.median(peers) * 1e3:.2f} ms", flush=True)
-    return statistics.median(peers)
-
-
-def seconds_per_allocation() -> float:
-    """Of an allocation and its free, at best."""
-    allocate = functools.partial(torch.UntypedStorage, 4096, device=torch.device("cuda"))
-    return min(timeit.repeat(allocate, number=200, repeat=1000)) / 200
-
-
-def allocations_in(step: Callable[[], None]) -> int:
-    before = torch.cuda.memory_stats()["allocation.all.allocated"]
-    step()
-    return torch.cuda.memory_stats()["allocation.all.allocated"] - before
+def workers(case: str) -> Iterator[dict[str, Worker]]:
+    with tempfile.TemporaryDirectory() as folder:
+        group = {"stock": Worker(case), "control": Worker(case)}
+        group["recording"] = Worker(case, "-m", "inductor_mem", "run", "-o", folder)
+        try:
+            yield group
+        finally:
+            for each in group.values():
+                each.process.communicate()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=200, help="pairs of trials")
-    parser.add_argument("--adamw", action="store_true", help="add an optimizer step to forward and backward")
-    parser.add_argument("--eager-loss", action="store_true", help="compute the loss outside the compiled model")
-    parser.add_argument("--recording-only", action="store_true", help="leave out the other comparisons")
+    parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(TRAINING + SERVING)}")
+    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    rounds = arguments.rounds
-
-    model = gpt2()
-    optimizer = torch.optim.AdamW(model.parameters()) if arguments.adamw else None
-    stock, ours = (training_step(model, name, optimizer, arguments.eager_loss) for name in ("inductor", "inductor_mem"))
-    stock()
-    ours()
-    print(machine())
-
-    if not arguments.recording_only:
-        compare("tagging off", (ours, contextlib.nullcontext), stock, 3 * rounds, steps=1)
-    if DEVICE == "cuda" and not arguments.recording_only:
-        bare_history = functools.partial(stock_history, context=None)
-        compare("stock history, no stacks", (stock, bare_history), stock, rounds // 3, steps=2)
-        compare("stock history, default stacks", (stock, stock_history), stock, rounds // 10, steps=2)
-    if DEVICE == "cuda":
-        untracked = seconds_per_allocation()
-
-    with tempfile.TemporaryDirectory() as folder:
-        paths = (f"{folder}/{number}" for number in itertools.count())
-        recording = (ours, lambda: inductor_mem.record(next(paths)))
-        trial(recording, steps=1)
-        stock_seconds = compare("recording", recording, stock, rounds // 2, steps=6)
-    if DEVICE == "cuda":
-        # A tracker cannot be taken off again, so stock paid for an idle one in the last comparison.
-        share = (seconds_per_allocation() - untracked) * allocations_in(stock) / stock_seconds
-        print(f"{'  add, for the idle tracker':32}{share:.3f}")
+    if arguments.worker:
+        return work(arguments.worker)
+    cases = arguments.cases or [each for each in TRAINING + SERVING if DEVICE == "cuda" or each != "replayed"]
+    if unknown := set(cases) - {*TRAINING, *SERVING}:
+        parser.error(f"no such case: {', '.join(unknown)}")
+    print(machine(), flush=True)
+    with contextlib.ExitStack() as stack:
+        groups = {case: stack.enter_context(workers(case)) for case in cases}
+        for each in (worker for group in groups.values() for worker in group.values()):
+            each.answer()
+        for case, group in groups.items():
+            times = shuffled_rounds({name: each.time_steps for name, each in group.items()}, arguments.rounds)
+            ours, control = (describe_ratio(times[name], times["stock"]) for name in ("recording", "control"))
+            print(f"{case}: {ours}; control {control}; of {statistics.median(times['stock']) * 1e3:.2f} ms", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,11 @@ Only the names in ``__all__`` are public. Importing the package imports no torch
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from inductor_mem._config import config
 from inductor_mem._problems import InductorMemError, InductorMemWarning
-from inductor_mem._replacing import in_place_of_inductor
 from inductor_mem._version import __version__
 
 if TYPE_CHECKING:
@@ -26,12 +26,13 @@ if TYPE_CHECKING:
         set_memory_fraction,
     )
     from inductor_mem.annotations import mark_kernels
+    from inductor_mem.attribution.census import name_modules
+    from inductor_mem.control.recordings import record
+    from inductor_mem.control.snapshots import dump_snapshot, snapshot
     from inductor_mem.cudagraphs.windows import cudagraph_decisions
+    from inductor_mem.launch.replacing import in_place_of_inductor
     from inductor_mem.report.api import analyze, diff, export
     from inductor_mem.tracking.metadata import get_memory_metadata, set_memory_metadata, tag
-    from inductor_mem.tracking.models import name_modules
-    from inductor_mem.tracking.recorder import record
-    from inductor_mem.tracking.snapshots import dump_snapshot, snapshot
 
 __all__ = [
     "InductorMemError",
@@ -81,15 +82,20 @@ _LOADED_LATE = {
     "set_allocator_settings": "allocator.controls",
     "set_memory_fraction": "allocator.controls",
     "cudagraph_decisions": "cudagraphs.windows",
-    "dump_snapshot": "tracking.snapshots",
+    "dump_snapshot": "control.snapshots",
     "get_memory_metadata": "tracking.metadata",
+    "in_place_of_inductor": "launch.replacing",
     "mark_kernels": "annotations",
-    "name_modules": "tracking.models",
-    "record": "tracking.recorder",
+    "name_modules": "attribution.census",
+    "record": "control.recordings",
     "set_memory_metadata": "tracking.metadata",
-    "snapshot": "tracking.snapshots",
+    "snapshot": "control.snapshots",
     "tag": "tracking.metadata",
 }
+
+# A pickle names a function by the module that it was in. The first release had some of the above in these.
+for _moved in ("_replacing", "tracking.models", "tracking.recorder", "tracking.snapshots"):
+    sys.modules[f"{__name__}.{_moved}"] = sys.modules[__name__]
 
 
 def _load(name: str) -> Any:

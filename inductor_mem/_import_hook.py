@@ -9,11 +9,14 @@ from types import ModuleType
 from typing import Any
 
 
-def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, callback: Callable[[ModuleType], None]) -> Callable[[], None]:
+    """Return the function that cancels it."""
+    finder = _Finder(name, callback)
     if name in sys.modules:
         callback(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Finder(name, callback))
+        sys.meta_path.insert(0, finder)
+    return finder.leave
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -23,6 +26,10 @@ class _Finder(importlib.abc.MetaPathFinder):
         self._name = name
         self._callback = callback
         self._is_searching = False
+
+    def leave(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if fullname != self._name or self._is_searching:
@@ -38,7 +45,7 @@ class _Finder(importlib.abc.MetaPathFinder):
             def execute_then_call(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == self._name and self in sys.meta_path:
-                    sys.meta_path.remove(self)
+                    self.leave()
                     self._callback(module)
 
             loader.exec_module = execute_then_call  # type: ignore[method-assign]

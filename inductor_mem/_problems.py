@@ -3,9 +3,9 @@
 import contextlib
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from inductor_mem._config import config
+from inductor_mem._settings import settings
 
 
 class InductorMemError(RuntimeError):
@@ -27,29 +27,21 @@ class InductorMemWarning(UserWarning):
 
 # Messages by topic. Recordings copy them, so that a report can say what it lacks.
 reported: dict[str, str] = {}
-listeners: list[Callable[[str, str], None]] = []
 
 
 def report_problem(topic: str, message: str, cause: BaseException | None = None) -> None:
     """Warn, once for each topic."""
-    if config.strict:
+    if settings.strict:
         raise InductorMemError(message) from cause
     if topic in reported:
         return
     reported[topic] = message
-    for listener in listeners:
-        listener(topic, message)
     warn(message)
 
 
 def warn(message: str) -> None:
     # No line of ours or of the user's is the place to look, so none is shown.
     warnings.warn_explicit(message, InductorMemWarning, "inductor_mem", 0)
-
-
-def missing_observations() -> dict[str, str]:
-    """The problems so far, apart from those of other recordings."""
-    return {topic: message for topic, message in reported.items() if not topic.startswith("recording ")}
 
 
 def report_fault(activity: str, error: Exception) -> None:

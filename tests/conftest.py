@@ -18,8 +18,8 @@ import torch
 import inductor_mem
 from inductor_mem import _problems
 from inductor_mem.cli import main
+from inductor_mem.control import out_of_memory, switch
 from inductor_mem.cudagraphs import guard
-from inductor_mem.tracking import out_of_memory, switch
 
 
 def pytest_collection_modifyitems(items):
@@ -37,7 +37,7 @@ def _clean_slate():
     inductor_mem.set_memory_metadata("")
     _problems.reported.clear()
     guard.announced.clear()
-    out_of_memory._last_told = float("-inf")
+    out_of_memory.explanations.latest_at = float("-inf")
     inductor_mem.annotations.disable_annotations()
     inductor_mem.annotations.clear_kernel_annotations()
 

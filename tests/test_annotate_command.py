@@ -15,7 +15,7 @@ from helpers import FIXTURES, events_in, kernels_in, pick, python
 from inductor_mem import InductorMemError, annotations
 from inductor_mem.cli import main
 from inductor_mem.recording.reader import read_recording
-from inductor_mem.tracking import captured
+from inductor_mem.tracking.tracker import tracker
 
 RUN = FIXTURES / "annotated.imem"
 TRAINING, BY_HAND, GPU_ONLY = (RUN / f"{name}.json.gz" for name in ("training", "by_hand", "gpu_only"))
@@ -256,7 +256,7 @@ def test_command_imports_no_torch():
 
 def test_python_call_uses_the_graphs_in_memory_and_loses_no_profile():
     for graph in GRAPHS:
-        captured.publish(graph)
+        tracker.graphs.publish(graph)
     times = annotations.annotate_trace(TRAINING)
     assert times.total_time == pytest.approx(sum(event["dur"] for event in kernels_in(TRAINING)))
     assert (times.launches, times.unlabelled_kernels, None in times.by_module) == (4, 0, False)

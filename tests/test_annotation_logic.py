@@ -20,7 +20,7 @@ from inductor_mem.compat import buffers
 from inductor_mem.recording.graphs import Marker, NodeLabel, Surroundings
 from inductor_mem.recording.reader import read_recording
 from inductor_mem.recording.schema import Module
-from inductor_mem.tracking import captured
+from inductor_mem.tracking.tracker import tracker
 
 CYCLE = {}
 CYCLE["self"] = CYCLE
@@ -94,7 +94,7 @@ def test_branch_that_a_tip_did_not_show_is_left_out():
 def test_keys_are_the_executable_graphs_id_and_the_nodes_place():
     graphs = read_recording(FIXTURES / "annotated.imem" / "rank-0").graphs
     for graph in graphs:
-        captured.publish(graph)
+        tracker.graphs.publish(graph)
     found = annotations.get_kernel_annotations()
     assert {key >> 32 for key in found} == {graph.exec_id for graph in graphs}
     assert len(found) == sum(len(graph.kinds) for graph in graphs)
@@ -151,13 +151,13 @@ def extern_calls(monkeypatch):
     """The annotations that a capture would give, for calls on the CPU, where nothing is captured."""
     found, start = [], Region.__init__
 
-    def start_as_on_a_gpu(region, graph_module, inputs, mode, may_capture):
-        start(region, graph_module, inputs, mode, True)
+    def start_as_on_a_gpu(region, graph_module, inputs, mode):
+        start(region, graph_module, inputs, mode)
         region.uses_gpu = True
         regions.append(region)
 
     def look(graph):
-        call = regions[-1].describe_call(graph)
+        call = regions[-1].calls.describe_call(graph)
         labels = (automatic.label_of(kernel, call, None) for kernel in call.code.kernels.values())
         found.extend(label.within(marks.surroundings()) for label in labels)
 

@@ -169,8 +169,8 @@ def test_untaggable_mode_runs_as_stock_with_one_warning(tagging, lenient, option
         "inductor_mem.compat.aot_outputs.output_uses",
         "inductor_mem.compat.buffers.describe_buffer",
         "inductor_mem.backend.sites.SiteWriter.end_of_module",
-        "inductor_mem.backend.scopes.Scopes.labels",
-        "inductor_mem.tracking.definitions.define_sites",
+        "inductor_mem.backend.calls.instances.Instances.labels",
+        "inductor_mem.tracking.registry.Registry.define_sites",
     ],
 )
 def test_fault_of_ours_does_not_stop_the_job(tagging, lenient, monkeypatch, target):

@@ -20,7 +20,6 @@ from torch._inductor.graph import GraphLowering
 from inductor_mem.backend import paths, provenance
 from inductor_mem.compat import (
     aot_outputs,
-    autograd,
     compiled_graphs,
     distributed,
     dynamo,

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import inductor_mem
-from inductor_mem.tracking import eager
 
 AUTOCAST = """
     import torch
@@ -129,7 +128,7 @@ def train(model, device):
 
 def test_eager_peak_has_modules_and_roles(device, recording):
     model = Model().to(device)
-    with inductor_mem.record(recording), eager.labelling():
+    with inductor_mem.record(recording):
         train(model, device)
     wide = [row for row in device_report(recording, device)["at_peak"] if row["bytes"] == WIDE]
     saved = bytes_by([row for row in wide if row["role"] == "saved_activation"], "module", "source")
@@ -167,7 +166,7 @@ def test_what_outlives_an_eager_call_is_its_output_and_an_error_leaves_no_label_
         backward = staticmethod(lambda ctx, gradient: 1 / 0)
 
     model = Model()
-    with inductor_mem.record(recording), eager.labelling():
+    with inductor_mem.record(recording):
         with pytest.raises(RuntimeError, match="shapes"):
             model(torch.ones(2, 3))
         with pytest.raises(ZeroDivisionError):

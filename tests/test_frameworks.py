@@ -13,45 +13,61 @@ import inductor_mem
 
 JOBS = PROJECT / "tests" / "jobs" / "frameworks.py"
 NEEDS = {"trainer": "accelerate", "distilgpt2": "accelerate", "lightning": "lightning"}
-# A module that must hold memory of compiled code.
+NEEDS |= dict.fromkeys(("lora", "lora_checkpointed"), "peft")
+# For each job, a module that must hold memory of compiled code, and one that must hold memory of eager code.
 PARTS = {
-    "trainer": "transformer.h.0.mlp",
-    "blocks": "model.layers.7.mlp",
-    "generate": "model.layers.1.mlp",
-    "lightning": "up",
-    "distilgpt2": "transformer.h.5.mlp",
-    "t5": "decoder.block.5.layer.2",
-    "vit": "vit.",
+    "trainer": ("transformer.h.0.mlp", None),
+    "blocks": ("model.layers.7.mlp", "lm_head"),
+    "replayed": ("model.layers.1.mlp", None),
+    "uncompiled": (None, "model.layers.3.mlp"),
+    "eager_decoder": ("encoder.block.1", "decoder.block.1"),
+    "generate": ("model.layers.1.mlp", None),
+    "generate_dynamic": (None, "model.layers.1.self_attn"),
+    "lora": ("base_model.model.model.layers.1.mlp.down_proj.lora_A", None),
+    "lora_checkpointed": (None, "base_model.model.model.layers.1.mlp.down_proj.lora_A"),
+    "lightning": ("up", None),
+    "distilgpt2": ("transformer.h.5.mlp", None),
+    "t5": ("decoder.block.5.layer.2", None),
+    "vit": ("vit.", None),
 }
-FULL_SIZE = pytest.mark.skipif(
-    not os.environ.get("INDUCTOR_MEM_TEST_FULL_SIZE"), reason="takes minutes; set INDUCTOR_MEM_TEST_FULL_SIZE=1"
-)
+FULL_SIZE = ("distilgpt2", "t5", "vit")
+
+
+def has_owner(row):
+    """A role, and a module or, outside any model, a line."""
+    is_outside = row["role"] in ("user_tensor", "input", "compile") or row["compile_context"] is None
+    return row["role"] != "unknown" and (row["module"] is not None or (is_outside and row["source"] is not None))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*list(PARTS)[:4], *(pytest.param(name, marks=FULL_SIZE) for name in list(PARTS)[4:])])
+@pytest.mark.parametrize("name", PARTS)
 def test_results_are_stocks_and_the_peak_is_named(tmp_path, device, name):
     if importlib.util.find_spec(NEEDS.get(name, "transformers")) is None:
         pytest.skip(f"needs {NEEDS.get(name, 'transformers')}")
+    if name in FULL_SIZE and not os.environ.get("INDUCTOR_MEM_TEST_FULL_SIZE"):
+        pytest.skip("takes minutes; set INDUCTOR_MEM_TEST_FULL_SIZE=1")
+    if (name, device) == ("replayed", "cpu"):
+        pytest.skip("the CPU has no CUDA graphs")
     ours, stock = cli("run", JOBS, name, device, cwd=tmp_path), python(JOBS, name, device, cwd=tmp_path)
-    assert ours.stdout.split()[-1] == stock.stdout.split()[-1]
+    *_, digest, counted_peak = ours.stdout.split()
+    assert digest == stock.stdout.split()[-2]
 
     report = report_of(tmp_path / "run.imem")
-    assert (bool(report["cudagraphs"]), report["processes"][0]["notes"]) == (True, [])
-    peak = next(each for each in report["devices"] if each["device"].startswith(device))["running"]
-    unnamed = [row for row in peak["at_peak"] if row["role"] == "unknown" or row["module"] is None]
-    # On a GPU eager code takes a cuBLAS workspace, which is larger than these models.
-    workspace = [row for row in unnamed if device == "cuda" and row["bytes"] == 32 << 20][:1]
-    unnamed = [row for row in unnamed if row not in workspace]
-    share = 1 - sum(row["bytes"] for row in unnamed) / (peak["peak_bytes"] - (32 << 20) * len(workspace))
+    assert report["processes"][0]["notes"] == []
+    whole = next(each for each in report["devices"] if each["device"].startswith(device))
+    assert device == "cpu" or whole["peak_bytes"] == int(counted_peak)
+    peak = whole["running"]
+    unnamed = [row for row in peak["at_peak"] if not has_owner(row)]
+    share = 1 - sum(row["bytes"] for row in unnamed) / peak["peak_bytes"]
     print(f"{name} on {device}: named {share:.2%} of {peak['peak_bytes']}", file=sys.stderr)
-    assert share >= 0.95, bytes_by(unnamed, "role", "module", "op", "bytes").most_common(6)
+    assert share >= 0.99, bytes_by(unnamed, "role", "module", "op", "compile_context", "bytes").most_common(6)
 
     inductor_mem.export(tmp_path / "run.imem", tmp_path / "out", "snapshot", device=device)
-    labels = (
-        entry["label"] for trace in pickle.loads((tmp_path / "out").read_bytes())["device_traces"] for entry in trace
-    )
-    assert any(label["buffer"] and (label["module"] or "").startswith(PARTS[name]) for label in labels)
+    traces = pickle.loads((tmp_path / "out").read_bytes())["device_traces"]
+    labels = [entry["label"] for trace in traces for entry in trace if entry["label"]["module"]]
+    for part, is_compiled in zip(PARTS[name], (True, False), strict=True):
+        made = (each for each in labels if bool(each["buffer"]) == is_compiled and each["module"].startswith(part))
+        assert part is None or {each["role"] for each in made} & {"saved_activation", "temporary", "output"}
 
 
 def test_in_place_of_inductor_holds_for_its_block_and_leaves_other_backends():

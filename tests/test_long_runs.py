@@ -19,7 +19,7 @@ from torch import nn
 import inductor_mem
 from inductor_mem.recording.reader import read_recording
 from inductor_mem.recording.schema import CHUNK_EVENTS, Action
-from inductor_mem.tracking import definitions
+from inductor_mem.tracking.tracker import tracker
 
 MIB = 2**20
 KILLS = int(os.environ.get("INDUCTOR_MEM_TEST_KILLS", 3))
@@ -93,7 +93,7 @@ def test_a_tag_for_each_step_fills_neither_disk_nor_memory(recording, small_cap)
                 for size in (11, 12, 13, 14, 15, 16, 17, 18 if step != 59_990 else 40 * MIB):
                     allocate(size)
         assert inductor_mem.get_memory_metadata() == "job"
-        assert len(definitions.everything()) < 20_000
+        assert len(tracker.labels.everything()) < 20_000
         assert label_of(first)["user_metadata"] == "job"
     assert disk_of(recording) <= small_cap
     tags = bytes_by(device_report(recording)["at_peak"], "user_metadata")
@@ -198,8 +198,8 @@ def table_size():
     gc.collect()
     churn(2)
     torch.compiler.reset()
-    definitions.sweep()
-    return len(definitions.everything())
+    tracker.labels.sweep()
+    return len(tracker.labels.everything())
 
 
 def test_deleted_models_and_a_reset_free_their_labels(tagging):
@@ -212,7 +212,7 @@ def test_deleted_models_and_a_reset_free_their_labels(tagging):
     before = table_size()
     for _ in range(3):
         train()
-    assert len(definitions.everything()) > before + 60
+    assert len(tracker.labels.everything()) > before + 60
     assert table_size() == before
 
 

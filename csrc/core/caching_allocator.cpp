@@ -34,7 +34,7 @@ bool CachingAllocator::may_use_thread_caches() const {
   return threads_may_cache_.load(kRelaxed) && !ledger_.tracking();
 }
 
-void* CachingAllocator::allocate(size_t requested_size, Label label, ThreadCache* cache) {
+void* CachingAllocator::allocate(size_t requested_size, const Origin& origin, ThreadCache* cache) {
   if (!may_use_thread_caches()) cache = nullptr;
   if (cache != nullptr && requested_size <= TinySizes::kLargest) {
     std::lock_guard lock(cache->lock);
@@ -44,19 +44,19 @@ void* CachingAllocator::allocate(size_t requested_size, Label label, ThreadCache
       return block;
     }
   }
-  return allocate_under_lock(requested_size, label, cache);
+  return allocate_under_lock(requested_size, origin, cache);
 }
 
-void* CachingAllocator::allocate_under_lock(size_t requested_size, Label label, ThreadCache* cache) {
+void* CachingAllocator::allocate_under_lock(size_t requested_size, const Origin& origin, ThreadCache* cache) {
   std::lock_guard lock(mutex_);
   if (cache != nullptr) collect_from(*cache, /*blocks_too=*/false);
   const size_t size = rounded(std::min(requested_size, kImpossibleSize));
-  Block* block = find_room(size, size <= kLargestSmallBlock, label);
+  Block* block = find_room(size, size <= kLargestSmallBlock, origin);
   if (block == nullptr) {
     ++statistics_.num_ooms;
     // As on CUDA, the address is the room that was left. Only a limit says how much that is.
     const size_t room = settings_.limit == SIZE_MAX ? kUnknownRoom : minus_or_zero(settings_.limit, reserved_bytes());
-    report(Action::kOutOfMemory, room, requested_size, label);
+    report(Action::kOutOfMemory, room, requested_size, origin);
     return nullptr;
   }
   split(block, size);
@@ -67,7 +67,7 @@ void* CachingAllocator::allocate_under_lock(size_t requested_size, Label label, 
     if (TinySizes::Slot* slot = tiny_sizes_.find(block->address)) slot->store(requested_size, kRelaxed);
   }
   count_use(*block, 1, requested_size);
-  report(Action::kAlloc, block->address, requested_size, label);
+  report(Action::kAlloc, block->address, requested_size, origin);
   return reinterpret_cast<void*>(block->address);
 }
 
@@ -227,7 +227,7 @@ CachingAllocator::Block* CachingAllocator::take_best_fit(size_t size, bool small
   return pool.extract(best).value();
 }
 
-CachingAllocator::Block* CachingAllocator::find_room(size_t size, bool small, Label label) {
+CachingAllocator::Block* CachingAllocator::find_room(size_t size, bool small, const Origin& origin) {
   if (Block* block = take_best_fit(size, small)) return block;
 
   const size_t least = round_up(size, kSmallSegment);
@@ -235,16 +235,16 @@ CachingAllocator::Block* CachingAllocator::find_room(size_t size, bool small, La
   const size_t peak = std::max<size_t>(most_in_use_, statistics_.allocated_bytes.all.current + size);
   const size_t bound = std::min(peak + peak / 4 + settings_.spare, settings_.collect_above);
   release_idle_segments(minus_or_zero(bound, usual));
-  if (Block* block = add_segment(usual, small, label)) return block;
+  if (Block* block = add_segment(usual, small, origin)) return block;
 
   ++statistics_.num_alloc_retries;
   collect_from_all_threads();
   if (Block* block = take_best_fit(size, small)) return block;
   release_idle_segments(0);
-  return add_segment(least, small, label);
+  return add_segment(least, small, origin);
 }
 
-CachingAllocator::Block* CachingAllocator::add_segment(size_t size, bool small, Label label) {
+CachingAllocator::Block* CachingAllocator::add_segment(size_t size, bool small, const Origin& origin) {
   if (size >= kImpossibleSize || size > minus_or_zero(settings_.limit, reserved_bytes())) return nullptr;
   void* pointer = pages_.map(size, !small && settings_.huge_pages);
   if (pointer == nullptr) return nullptr;
@@ -255,7 +255,7 @@ CachingAllocator::Block* CachingAllocator::add_segment(size_t size, bool small, 
   statistics_.segment.change(small, 1);
   statistics_.reserved_bytes.change(small, size);
   statistics_.oversize_segments.change(oversize);
-  report(Action::kSegmentAlloc, block->address, size, label);
+  report(Action::kSegmentAlloc, block->address, size, origin);
   return block;
 }
 
@@ -348,8 +348,9 @@ void CachingAllocator::release_segment(Block* block) {
   delete block;
 }
 
-void CachingAllocator::report(Action action, uint64_t address, size_t size, Label label) {
-  if (ledger_.tracking()) ledger_.observe({.address = address, .size = size, .label = label, .action = action});
+void CachingAllocator::report(Action action, uint64_t address, size_t size, const Origin& origin) {
+  if (ledger_.tracking())
+    ledger_.observe({.address = address, .size = size, .label = origin.label, .action = action}, origin);
 }
 
 }  // namespace inductor_mem

@@ -65,7 +65,7 @@ class CachingAllocator {
   ~CachingAllocator();
 
   // `size` must not be 0. Returns null when there is no memory. `cache` is the calling thread's, if it has one.
-  void* allocate(size_t size, Label label, ThreadCache* cache = nullptr);
+  void* allocate(size_t size, const Origin& origin, ThreadCache* cache = nullptr);
   // Returns false, having done nothing, for a pointer that is not from this allocator.
   bool release(void* pointer, ThreadCache* cache = nullptr);
 
@@ -117,7 +117,7 @@ class CachingAllocator {
   using Pool = std::set<Block*, BySizeThenAddress>;
 
   bool may_use_thread_caches() const;
-  void* allocate_under_lock(size_t requested_size, Label label, ThreadCache* cache);
+  void* allocate_under_lock(size_t requested_size, const Origin& origin, ThreadCache* cache);
   void collect_from(ThreadCache& cache, bool blocks_too);
   void collect_from_all_threads();
 
@@ -125,8 +125,8 @@ class CachingAllocator {
   size_t requested_size_of(const Block& block) const;
   Pool& pool_of(bool small) { return small ? small_pool_ : large_pool_; }
   Block* take_best_fit(size_t size, bool small);
-  Block* find_room(size_t size, bool small, Label label);
-  Block* add_segment(size_t size, bool small, Label label);
+  Block* find_room(size_t size, bool small, const Origin& origin);
+  Block* add_segment(size_t size, bool small, const Origin& origin);
   void split(Block* block, size_t size);
   void count_use(const Block& block, int64_t sign, size_t requested_size);
   void return_to_pool(Block* block);
@@ -134,7 +134,7 @@ class CachingAllocator {
   void release_idle_segments(size_t reserved_target);
   void release_segment(Block* block);
   size_t reserved_bytes() const { return statistics_.reserved_bytes.all.current; }
-  void report(Action action, uint64_t address, size_t size, Label label = {});
+  void report(Action action, uint64_t address, size_t size, const Origin& origin = {});
 
   PageSource& pages_;
   Ledger& ledger_;

@@ -37,6 +37,16 @@ struct Label {
   uint32_t tag = 0;
 };
 
+// What is known of a block as it is allocated. Only the label goes into its event.
+struct Origin {
+  Label label;
+  // Whether the label says no more than where the block was made, so that its later use decides its role.
+  bool is_eager = true;
+  // The eager call that the block is made in, if any, and the owner that it gets if it outlives that call.
+  uint32_t owner_if_kept = 0;
+  uint64_t call = 0;
+};
+
 struct Event {
   uint64_t time_ns = 0;
   uint64_t address = 0;

@@ -1,13 +1,20 @@
 #include "core/ledger.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace inductor_mem {
 namespace {
 
 Event event_of(Action action, uint64_t address, const Ledger::Block& block) {
-  const Label label = action == Action::kClaim ? Label{.site = block.owner} : block.label;
+  const Label label = action == Action::kClaim ? Label{.site = block.claim.owner} : block.origin.label;
   return {0, address, block.size, block.stream, label, block.pool, block.device, action};
+}
+
+uint32_t this_thread() {
+  static std::atomic<uint32_t> count = 0;
+  thread_local uint32_t number = 0;
+  return number != 0 ? number : number = ++count;
 }
 
 }  // namespace
@@ -24,7 +31,7 @@ void Ledger::set_tracking(bool on) {
   tracking_ = on;
 }
 
-void Ledger::observe(const Event& event, uint64_t ticks) {
+void Ledger::observe(const Event& event, const Origin& origin, uint64_t ticks) {
   std::lock_guard lock(mutex_);
   if (!tracking()) return;
   ticks == 0 ? clock_.read() : clock_.at(ticks);
@@ -37,33 +44,27 @@ void Ledger::observe(const Event& event, uint64_t ticks) {
       touched_while_catching_up_->insert(event.address | !is_block);
     }
   }
-  if (apply(event)) log(event);
+  if (apply(event, origin)) log(event);
 }
 
 // Returns whether the event belongs in the log.
-bool Ledger::apply(const Event& event) {
+bool Ledger::apply(const Event& event, const Origin& origin) {
   const uint64_t end = event.address + event.size;
   switch (event.action) {
     case Action::kExistingBlock:
     case Action::kAlloc:
-      if (const Block* stale = blocks_.find(event.address)) {
+      if (Block* stale = blocks_.find(event.address)) {
         if (event.action == Action::kExistingBlock) return false;
-        const Event freed = event_of(Action::kFree, event.address, *stale);
-        blocks_.erase(event.address);
-        log(freed);
+        apply_free(event_of(Action::kFree, event.address, *stale), *stale);
       }
-      blocks_.insert_or_assign(event.address, {event.size, event.stream, event.label, 0, event.pool, event.device});
+      blocks_.insert_or_assign(event.address,
+                               {event.size, event.stream, origin, {}, this_thread(), event.pool, event.device});
       return true;
     case Action::kFreeRequested: return blocks_.find(event.address) != nullptr;
     case Action::kFree:
-      if (const Block* block = blocks_.find(event.address)) {
+      if (Block* block = blocks_.find(event.address)) {
         // The end of a foreign storage is noticed late, when its address may already be one of our blocks.
-        if (event.device == kCpuDevice && event.pool != block->pool) return false;
-        // The size is the one that was counted in, whatever the caller knows of it.
-        Event freed = event;
-        freed.size = block->size;
-        blocks_.erase(event.address);
-        log(freed);
+        if (event.device != kCpuDevice || event.pool == block->pool) apply_free(event, *block);
       }
       return false;
     case Action::kExistingSegment:
@@ -79,6 +80,18 @@ bool Ledger::apply(const Event& event) {
       return true;
     default: return true;
   }
+}
+
+void Ledger::apply_free(Event event, Block& block) {
+  // A block that has reached another thread has left its call, whether or not its own thread has noticed the end.
+  if (block.origin.call != 0 && block.thread != this_thread()) leave_call(event.address, block);
+  if (block.claim.rank == Rank::kState) {
+    freed_state_.insert(block.claim.owner);
+    has_freed_state_ = true;
+  }
+  event.size = block.size;  // the size that was counted in, whatever the caller knows of it
+  blocks_.erase(event.address);
+  log(event);
 }
 
 bool Ledger::overlaps_segment(uint64_t begin, uint64_t end) const {
@@ -116,9 +129,8 @@ void Ledger::end_catch_up() {
 void Ledger::relabel(uint64_t address, Label label) {
   std::lock_guard lock(mutex_);
   if (Block* block = blocks_.find(address)) {
-    block->label = label;
-    block->owner = 0;
-    block->is_state = false;
+    block->origin = {.label = label, .is_eager = false};
+    block->claim = {};
     log(event_of(Action::kRelabel, address, *block));
   }
 }
@@ -126,29 +138,68 @@ void Ledger::relabel(uint64_t address, Label label) {
 void Ledger::refine(uint64_t address, uint32_t call_site, uint32_t site) {
   std::lock_guard lock(mutex_);
   Block* block = blocks_.find(address);
-  if (block != nullptr && block->label.site == call_site) {
-    block->label.site = site;
+  if (block != nullptr && block->origin.label.site == call_site) {
+    block->origin.label.site = site;
     log(event_of(Action::kRefine, address, *block));
   }
 }
 
-void Ledger::claim(uint64_t address, uint64_t size, uint32_t owner, bool is_state) {
+void Ledger::claim(uint64_t address, uint64_t size, Claim claim) {
   std::lock_guard lock(mutex_);
   Block* block = blocks_.find(address);
-  if (block != nullptr && block->size == size && block->owner != owner) {
-    block->owner = owner;
-    block->is_state = is_state;
-    log(event_of(Action::kClaim, address, *block));
-  }
+  if (block != nullptr && block->size == size) apply_claim(address, *block, claim);
 }
 
-void Ledger::claim_unowned(uint64_t address, uint32_t owner, uint32_t replaced) {
+void Ledger::apply_claim(uint64_t address, Block& block, Claim claim) {
+  if (claim.owner == 0 || !block.accepts(claim.rank)) return;
+  const bool is_news = block.claim.owner != claim.owner;
+  block.claim = claim;
+  if (is_news) log(event_of(Action::kClaim, address, block));
+}
+
+void Ledger::claim_if_kept(uint64_t address, uint32_t owner) {
   std::lock_guard lock(mutex_);
-  Block* block = blocks_.find(address);
-  if (block != nullptr && block->owner != owner && (block->owner == 0 || block->owner == replaced)) {
-    block->owner = owner;
-    log(event_of(Action::kClaim, address, *block));
+  if (Block* block = blocks_.find(address)) block->origin.owner_if_kept = owner;
+}
+
+void Ledger::leave_call(uint64_t address, Block& block) {
+  block.origin.call = 0;
+  apply_claim(address, block, {block.origin.owner_if_kept, Rank::kOutput});
+}
+
+bool Ledger::end_call(uint64_t call, std::span<const uint64_t> addresses) {
+  std::lock_guard lock(mutex_);
+  bool has_survivors = false;
+  for (const uint64_t address : addresses) {
+    Block* block = blocks_.find(address);
+    if (block == nullptr || block->origin.call != call) continue;
+    leave_call(address, *block);
+    has_survivors = true;
   }
+  return has_survivors;
+}
+
+void Ledger::end_calls_except(const std::unordered_set<uint64_t>& running) {
+  std::lock_guard lock(mutex_);
+  blocks_.for_each([&](uint64_t address, const Block& block) {
+    if (block.origin.call != 0 && !running.contains(block.origin.call)) leave_call(address, *blocks_.find(address));
+  });
+}
+
+void Ledger::keep_live(uint64_t call, std::vector<uint64_t>& addresses) {
+  std::sort(addresses.begin(), addresses.end());
+  addresses.erase(std::unique(addresses.begin(), addresses.end()), addresses.end());
+  std::lock_guard lock(mutex_);
+  std::erase_if(addresses, [&](uint64_t address) {
+    const Block* block = blocks_.find(address);
+    return block == nullptr || block->origin.call != call;
+  });
+}
+
+std::unordered_set<uint32_t> Ledger::take_freed_state() {
+  std::lock_guard lock(mutex_);
+  has_freed_state_ = false;
+  return std::exchange(freed_state_, {});
 }
 
 std::optional<Ledger::Block> Ledger::find(uint64_t address) {
@@ -170,7 +221,7 @@ std::vector<Event> Ledger::live_locked() {
   }
   blocks_.for_each([&](uint64_t address, const Block& block) {
     events.push_back(event_of(Action::kExistingBlock, address, block));
-    if (block.owner != 0) events.push_back(event_of(Action::kClaim, address, block));
+    if (block.claim.owner != 0) events.push_back(event_of(Action::kClaim, address, block));
   });
   const uint64_t now = clock_.read();
   for (Event& event : events) event.time_ns = now;

@@ -12,6 +12,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <unordered_set>
 #include <vector>
 
@@ -27,14 +28,27 @@ class Ledger {
  public:
   static constexpr size_t kRecentEvents = 1 << 17;
 
+  // A claim replaces those of a lower rank. The last two ranks also replace a compiled site's role, and their like.
+  enum class Rank : uint8_t { kNone, kOutput, kArgument, kSavedOrGraphInput, kGradient, kState };
+
+  struct Claim {
+    uint32_t owner = 0;
+    Rank rank = Rank::kNone;
+    uint32_t gradient_owner = 0;  // for a parameter
+  };
+
   struct Block {
     uint64_t size = 0;
     uint64_t stream = 0;
-    Label label;
-    uint32_t owner = 0;
+    Origin origin;
+    Claim claim;
+    uint32_t thread = 0;  // that allocated it
     int16_t pool = 0;
     int8_t device = kCpuDevice;
-    bool is_state = false;  // its owner is more than a graph's input
+
+    bool accepts(Rank rank) const {
+      return rank >= Rank::kGradient ? rank >= claim.rank : origin.is_eager && rank > claim.rank;
+    }
   };
 
   struct RecordingResult {
@@ -48,21 +62,33 @@ class Ledger {
   void set_tracking(bool on);
 
   // Takes what an allocator did, or a kExisting* event for what it had before. `ticks` is for EventClock::at.
-  void observe(const Event& event, uint64_t ticks = 0);
+  void observe(const Event& event, const Origin& origin = {}, uint64_t ticks = 0);
 
   // An allocator's state cannot always be read under the lock that its events hold. Between these two calls a
   // kExisting* event is dropped if its address had an event of its own, since the reading may be out of date.
   void begin_catch_up();
   void end_catch_up();
 
-  // These four take the time of the last observed event.
+  // These three take the time of the last observed event.
   void relabel(uint64_t address, Label label);
   // Only a block that `call_site` allocated: the result of a call may be a view of its input.
   void refine(uint64_t address, uint32_t call_site, uint32_t site);
   // Only a block of this size: a replayed CUDA graph has tensors at addresses that the allocator gave to others.
-  void claim(uint64_t address, uint64_t size, uint32_t owner, bool is_state);
-  // Only a block that has no owner, or the one to be replaced.
-  void claim_unowned(uint64_t address, uint32_t owner, uint32_t replaced);
+  void claim(uint64_t address, uint64_t size, Claim claim);
+
+  // Changes the owner that a block gets if it outlives its call.
+  void claim_if_kept(uint64_t address, uint32_t owner);
+  // Gives the blocks that outlived this call their owners, and returns whether there were any. `addresses` are those
+  // that the call allocated.
+  bool end_call(uint64_t call, std::span<const uint64_t> addresses);
+  // The same for every call but these. A thread notices the end of its own only when it next allocates or frees.
+  void end_calls_except(const std::unordered_set<uint64_t>& running);
+  // Shortens a call's list of addresses to those that it still holds.
+  void keep_live(uint64_t call, std::vector<uint64_t>& addresses);
+
+  // The owners of the state that has been freed since the last call of take_freed_state().
+  bool has_freed_state() const { return has_freed_state_.load(std::memory_order_relaxed); }
+  std::unordered_set<uint32_t> take_freed_state();
 
   std::optional<Block> find(uint64_t address);
 
@@ -82,16 +108,21 @@ class Ledger {
   void after_fork_in_child();
 
  private:
-  bool apply(const Event& event);
+  bool apply(const Event& event, const Origin& origin);
+  void apply_free(Event event, Block& block);
+  void apply_claim(uint64_t address, Block& block, Claim claim);
+  void leave_call(uint64_t address, Block& block);
   void remove_segments(uint64_t begin, uint64_t end);
   bool overlaps_segment(uint64_t begin, uint64_t end) const;
   std::vector<Event> live_locked();
   void log(Event event);
 
   std::atomic<bool> tracking_ = false;
-  alignas(64) SpinLock mutex_;  // apart from the flag above, which every allocation reads
+  std::atomic<bool> has_freed_state_ = false;
+  alignas(64) SpinLock mutex_;  // apart from the flags above, which every allocation reads
   EventClock clock_;
   AddressMap<Block> blocks_;
+  std::unordered_set<uint32_t> freed_state_;
   std::map<uint64_t, Event> segments_;
   std::optional<std::unordered_set<uint64_t>> touched_while_catching_up_;
   std::vector<Event> recent_;  // a ring

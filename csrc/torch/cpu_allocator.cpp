@@ -4,13 +4,15 @@
 #include <c10/core/alignment.h>
 #include <pthread.h>
 
+#include "torch/attribution.h"
 #include "torch/process.h"
-#include "torch/user_metadata.h"
 
 namespace inductor_mem::cpu {
 namespace {
 
 static_assert(CachingAllocator::kAlignment % c10::gAlignment == 0);
+
+constexpr size_t kRiskySize = size_t{256} << 20;
 
 struct ForeignStorage {
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
@@ -20,7 +22,7 @@ struct ForeignStorage {
 struct State {
   AnonymousPages pages;
   CachingAllocator cache{pages, ledger()};
-  c10::Allocator* previous = nullptr;
+  c10::Allocator *ours = nullptr, *previous = nullptr;
   c10::DeleterFnPtr previous_deleter = nullptr;
   std::atomic<bool> active = false;
   std::atomic<FailureObserver> observer = nullptr;
@@ -84,6 +86,7 @@ void release(void* pointer) {
   if (pointer == nullptr) return;
   // First, because another thread may be given this address as soon as it is free.
   c10::profiledCPUMemoryReporter().Delete(pointer);
+  if (ledger().tracking()) attribution::before_free();
   if (state().cache.release(pointer, thread_cache())) return;
   report_outside_cache(Action::kFree, reinterpret_cast<uint64_t>(pointer), 0);
   state().previous_deleter(pointer);
@@ -112,6 +115,7 @@ bool install() {
   static auto* const ours = new TorchAllocator;
   state().previous_deleter = previous->raw_deleter();
   state().previous = previous;
+  state().ours = ours;
   c10::SetCPUAllocator(ours);
   if (c10::GetCPUAllocator() == ours) return true;
   state().previous = nullptr;
@@ -121,8 +125,11 @@ bool install() {
 }  // namespace
 
 void* allocate_or_throw(size_t size) {
-  void* pointer = state().cache.allocate(size, ledger().tracking() ? allocation_label() : Label{}, thread_cache());
+  const Origin origin = ledger().tracking() ? attribution::before_allocation() : Origin{};
+  void* pointer = state().cache.allocate(size, origin, thread_cache());
   if (pointer == nullptr) fail(size);
+  if (origin.label.site != 0) attribution::after_allocation(reinterpret_cast<uint64_t>(pointer), origin);
+  if (origin.label.site != 0 && size >= kRiskySize) attribution::hurry_news();
   return pointer;
 }
 
@@ -148,8 +155,12 @@ void adopt(const c10::intrusive_ptr<c10::StorageImpl>& storage, bool foreign_too
   c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
   const auto address = reinterpret_cast<uint64_t>(data.get());
   const size_t size = storage->nbytes();
-  if (!active() || !ledger().tracking() || cache().covers(address)) return;
+  if (!active() || !ledger().tracking()) return;
+  // A storage grows through the allocator that it was made with.
+  if (storage->allocator() == state().previous) storage->set_allocator(state().ours);
+  if (address == 0 || size == 0 || cache().covers(address)) return;
 
+  if (const auto known = ledger().find(address); known && known->size == size && data.get_deleter() == &release) return;
   sweep_foreign_storages();  // one of them may have had this address
   if (data.get_deleter() == &release || data.compare_exchange_deleter(state().previous_deleter, &release)) {
     report_outside_cache(Action::kExistingBlock, address, size);

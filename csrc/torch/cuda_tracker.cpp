@@ -14,6 +14,8 @@ void inductor_mem::cuda::follow_allocator() { throw std::runtime_error("the nati
 #include <optional>
 #include <utility>
 
+#include "torch/attribution.h"
+#include "torch/cublas_workspaces.h"
 #include "torch/process.h"
 #include "torch/user_metadata.h"
 
@@ -63,21 +65,25 @@ void on_trace(const TraceEntry& entry) noexcept try {
   const std::optional<Action> action = action_of(entry.action_);
   if (!action) return;
 
-  Label label;
-  if (*action != Action::kFree && *action != Action::kSegmentFree && *action != Action::kSegmentUnmap) {
-    label = {current_position.site, current_position.context()};
+  Origin origin;
+  if (*action == Action::kFree) {
+    attribution::before_free();
+  } else if (*action != Action::kSegmentFree && *action != Action::kSegmentUnmap) {
+    origin = attribution::before_allocation();
+    if (*action == Action::kAlloc && origin.is_eager && origin.label.site != 0 &&
+        cublas::is_workspace(origin.label.site, entry.size_, reinterpret_cast<uint64_t>(entry.stream_))) {
+      origin = {{attribution::site_here("workspace", "cuBLAS"), origin.label.context, origin.label.tag}, false};
+    }
     // The allocator shows an entry to its trackers before copying it into its history. Its own pushCompileContext and
     // setUserMetadata are per thread, and nothing of ours runs on autograd's threads between two eager nodes.
     auto& stock = const_cast<TraceEntry&>(entry);
-    if (const UserMetadata* metadata = user_metadata()) {
-      label.tag = metadata->id;
-      stock.user_metadata_ = metadata->text;
-    }
-    label_texts().describe(label, stock.compile_context_, stock.user_metadata_);
+    if (origin.label.tag != 0) stock.user_metadata_ = user_metadata()->text;
+    label_texts().describe(origin.label, stock.compile_context_, stock.user_metadata_);
   }
-  ledger().observe({0, entry.addr_, entry.size_, reinterpret_cast<uint64_t>(entry.stream_), label,
+  ledger().observe({0, entry.addr_, entry.size_, reinterpret_cast<uint64_t>(entry.stream_), origin.label,
                     pool_number(entry.mempool_), entry.device_, *action},
-                   entry.time_.approx_t_);
+                   origin, entry.time_.approx_t_);
+  if (*action == Action::kAlloc) attribution::after_allocation(entry.addr_, origin);
 } catch (const std::bad_alloc&) {
   // The host is out of memory, and the job's own next allocation will say so.
 }
@@ -107,7 +113,10 @@ void report_existing(c10::cuda::CUDACachingAllocator::CUDAAllocator& allocator) 
 void follow_allocator() {
   auto& allocator = *c10::cuda::CUDACachingAllocator::get();
   static bool attached = false;  // a tracker cannot be taken off again
-  if (!attached) allocator.attachAllocatorTraceTracker(&on_trace);
+  if (!attached) {
+    cublas::find_functions();
+    allocator.attachAllocatorTraceTracker(&on_trace);
+  }
   attached = true;
 
   struct CatchUp {

@@ -2,6 +2,7 @@
 // destructors run.
 #pragma once
 
+#include "core/label_ids.h"
 #include "core/labels.h"
 #include "core/ledger.h"
 
@@ -9,6 +10,11 @@ namespace inductor_mem {
 
 inline Ledger& ledger() {
   static auto* const instance = new Ledger;
+  return *instance;
+}
+
+inline LabelIds& label_ids() {
+  static auto* const instance = new LabelIds;
   return *instance;
 }
 

@@ -13,6 +13,8 @@ c10::StorageImpl& storage_of(const c10::TensorImpl& tensor) { return *tensor.uns
 
 bool is_on_host(const c10::TensorImpl& tensor) { return storage_of(tensor).device_type() == c10::DeviceType::CPU; }
 
+c10::ScalarType dtype_of(const c10::TensorImpl& tensor) { return tensor.dtype().toScalarType(); }
+
 void adopt_storage(const c10::TensorImpl& tensor, bool foreign_too) {
   cpu::adopt(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage_of(tensor)), foreign_too);
 }
@@ -27,12 +29,15 @@ uint64_t storage_address(const c10::TensorImpl& tensor) {
   return reinterpret_cast<uint64_t>(storage._mutable_data_ptr_no_checks().get());
 }
 
+bool is_tracked(const c10::TensorImpl& tensor) { return is_on_host(tensor) ? cpu::active() : tensor.is_cuda(); }
+
 bool fills_storage(const c10::TensorImpl& tensor) {
-  return storage_address(tensor) != 0 && tensor.numel() * tensor.itemsize() >= storage_of(tensor).nbytes();
+  return storage_address(tensor) != 0 && !tensor.has_symbolic_sizes_strides() &&
+         tensor.numel() * tensor.itemsize() >= storage_of(tensor).nbytes();
 }
 
 void relabel(const c10::TensorImpl& tensor, uint32_t site) {
-  Label label = allocation_label();
+  Label label = compiled_label();
   label.site = site;
   label.context = current_position.running_context;
   if (const uint64_t address = storage_address(tensor)) ledger().relabel(address, label);
@@ -42,36 +47,55 @@ void refine(const c10::TensorImpl& tensor, uint32_t call_site, uint32_t site) {
   if (const uint64_t address = storage_address(tensor)) ledger().refine(address, call_site, site);
 }
 
-bool claim(const c10::TensorImpl& tensor, uint32_t owner, Claim kind) {
+void claim(const c10::TensorImpl& tensor, Ledger::Claim claim) {
   const uint64_t address = storage_address(tensor);
-  if (address == 0) return true;
+  if (address == 0) return;
   const size_t size = storage_of(tensor).nbytes();
-  if (kind == Claim::kState && !fills_storage(tensor)) return false;
   if (is_on_host(tensor)) {
-    if (!cpu::active()) return true;
+    if (!cpu::active()) return;
     const auto block = ledger().find(address);
-    if (!block || block->size != size) adopt_storage(tensor, kind != Claim::kInput);
+    if (!block || block->size != size) adopt_storage(tensor, /*foreign_too=*/true);
   }
-  ledger().claim(address, size, owner, kind != Claim::kInput);
+  ledger().claim(address, size, claim);
+}
+
+bool claim_whole(const c10::TensorImpl& tensor, Ledger::Claim wanted) {
+  if (!fills_storage(tensor)) return storage_address(tensor) == 0;
+  claim(tensor, wanted);
   return true;
 }
 
+uint32_t shaped_owner(const c10::TensorImpl& tensor, uint32_t base, uint32_t context) {
+  // Asking other kinds of tensor for their sizes may throw, or run Python.
+  const bool has_shape = !tensor.is_python_dispatch() && !tensor.is_nested() && !tensor.has_symbolic_sizes_strides();
+  const c10::IntArrayRef shape = has_shape ? tensor.sizes() : c10::IntArrayRef();
+  uint64_t key = mix(mix(1, uint64_t{base} << 32 | context), has_shape ? 1 + static_cast<int>(dtype_of(tensor)) : 0);
+  for (const int64_t size : shape) key = mix(key, size);
+  return label_ids().shaped_owner(key, [&] {
+    const std::string dtype(has_shape ? c10::getDtypeNames(dtype_of(tensor)).first : "");
+    const uint64_t size = has_shape ? tensor.numel() * tensor.itemsize() : 0;
+    return LabelIds::NewOwner{0, base, context, shape.vec(), dtype, size};
+  });
+}
+
+void claim_with_shape(const c10::TensorImpl& tensor, uint32_t base, uint32_t context, Ledger::Rank rank) {
+  const uint64_t address = storage_address(tensor);
+  const auto block = address == 0 ? std::nullopt : ledger().find(address);
+  if (!block || !block->accepts(rank)) return;
+  ledger().claim(address, storage_of(tensor).nbytes(), {shaped_owner(tensor, base, context), rank});
+}
+
+// An empty storage is taken too, so that it grows through our allocator.
 void adopt(const c10::TensorImpl& tensor) {
-  if (storage_address(tensor) != 0 && is_on_host(tensor)) adopt_storage(tensor, false);
+  if (cpu::active() && tensor.unsafe_storage() && is_on_host(tensor) &&
+      !storage_of(tensor).sym_nbytes().is_heap_allocated()) {
+    adopt_storage(tensor, /*foreign_too=*/false);
+  }
 }
 
-bool is_unlabelled(const c10::TensorImpl& tensor) {
-  const uint64_t address = storage_address(tensor);
-  if (address == 0) return false;
-  if (const auto block = ledger().find(address)) return block->label.site == 0 && block->owner == 0;
-  return is_on_host(tensor) && cpu::active();
-}
-
-bool awaits_state_claim(const c10::TensorImpl& tensor) {
-  const uint64_t address = storage_address(tensor);
-  if (address == 0 || (is_on_host(tensor) && !cpu::active())) return false;
-  const auto block = ledger().find(address);
-  return block ? !block->is_state : is_on_host(tensor);
+uint32_t gradient_owner_of(const c10::TensorImpl& tensor) {
+  const auto block = fills_storage(tensor) ? ledger().find(storage_address(tensor)) : std::nullopt;
+  return block ? block->claim.gradient_owner : 0;
 }
 
 const c10::TensorImpl* gradient_of(const c10::TensorImpl& tensor) {

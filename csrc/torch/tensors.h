@@ -4,27 +4,28 @@
 
 #include <c10/core/TensorImpl.h>
 
+#include "core/ledger.h"
+
 namespace inductor_mem::tensors {
 
 void relabel(const c10::TensorImpl& tensor, uint32_t site);
 void refine(const c10::TensorImpl& tensor, uint32_t call_site, uint32_t site);
 
-enum class Claim {
-  kInput,        // memory from outside torch stays uncounted: it may be a mapped dataset
-  kState,        // only if the tensor fills its storage; otherwise it has neighbours with other owners
-  kSharedState,  // the caller has looked at the neighbours
-};
-// Returns false if it was refused for not filling its storage.
-bool claim(const c10::TensorImpl& tensor, uint32_t owner, Claim kind);
+// For model state and gradients. On the CPU they count even if torch did not allocate them, as in a mapped file.
+void claim(const c10::TensorImpl& tensor, Ledger::Claim claim);
+// The same, unless the tensor fills only part of its storage, and so has neighbours. It then returns false.
+bool claim_whole(const c10::TensorImpl& tensor, Ledger::Claim claim);
+
+// The owner `base` with this tensor's shape and dtype. If `base` has no module, it takes that of `context`.
+uint32_t shaped_owner(const c10::TensorImpl& tensor, uint32_t base, uint32_t context);
+// Only a block that the ledger knows. May be called under an allocator's lock.
+void claim_with_shape(const c10::TensorImpl& tensor, uint32_t base, uint32_t context, Ledger::Rank rank);
 
 // Counts a CPU tensor that is older than the allocator.
 void adopt(const c10::TensorImpl& tensor);
 
-// Whether its memory is on a tracked device, and has neither site nor owner.
-bool is_unlabelled(const c10::TensorImpl& tensor);
-
-// Whether its memory is on a tracked device, and not yet claimed as state.
-bool awaits_state_claim(const c10::TensorImpl& tensor);
+// Whether its device is one whose blocks the ledger hears of.
+bool is_tracked(const c10::TensorImpl& tensor);
 
 bool fills_storage(const c10::TensorImpl& tensor);
 
@@ -32,5 +33,7 @@ bool fills_storage(const c10::TensorImpl& tensor);
 uint64_t storage_address(const c10::TensorImpl& tensor);
 
 const c10::TensorImpl* gradient_of(const c10::TensorImpl& tensor);
+// 0 unless the tensor has been claimed as a parameter.
+uint32_t gradient_owner_of(const c10::TensorImpl& tensor);
 
 }  // namespace inductor_mem::tensors

@@ -46,7 +46,7 @@ const UserMetadata* user_metadata() {
   return stored == nullptr ? nullptr : &stored->value;
 }
 
-Label allocation_label() {
+Label compiled_label() {
   const UserMetadata* metadata = user_metadata();
   return {current_position.site, current_position.context(), metadata == nullptr ? 0 : metadata->id};
 }

@@ -20,7 +20,7 @@ void set_user_metadata(UserMetadata metadata);
 // Null when there is none. Valid until this thread next sets it. Needs no GIL.
 const UserMetadata* user_metadata();
 
-// The label for an allocation made now. Frees have none: they also happen at thread exit, when this state may be gone.
-Label allocation_label();
+// The thread's tag, and where it is in compiled code. Not for a free, which may come when the thread's state is gone.
+Label compiled_label();
 
 }  // namespace inductor_mem

@@ -6,52 +6,60 @@ from typing import Any
 
 import torch
 
-from inductor_mem._config import config
+from inductor_mem import _settings
 from inductor_mem._problems import InductorMemError
 from inductor_mem.allocator import statistics
 from inductor_mem.allocator_settings import SettingsError, grammar, parser
 from inductor_mem.compat import runtime
+from inductor_mem.compat.untraced import untraced
+from inductor_mem.control import out_of_memory, switch
 from inductor_mem.native.api import Native
-from inductor_mem.tracking import cpu_settings, definitions, out_of_memory, state, switch
+from inductor_mem.tracking import cpu_settings
+from inductor_mem.tracking.tracker import tracker
 
 Device = torch.device | str | int | None
 
 _raw_blocks: set[int] = set()
 
 
+@untraced
 def memory_stats(device: Device = None) -> dict[str, Any]:
     """With the keys of torch.cuda.memory_stats. On the CPU they count what our allocator has served."""
     if (gpu := _gpu(device)) is not None:
         return torch.cuda.memory_stats(gpu)
     switch.apply_config()
-    counters = None if state.native is None else state.native.cpu_statistics()
+    counters = None if tracker.native is None else tracker.native.cpu_statistics()
     return statistics.named(counters, cpu_settings.max_split_size())
 
 
+@untraced
 def reset_peak_memory_stats(device: Device = None) -> None:
     if (gpu := _gpu(device)) is not None:
         torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(gpu)
-    elif state.native is not None:
-        state.native.reset_cpu_statistics(True, False)
+    elif tracker.native is not None:
+        tracker.native.reset_cpu_statistics(True, False)
 
 
+@untraced
 def reset_accumulated_memory_stats(device: Device = None) -> None:
     if (gpu := _gpu(device)) is not None:
         torch.cuda.init()
         torch.cuda.reset_accumulated_memory_stats(gpu)
-    elif state.native is not None:
-        state.native.reset_cpu_statistics(False, True)
+    elif tracker.native is not None:
+        tracker.native.reset_cpu_statistics(False, True)
 
 
+@untraced
 def empty_cache(device: Device = None) -> None:
     """Give idle segments back. PyTorch does so for all GPUs at once."""
     if _gpu(device) is not None:
         torch.cuda.empty_cache()
-    elif state.native is not None:
-        state.native.empty_cpu_cache()
+    elif tracker.native is not None:
+        tracker.native.empty_cpu_cache()
 
 
+@untraced
 def set_memory_fraction(fraction: float, device: Device = None) -> None:
     """Limit what the allocator reserves. On the CPU that is a share of the container's memory, or else the machine's.
 
@@ -71,6 +79,7 @@ def set_memory_fraction(fraction: float, device: Device = None) -> None:
     _send_settings()
 
 
+@untraced
 def set_allocator_settings(settings: str, device: Device = None) -> None:
     """Replace the settings of the CPU allocator and of PyTorch's, or only of this device. Bad ones change nothing."""
     values = parser.parse(settings)
@@ -90,14 +99,16 @@ def set_allocator_settings(settings: str, device: Device = None) -> None:
         _send_settings()
 
 
+@untraced
 def get_allocator_backend(device: Device = None) -> str:
     """On the CPU: "inductor_mem" while our allocator serves it, else "default"."""
     if _gpu(device) is not None:
         return torch.cuda.get_allocator_backend()
     switch.apply_config()
-    return "inductor_mem" if switch.is_cpu_allocator_on() else "default"
+    return "inductor_mem" if tracker.is_cpu_allocator_on else "default"
 
 
+@untraced
 def caching_allocator_alloc(size: int, device: Device = None, stream: Any = None) -> int:
     """The address of a block that is yours until caching_allocator_delete; 0 for no bytes."""
     if not 0 <= (size := operator.index(size)) < 2**63:
@@ -115,6 +126,7 @@ def caching_allocator_alloc(size: int, device: Device = None, stream: Any = None
     return address
 
 
+@untraced
 def caching_allocator_delete(address: int, device: Device = None) -> None:
     """Without a device, the address tells which."""
     if address == 0:
@@ -126,10 +138,11 @@ def caching_allocator_delete(address: int, device: Device = None) -> None:
         _raw_blocks.remove(address)
     except KeyError:
         raise ValueError(f"{address!r} is not a live block from caching_allocator_alloc") from None
-    assert state.native is not None
-    state.native.release_raw(address)
+    assert tracker.native is not None
+    tracker.native.release_raw(address)
 
 
+@untraced
 def attach_out_of_memory_observer(observer: out_of_memory.Observer, device: Device = None) -> Callable[[], None]:
     """Call `observer` with each failure, before its error is raised. Returns the function that detaches it.
 
@@ -164,16 +177,16 @@ def _gpu(device: Device) -> torch.device | None:
 
 
 def _needed_for(what: str) -> Native:
-    if config.cpu_allocator == "never":
+    if _settings.settings.cpu_allocator == "never":
         raise InductorMemError(f'{what} needs our CPU allocator, which config.cpu_allocator = "never" keeps out')
-    with definitions.lock:
+    with tracker.lock:
         if (native := switch.load()) is None:
             raise InductorMemError(f"{what} needs the native library; run `inductor-mem doctor`")
     return native
 
 
 def _send_settings() -> None:
-    with definitions.lock:
-        if state.native is not None:
-            cpu_settings.send(state.native)
+    with tracker.lock:
+        if tracker.native is not None:
+            cpu_settings.send(tracker.native)
     switch.apply_config()

@@ -136,7 +136,8 @@ def against_baseline(
 
 def owner_of(label: Label) -> str:
     module = None if label.module is None else f"of {label.module or label.model}"
-    return " ".join(filter(None, (label.role, module, label.source and f"at {label.source}")))
+    lines = (label.source and f"at {label.source}", label.user_source and f"from {label.user_source}")
+    return " ".join(filter(None, (label.role, module, *lines)))
 
 
 def _within(requirement: str, subject: str, peak: int | None, limit: int, report: DeviceReport) -> Outcome:

@@ -34,7 +34,7 @@ def find_leaks(timeline: Timeline, loops: list[Rows]) -> list[Leak]:
 
 
 def _owner(label: Label) -> tuple[object, ...]:
-    return label.model, label.module, label.role, label.op, label.source, label.stack
+    return label.model, label.module, label.role, label.op, label.source, label.user_source, label.stack
 
 
 def _leaks_in(timeline: Timeline, loop: Rows) -> Iterator[Leak]:
@@ -65,7 +65,7 @@ def _leaks_in(timeline: Timeline, loop: Rows) -> Iterator[Leak]:
     ]
     for owner in np.flatnonzero(gains_blocks | swells).tolist():
         held = spans[owners == owner].alive_at(int(looks[-1]))
-        # Eager code's blocks all have one owner. A data set from before the loop is no part of its leak.
+        # Blocks without a label all have one owner. A data set from before the loop is no part of its leak.
         held = held[(held.start > loop[0]) | np.isin(held.size, held.size[held.start > loop[0]])]
         growth = int(sizes[-1, owner] - sizes[0, owner])
         label = _common_label(held, timeline)

@@ -29,6 +29,7 @@ _BY_ROLE = {
     "gathered_parameter": "Apply fully_shard to each block, with reshard_after_forward=True.",
     "communication": "Pass gradient_as_bucket_view=True to DDP; with FSDP, shard smaller groups.",
     "output": "Outputs are being kept: drop them, or move them off the device.",
+    "user_tensor": "The job's own code holds it: delete what it no longer needs, or keep that off the device.",
     "compile": "Compiling takes it: turn max-autotune off, or compile with a smaller batch first.",
 }
 

@@ -82,14 +82,24 @@ def _loop_after(timeline: Timeline, moment: int, follows_training: bool) -> Rows
     first = int(np.searchsorted(spans.start, moment))
     is_allocation = (spans.action[first:] == int(Action.ALLOC)) & ~is_compiling(spans.context[first:])
     allocations = spans[first + np.flatnonzero(is_allocation)]
-    if follows_training and not allocations.site.any():
+    is_compiled, is_in_model = _where_made(timeline, allocations)
+    if follows_training and not is_in_model.any():
         return np.empty(0, np.intp)  # no model runs: this goes through parameters, to save them say
     restarts = _restarts(timeline, allocations, _MOST_KEPT) - 1
     if len(restarts) == 0 and not timeline.is_cpu and any(timeline.reserved_by_pool):
         # A replay allocates nothing, which leaves only the eager code around it: a batch, and a copy of the result.
-        last_site = allocations.start[allocations.site != 0].max(initial=-1)
+        last_site = allocations.start[is_compiled].max(initial=-1)
         restarts = _restarts(timeline, allocations[allocations.start > last_site], _MOST_KEPT_AROUND_REPLAYS) - 1
     return restarts
+
+
+def _where_made(timeline: Timeline, allocations: Spans) -> tuple[Mask, Mask]:
+    """Whether each was made by compiled code, and whether by any code of a model. A stack counts as both."""
+    codes, examples = distinct_rows(allocations.site)
+    labels, sites = timeline.labels, allocations.site[examples].tolist()
+    is_compiled = np.array([site != 0 and not labels.is_eager(site) for site in sites], bool)
+    is_in_call = np.array([bool(labels.is_in_module_call(site)) for site in sites], bool)
+    return is_compiled[codes], (is_compiled | is_in_call)[codes]
 
 
 def _restarts(timeline: Timeline, allocations: Spans, most_kept: float) -> Rows:
@@ -98,7 +108,8 @@ def _restarts(timeline: Timeline, allocations: Spans, most_kept: float) -> Rows:
     kinds, labels = kinds_of(allocations, timeline.labels)
     wanted = ~np.array([label.role in _STATE_ROLES for label in labels], bool)[kinds]
     has_site = allocations.site != 0
-    wanted &= has_site if (wanted & has_site).any() else True
+    for telling in (has_site, _where_made(timeline, allocations)[0]):  # the more telling allocations, if there are any
+        wanted &= telling if (wanted & telling).any() else True
     if not wanted.all():
         allocations = allocations[wanted]
     if len(allocations) < FEWEST_STEPS:

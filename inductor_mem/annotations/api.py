@@ -18,7 +18,7 @@ from inductor_mem.recording.graphs import Graph, Surroundings
 from inductor_mem.recording.traces import TraceError
 from inductor_mem.report.annotated_trace import annotate_file
 from inductor_mem.report.kernel_times import KernelTimes
-from inductor_mem.tracking import captured
+from inductor_mem.tracking.tracker import tracker
 
 _NO_ID_YET = 1 << 31  # plus our own number: for a graph that went before anything had asked for its id
 
@@ -53,18 +53,18 @@ def disable_annotations() -> None:
 def clear_kernel_annotations() -> None:
     """Forget all annotations, and pending scopes. A recording keeps what it has."""
     capture.forget_users_scopes()
-    captured.forget_all()
+    tracker.graphs.forget_all()
     _unmapped.clear()
 
 
 def get_kernel_annotations() -> dict[int, list[dict[str, Any]]]:
     """A copy of each annotated node's merged annotation, by node id."""
-    if ids.source() is None and any(record.exec_id is None for record in captured.everything()):
+    if ids.source() is None and any(record.exec_id is None for record in tracker.graphs.everything()):
         _report_no_ids()
     with contained("asking for the ids of graphs"):
         replays.learn_all_ids()
     found = {}
-    for record in captured.everything():
+    for record in tracker.graphs.everything():
         unmapped = _unmapped.get(record.id)
         graph_id = record.exec_id or (unmapped.graph_id if unmapped else _NO_ID_YET + record.id)
         for node, label in enumerate(record.labels):
@@ -89,7 +89,7 @@ def resolve_pending_annotations() -> None:
                 raise driver.DriverError("this driver does not number nodes in order of creation")
             owner = runtime.graph_being_captured()
             _unmapped[record.id] = _Resolved(last >> 32, ids.take_next() + 1, None if owner is None else id(owner))
-            captured.publish(record)
+            tracker.graphs.publish(record)
 
 
 def remap_to_exec_graph(graph: torch.cuda.CUDAGraph) -> None:
@@ -102,7 +102,7 @@ def remap_to_exec_graph(graph: torch.cuda.CUDAGraph) -> None:
         exec_id = ids.of_executable(executable)
         if (record_id := _record_of(graph, exec_id)) is not None:
             del _unmapped[record_id]
-            if (record := captured.find(record_id)) is not None:
+            if (record := tracker.graphs.find(record_id)) is not None:
                 replays.attach(graph, dataclasses.replace(record, exec_id=exec_id), is_inductors=False)
 
 
@@ -144,7 +144,7 @@ def annotate_trace(
 
     Writes a trace for Perfetto to `output`, if given. Print the result for GPU time by module.
     """
-    graphs, destination = {os.getpid(): captured.everything()}, None if output is None else Path(output)
+    graphs, destination = {os.getpid(): tracker.graphs.everything()}, None if output is None else Path(output)
     if isinstance(profile, str | os.PathLike):
         return annotate_file(Path(profile), graphs, destination)
     if not hasattr(profile, "export_chrome_trace"):

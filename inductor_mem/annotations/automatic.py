@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from inductor_mem._config import config
 from inductor_mem._problems import contained, report_problem
+from inductor_mem._settings import settings
 from inductor_mem.annotations import capture, driver, marks, replays
 from inductor_mem.compat import graph_trees
 from inductor_mem.recording.graphs import NodeLabel, Surroundings
@@ -47,10 +47,10 @@ def inductors_run(describe_call: Callable[[], Call], is_recording: bool) -> Iter
     """Around the generated code of a graph or partition that has CUDA graphs, whenever it really runs."""
     with contextlib.ExitStack() as undo:
         current = None
-        if config.annotate_kernels and not is_recording:
+        if settings.annotate_kernels and not is_recording:
             with contained("annotating kernels"):
                 describe_call()  # its backward may be captured, and must then know this call's modules
-        elif config.annotate_kernels:
+        elif settings.annotate_kernels:
             if driver.library() is None:
                 report_problem(
                     "driver", "kernels are not annotated: that needs an NVIDIA driver for CUDA 12.3 or later."
@@ -74,7 +74,7 @@ def users_capture(describe_call: Callable[[], Call]) -> Iterator[None]:
     """Around any compiled call while annotations are enabled, in case the user is capturing it."""
     with contextlib.ExitStack() as undo:
         with contained("annotating kernels"):
-            current = capture.current(create=True) if config.annotate_kernels else None
+            current = capture.current(create=True) if settings.annotate_kernels else None
             if current is not None and not current.is_inductors:
                 undo.enter_context(_following_sites(current, describe_call(), marks.surroundings()))
         yield

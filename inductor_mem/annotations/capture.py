@@ -10,7 +10,7 @@ from inductor_mem.annotations.node_counter import NodeCounter
 from inductor_mem.annotations.scopes import ScopeLog
 from inductor_mem.compat import runtime
 from inductor_mem.recording.graphs import OTHER, Graph, NodeLabel, Surroundings
-from inductor_mem.tracking import captured
+from inductor_mem.tracking.tracker import tracker
 
 is_enabled = False
 """Whether scopes mark nodes in the user's own captures."""
@@ -65,7 +65,7 @@ class Capture:
             )
         return Graph(
             id=self._record_id,
-            run=captured.run,
+            run=tracker.graphs.run,
             kinds="".join(kind for kind, _, _ in described),
             names=[names.get(name, -1) for _, name, _ in described],
             grids=[grid for _, _, grid in described],

@@ -10,6 +10,7 @@ import torch
 from inductor_mem._problems import contained
 from inductor_mem.annotations import capture
 from inductor_mem.compat import runtime
+from inductor_mem.compat.untraced import never_compiled
 from inductor_mem.recording.graphs import NodeLabel, Surroundings
 from inductor_mem.tracking import metadata
 
@@ -64,6 +65,7 @@ class MarkScope:
         self._annotation = annotation
         self._text = text
 
+    @never_compiled
     def __enter__(self) -> None:
         scopes, marked = _open.get(), None
         with contained("marking kernels"):
@@ -73,6 +75,7 @@ class MarkScope:
                 marked = found
         _open.set((*scopes, (self, self._annotation, marked)))
 
+    @never_compiled
     def __exit__(self, *exception: object) -> None:
         scopes = _open.get()
         # Generators may close their scopes out of order, or on another thread.
@@ -83,11 +86,9 @@ class MarkScope:
                 with contained("marking kernels"):
                     marked.set((self, place), None)
 
+    @never_compiled
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         return metadata.decorated(function, mark_rendered, self._text)
-
-
-SCOPE_METHODS: tuple[Callable[..., Any], ...] = (MarkScope.__enter__, MarkScope.__exit__, MarkScope.__call__)
 
 
 def surroundings() -> Surroundings:

@@ -16,7 +16,7 @@ from inductor_mem._problems import contained
 from inductor_mem.annotations import ids, marks
 from inductor_mem.compat import runtime
 from inductor_mem.recording.graphs import Graph, Marker, Surroundings
-from inductor_mem.tracking import captured
+from inductor_mem.tracking.tracker import tracker
 
 
 @dataclasses.dataclass
@@ -34,9 +34,9 @@ def attach(graph: torch.cuda.CUDAGraph, record: Graph, is_inductors: bool) -> No
         stock: Any = type(graph)
         graph.__class__ = _naming_itself(stock)
     tie = _ties[graph] = _Tie(record.id, is_inductors)
-    captured.publish(dataclasses.replace(record, has_markers=True))
+    tracker.graphs.publish(dataclasses.replace(record, has_markers=True))
     if is_inductors:
-        weakref.finalize(tie, captured.forget, record.id).atexit = False
+        weakref.finalize(tie, tracker.graphs.forget, record.id).atexit = False
     if (source := ids.source()) is not None and source.is_free:
         _learn_id(graph)
 
@@ -54,10 +54,10 @@ def learn_all_ids() -> None:
 
 
 def _learn_id(graph: torch.cuda.CUDAGraph) -> None:
-    record = captured.find(_ties[graph].record_id) if graph in _ties else None
+    record = tracker.graphs.find(_ties[graph].record_id) if graph in _ties else None
     is_unknown = record is not None and record.exec_id is None and ids.source() is not None
     if record is not None and is_unknown and (executable := executable_of(graph)) is not None:
-        captured.publish(dataclasses.replace(record, exec_id=ids.of_executable(executable)))
+        tracker.graphs.publish(dataclasses.replace(record, exec_id=ids.of_executable(executable)))
 
 
 @functools.cache
@@ -68,7 +68,7 @@ def _naming_itself(stock: Any) -> Any:
         name = "inductor_mem graph"
         with contained("naming a graph launch"):
             outer = marks.surroundings() if tie.is_inductors else Surroundings()
-            name = Marker(tie.record_id, captured.run, outer).name()
+            name = Marker(tie.record_id, tracker.graphs.run, outer).name()
         with runtime.profiler_range(name):
             result = stock.replay(graph, *args, **kwargs)
         with contained("naming a graph launch"):

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,12 @@ from inductor_mem._problems import contained
 from inductor_mem.annotations import marks
 from inductor_mem.backend import nested, provenance
 from inductor_mem.backend.graph_watcher import GraphWatcher
-from inductor_mem.backend.region import CALLBACKS, Region
-from inductor_mem.backend.roomy_stack import call_with_room
+from inductor_mem.backend.region import Region
 from inductor_mem.backend.sites import SiteWriter
 from inductor_mem.compat import compiled_graphs, dynamo, dynamo_metadata, features, inductor, wrapper
+from inductor_mem.control import switch
 from inductor_mem.recording.tags import join_metadata
-from inductor_mem.tracking import eager_backward, metadata, optimizers, out_of_memory, parallelism, switch
+from inductor_mem.tracking import metadata
 
 
 class Backend:
@@ -50,22 +49,18 @@ class Backend:
             provenance.mark_nodes_without_lines(graph_module)
             nested.mark_calls(graph_module)
             cache_key = f"inductor_mem {_package_digest()} {provenance.digest(graph_module)}"
-            region = Region(graph_module, example_inputs, stock.untaggable_mode(), watcher.may_capture)
+            region = Region(graph_module, example_inputs, stock.untaggable_mode())
         if region is None:
             return watcher.unless_watched(stock.compile(graph_module, example_inputs))
 
-        watcher.describe_call = region.describe_call
+        watcher.describe_call, watcher.wrap_backward = region.calls.describe_call, region.calls.wrap_backward
         inner_compile = functools.partial(_compile_with_sites, region, watcher)
-        with region.compiling(None), compiled_graphs.observing(watcher):
-            compiled = call_with_room(
-                stock.compile_with,
-                graph_module,
-                example_inputs,
-                inner_compile,
-                provenance.keep_through_passes,
-                cache_key,
-            )
-        return region.wrap(watcher.unless_watched(compiled) if inductor.compiles_elsewhere() else compiled)
+        arguments = (graph_module, example_inputs, inner_compile, provenance.keep_through_passes, cache_key)
+        with compiled_graphs.observing(watcher) as is_observed:
+            compiled = region.compile(None, stock.compile_with, *arguments)
+        if inductor.compiles_elsewhere() or not is_observed:
+            compiled = watcher.unless_watched(compiled)
+        return region.calls.wrap_forward(compiled)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By name: a pickled model then loads in any release, and a deep copy shares its original's graphs."""
@@ -83,10 +78,10 @@ def _compile_with_sites(
     sites = None
     with contained("reading a graph's outputs"):
         provenance.keep_through_passes(graph_module.graph)
-        if region.untaggable_mode is None:
-            sites = SiteWriter(graph, graph_module, region.scopes.parameter_paths, region.uses_gpu)
-    with region.compiling(graph), wrapper.editing(kwargs.get("graph_id"), sites), compiled_graphs.observing(watcher):
-        return call_with_room(inductor.compile_one_graph, graph_module, example_inputs, **kwargs)
+        if region.facts.untaggable_mode is None:
+            sites = SiteWriter(graph, graph_module, region.facts.scopes.parameter_paths, region.uses_gpu)
+    with wrapper.editing(kwargs.get("graph_id"), sites), compiled_graphs.observing(watcher):
+        return region.compile(graph, inductor.compile_one_graph, graph_module, example_inputs, **kwargs)
 
 
 @functools.cache
@@ -103,15 +98,3 @@ def _prepare_dynamo() -> None:
         dynamo_metadata.MetadataApi(*functions, metadata.render, join_metadata),
         dynamo_metadata.MarksApi(inductor_mem.mark_kernels, marks.mark_rendered, marks.render, marks.merge_rendered),
     )
-    for function in itertools.chain(
-        metadata.SCOPE_METHODS,
-        marks.SCOPE_METHODS,
-        optimizers.HOOKS,
-        parallelism.HOOKS,
-        eager_backward.HOOKS,
-        out_of_memory.CALLBACKS,
-        CALLBACKS,
-    ):
-        dynamo.never_compile(function)
-    for function in eager_backward.WRAPPERS:
-        dynamo.never_compile_itself(function)

@@ -1,4 +1,4 @@
-"""What generated modules import. Inductor caches them under a key that covers this file."""
+"""What generated modules import. Precompiled models of earlier releases do too, so these names and arguments stay."""
 
 import contextlib
 import operator
@@ -6,12 +6,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from inductor_mem._problems import report_fault, report_problem
+from inductor_mem._problems import report_problem
 from inductor_mem.annotations.automatic import Kernel
 from inductor_mem.backend import region as regions
+from inductor_mem.backend.calls.graph_calls import GraphFacts
 from inductor_mem.compat.wrapper import EDITING
 from inductor_mem.native.api import Native
-from inductor_mem.tracking import definitions, state
+from inductor_mem.tracking.registry import Sites
+from inductor_mem.tracking.tracker import tracker
 
 # Until tagging is first switched on, site calls go to the cheapest built-ins that take such arguments.
 _imem_site = _imem_launch = abs  # not id(), which raises an audit event
@@ -25,15 +27,22 @@ _SITE_FUNCTIONS = ("_imem_site", "_imem_launch", "_imem_reuse", "_imem_result")
 class _GeneratedModule:
     """Chooses what a module's site calls do."""
 
-    def __init__(self, namespace: dict[str, Any], sites: list[dict[str, Any]], kernels: Mapping[int, Kernel]) -> None:
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        sites: list[dict[str, Any]],
+        kernels: Mapping[int, Kernel],
+        gradients: Mapping[int, int | None],
+    ) -> None:
         self.kernels = kernels
+        self.gradients = gradients
         self._namespace = namespace
         self._sites = sites
         self._functions = {name: namespace[name] for name in _SITE_FUNCTIONS}
         self._listeners: list[Callable[[int], None]] = []
 
-    def connect(self, native: Native) -> definitions.Sites:
-        sites = definitions.define_sites(native, self._sites)
+    def connect(self, native: Native) -> Sites:
+        sites = tracker.labels.define_sites(self._sites)
         self._functions = dict(zip(_SITE_FUNCTIONS, native.site_functions(sites.first), strict=True))
         self._install()
         return sites
@@ -49,7 +58,7 @@ class _GeneratedModule:
             self._install()
 
     def _install(self) -> None:
-        with definitions.lock:
+        with tracker.lock:
             reporting = _SITE_FUNCTIONS[:2] if self._listeners else ()
             self._namespace.update(self._functions, **{name: self._reporting(name) for name in reporting})
 
@@ -68,7 +77,7 @@ def _imem_attach(
     graph: str,
     sites: list[dict[str, Any]],
     kernels: Mapping[int, Kernel] = {},
-    gradients: Sequence[int] = (),
+    gradients: Mapping[int, int | None] | Sequence[int] = (),
     incomplete: bool = False,
 ) -> Callable[[list[Any]], Any]:
     """Wrap a module's entry point. The region is found now, as the module loads: the code may be from a cache."""
@@ -79,25 +88,12 @@ def _imem_attach(
             "Set TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 and INDUCTOR_MEM_STRICT=1 for the traceback.",
         )
 
-    compiled_for = regions.being_compiled()
-    region = compiled_for or regions.Region.anonymous()
-    module = _GeneratedModule(namespace, sites, kernels)
-    region.add_module(graph, module, module.connect)
-    if compiled_for is not None and graph != "backward":
-        return call  # the region's own wrapper pushes its context
-
-    def call_with_context(args: list[Any]) -> Any:
-        if (native := state.tagging) is None:
-            return call(args)
-        try:
-            context = region.begin_graph(native, graph, [args[place] for place in gradients])
-        except Exception as error:
-            report_fault("labelling a compiled graph", error)
-            context = 0
-        token = native.push_context(context, 0, False)
-        try:
-            return call(args)
-        finally:
-            native.pop_context(token)
-
-    return call_with_context
+    region = regions.being_compiled()
+    if region is not None:
+        sites = [{**row, "file": region.files.get(row.get("source"))} for row in sites]
+    gradients = gradients if isinstance(gradients, Mapping) else dict.fromkeys(gradients)  # as the first release wrote
+    calls = regions.calls_of(GraphFacts()) if region is None else region.calls
+    calls.add_module(graph, _GeneratedModule(namespace, sites, kernels, gradients))
+    if region is not None:
+        return call  # the backend wraps it further out, around its CUDA graphs
+    return calls.wrap_backward(call) if graph == "backward" else calls.wrap_unbound(graph, call)

@@ -34,6 +34,7 @@ class GraphWatcher:
         self._skips_counted: set[str] = set()
         self._forward: GraphLog | None = None
         self.describe_call: Callable[[str], automatic.Call] = lambda graph: automatic.Call(graph, None, {})
+        self.wrap_backward: Callable[[Boxed], Boxed] = lambda compiled: compiled
         with contained("asking the CUDA allocator"):
             self._gpu = next((each for each in provenance.devices_of(graph_module) if each.type == "cuda"), None)
             if self._is_requested and self._gpu is not None:
@@ -45,7 +46,6 @@ class GraphWatcher:
         if self._blocked is not None:
             self._skip(self._blocked)
             stock.switch_off_cudagraphs()  # a setting, so it is in the key of every cache
-        self.may_capture = self._is_requested and self._gpu is not None and self._blocked is None
 
     def facts_about(self, lowered: LoweredGraph) -> obstacles.Facts:
         return obstacles.read_facts(lowered, self._names)
@@ -64,6 +64,8 @@ class GraphWatcher:
                 raise
             log.obstacles.append(reason("not_observed"))
             report_fault("watching CUDA graphs", error)
+        if graph.graph == "backward":
+            graph.wrap_calls(self.wrap_backward)
         graph.wrap_calls(functools.partial(self._open, log))
 
     def unless_watched(self, compiled: Callable[..., Any]) -> Callable[..., Any]:

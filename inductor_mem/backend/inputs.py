@@ -1,37 +1,43 @@
-"""What the user's code calls the inputs of a graph of Dynamo's, and their shapes."""
+"""What the user's code calls the inputs and outputs of a graph of Dynamo's."""
 
 import re
 from typing import NamedTuple
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from inductor_mem.backend import paths
+from inductor_mem.backend import paths, provenance
 from inductor_mem.compat import dynamo
+from inductor_mem.recording.schema import FRAME_SCOPE
 
 _DIMENSION = re.compile(r"(.*)\.(size|stride)\(\)\[(\d+)\]")
 _VARIABLE = re.compile(r"""\b[LG]\[(['"])(.+?)\1\]""")
 
 
-class Input(NamedTuple):
-    name: str | None
-    shape: tuple[int, ...] | None = None  # these three only if no size is dynamic
-    dtype: str | None = None
-    size: int | None = None
+class Output(NamedTuple):
+    name: str | None  # Dynamo calls a node after the variable that it is assigned to, or else after its op
+    scope: str
+    source: str | None
 
 
-def tensor_inputs(graph_module: GraphModule) -> dict[int, Input]:
-    """By place, those that are no parameters."""
+def tensor_inputs(graph_module: GraphModule) -> dict[int, str | None]:
+    """The names, by place, of those that are no parameters."""
     found = {}
     placeholders = graph_module.graph.find_nodes(op="placeholder")
     for place, (node, name) in enumerate(zip(placeholders, input_names(graph_module), strict=True)):
         example = node.meta.get("example_value")
         if isinstance(example, torch.Tensor) and not isinstance(example, torch.nn.Parameter):
-            found[place] = Input(None if name is None or "___" in name else name)  # Dynamo's own variables start so
-            if not example.is_nested and all(type(size) is int for size in example.shape):
-                dtype, size = str(example.dtype).removeprefix("torch."), example.numel() * example.itemsize
-                found[place] = Input(found[place].name, tuple(example.shape), dtype, size)
+            found[place] = None if name is None or "___" in name else name  # Dynamo's own variables start so
     return found
+
+
+def outputs(graph_module: GraphModule) -> dict[int, Output]:
+    results = graph_module.graph.output_node().args[0]
+    return {
+        place: Output(node.name, [FRAME_SCOPE, *provenance.scope_stack(node)][-1], provenance.line_of(node))
+        for place, node in enumerate(results if isinstance(results, list | tuple) else ())
+        if isinstance(node, Node)
+    }
 
 
 def input_names(graph_module: GraphModule) -> list[str | None]:

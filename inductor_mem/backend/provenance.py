@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-import inductor_mem
 from inductor_mem._problems import contained
-from inductor_mem.compat import dynamo, dynamo_metadata, inductor
+from inductor_mem.compat import dynamo, dynamo_metadata, inductor, landmarks
 from inductor_mem.recording.schema import FRAME_SCOPE
 
 _PINNED = "inductor_mem_origin"
 _IN_TORCH = "inductor_mem_in_torch"  # in meta["custom"], which AOTAutograd carries along
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
-_LIBRARY_FOLDERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, inductor_mem))
+_LIBRARY_FOLDERS = (landmarks.TORCH + os.sep, landmarks.PACKAGE + os.sep)
 
 
 class Origin(NamedTuple):
@@ -33,7 +32,7 @@ class Origin(NamedTuple):
 def scope_stack(node: Node) -> list[str]:
     """Outermost first. A backward node has the stack of the forward node that it differentiates."""
     stack = node.meta.get("fwd_nn_module_stack") or node.meta.get("nn_module_stack") or {}
-    return [path for path, _ in stack.values()]
+    return [dynamo.plain_path(path) for path, _ in stack.values()]
 
 
 def origin_of(node: Node) -> Origin | None:
@@ -79,13 +78,26 @@ def op_of(node: Node) -> str | None:
     return str(op.overloadpacket) if hasattr(op, "overloadpacket") else f"{op.namespace}.{op.name()}"
 
 
-@functools.lru_cache(maxsize=4096)
 def users_line(trace: str) -> str | None:
     """The innermost frame outside torch. Only the file's name: a path would keep machines from sharing a cache."""
+    return _innermost_frame(trace)[0]
+
+
+def files_of_lines(graph_module: GraphModule) -> dict[str | None, str | None]:
+    """The path behind each line in the graph, or None if the same line number of two files has that name."""
+    files: dict[str | None, str | None] = {}
+    for node in all_nodes(graph_module):
+        line, path = _innermost_frame(node.meta.get("stack_trace") or "")
+        files[line] = path if files.get(line, path) == path else None
+    return files
+
+
+@functools.lru_cache(maxsize=4096)
+def _innermost_frame(trace: str) -> tuple[str | None, str | None]:
     for path, line in reversed(_FRAME.findall(trace)):
         if not path.startswith(_LIBRARY_FOLDERS):
-            return f"{os.path.basename(path)}:{line}"
-    return None
+            return f"{os.path.basename(path)}:{line}", path
+    return None, None
 
 
 def all_nodes(graph_module: GraphModule) -> Iterator[Node]:

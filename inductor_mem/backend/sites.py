@@ -31,7 +31,7 @@ class _Site:
         value, origin = self.value, self.origin
         fields: dict[str, Any] = {"buffer": value.name, "role": self.role, "op": self.op}
         fields |= {"scope": origin and origin.scope, "source": origin and origin.source}
-        fields |= {"shape": value.shape, "dtype": value.dtype}
+        fields |= {"shape": value.shape, "dtype": value.dtype, "itemsize": value.itemsize}
         if self.parameter is not None:
             fields["scope"], _, name = self.parameter.rpartition(".")
             fields["tensor"] = f"{name}.grad"
@@ -47,7 +47,7 @@ class SiteWriter:
         self._graph = graph
         self._output_uses = None if graph_module is None else aot_outputs.output_uses(graph_module)
         self._parameter_paths = parameter_paths
-        self._gradients = [] if graph_module is None else aot_outputs.incoming_gradients(graph_module)
+        self._gradients = {} if graph_module is None else aot_outputs.incoming_gradients(graph_module)
         self._sites: list[_Site] = []
         self._bodies: dict[str, _BodyWriter] = {}
         self._uses_gpu = uses_gpu

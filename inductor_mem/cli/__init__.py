@@ -43,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     status = 0
     try:
         status = arguments.handler(arguments)
-        sys.stdout.flush()
+        if sys.stdout is sys.__stdout__ and sys.stdout is not None and not sys.stdout.closed:  # a script may close it
+            sys.stdout.flush()
     except InductorMemError as error:
         print(f"inductor-mem: {printable(str(error))}", file=sys.stderr)
         return 2

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import inductor_mem
+from inductor_mem._config import config
 from inductor_mem._problems import InductorMemError
-from inductor_mem._takeover import Plan, Takeover, stop_following
-from inductor_mem.cli.program import Program
+from inductor_mem.launch.program import Program
+from inductor_mem.launch.takeover import Plan, Takeover, stop_following
 from inductor_mem.recording import folders
 
 
@@ -40,7 +40,7 @@ def _run(arguments: argparse.Namespace) -> int:
     output = Path(arguments.output).absolute()
     try:
         folders.check_destination(output, folders.launched_place().rank)
-        repr(inductor_mem.config)  # reads every INDUCTOR_MEM_* variable
+        repr(config)  # reads every INDUCTOR_MEM_* variable
     except (OSError, ValueError) as error:
         raise InductorMemError(str(error)) from error
 

@@ -15,10 +15,18 @@ _SAVED = (descriptors.SavedForBackwardsAOTOutput, descriptors.SavedForBackwardsN
 _RESULTS = (descriptors.PlainAOTOutput, descriptors.IntermediateBaseAOTOutput)
 
 
-def incoming_gradients(graph_module: GraphModule) -> list[int]:
-    """The places, among a backward graph's arguments, of those that autograd hands it."""
-    inputs = graph_module.graph.find_nodes(op="placeholder")
-    return [place for place, node in enumerate(inputs) if node.name.startswith("tangents_")]
+def incoming_gradients(graph_module: GraphModule) -> dict[int, int | None]:
+    """By place among a backward graph's arguments, those that autograd hands it, each with the output it is for."""
+    inputs = enumerate(graph_module.graph.find_nodes(op="placeholder"))
+    return {place: _output_of(node.meta.get("desc")) for place, node in inputs if node.name.startswith("tangents_")}
+
+
+def _output_of(description: Any) -> int | None:
+    """Its place among the outputs of the graph that Dynamo made."""
+    output: Any = description.output if isinstance(description, descriptors.TangentAOTInput) else None
+    while isinstance(output, descriptors.IntermediateBaseAOTOutput):
+        output = output.base_of
+    return output.idx if isinstance(output, descriptors.PlainAOTOutput) else None
 
 
 def output_uses(graph_module: GraphModule) -> list[OutputUse] | None:

@@ -22,6 +22,7 @@ class Value:
     shape: list[int | str] | None = None
     dtype: str | None = None
     is_workspace: bool = False
+    itemsize: int | None = None  # only if a size is dynamic, and its elements fill its memory with no padding
     computed: list[Node] = field(default_factory=list)  # for a generated kernel: the origins that it really works out
 
 
@@ -36,7 +37,16 @@ def describe_buffer(buffer: Any) -> Value:
         return Value(buffer.get_name(), shape=shape, dtype=dtype, is_workspace=True)
     operation = buffer.get_defining_op() or buffer
     producer = buffer.get_origin_node() or operation.get_origin_node()
-    return Value(buffer.get_name(), producer, [*(buffer.origins or operation.origins)], shape, dtype)
+    is_dynamic = any(isinstance(size, str) for size in shape or ())
+    itemsize = buffer.get_dtype().itemsize if is_dynamic and _is_dense(buffer) else None
+    return Value(buffer.get_name(), producer, [*(buffer.origins or operation.origins)], shape, dtype, False, itemsize)
+
+
+def _is_dense(buffer: Any) -> bool:
+    layout = buffer.get_layout()
+    if not isinstance(layout, ir.FixedLayout | ir.FlexibleLayout):
+        return False
+    return bool(V.graph.sizevars.statically_known_equals(layout.storage_size(), buffer.get_numel()))
 
 
 def describe_call(scheduled: Any) -> Value:

@@ -9,14 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-from torch._inductor import config, cudagraph_utils, output_code, utils
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor import config, output_code, utils
 
 from inductor_mem._problems import contained
-from inductor_mem.compat import dynamo
+from inductor_mem.compat import dynamo, patches
 from inductor_mem.compat.lowered import LoweredGraph
-from inductor_mem.compat.patches import ScopedPatch
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -183,19 +180,19 @@ def _allocator_check(stock: Callable[[], str | None]) -> str | None:
     return stock() if _our_scope() is None else None
 
 
-_PATCHES = [
-    ScopedPatch(CompiledFxGraph, "__init__", _init),
-    ScopedPatch(CompiledFxGraph, "post_compile", _post_compile),
-    ScopedPatch(PythonWrapperCodegen, "codegen_partition_call", _partition_call),
-]
-if hasattr(cudagraph_utils, "check_caching_allocator_for_cudagraphs"):
-    _PATCHES.append(ScopedPatch(cudagraph_utils, "check_caching_allocator_for_cudagraphs", _allocator_check))
+_REPLACEMENTS: dict[patches.Patch, patches.Replacement] = {
+    patches.COMPILED_GRAPH_INIT: _init,
+    patches.POST_COMPILE: _post_compile,
+    patches.PARTITION_CALL: _partition_call,
+    patches.ALLOCATOR_CHECK: _allocator_check,
+}
 
 
 @contextlib.contextmanager
-def observing(observer: Observer) -> Iterator[None]:
+def observing(observer: Observer) -> Iterator[bool]:
+    """Yields whether the observer will see the graphs that are finished in this process."""
     with contextlib.ExitStack() as undo:
-        for patch in _PATCHES:
-            undo.enter_context(patch.applied())
+        for patch, replacement in _REPLACEMENTS.items():
+            undo.enter_context(patch.applied(replacement))
         undo.callback(_active.reset, _active.set(_Scope(observer, dynamo.current_compile_id())))
-        yield
+        yield patches.POST_COMPILE.is_in_force

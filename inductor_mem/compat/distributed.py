@@ -1,64 +1,66 @@
 """Where DDP and FSDP2 allocate, and where FSDP2 and DTensor keep a rank's share of a tensor."""
 
 import functools
+import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from inductor_mem._import_hook import after_import
+from inductor_mem.compat import patches
 
 Holder = tuple[nn.Module | None, str | None]
 """The module that memory is for, and the name of its parameter if it is for just one."""
 
-Wrap = Callable[[Callable[..., Any], str, str, Callable[[Any], Holder]], Callable[..., Any]]
-"""From a function, a role, an op, and what tells the holder from the first argument, to the function's replacement."""
-
-_FSDP_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_CALLERS_SEARCHED = 3
 
 
-def wrap_data_parallel(wrap: Wrap) -> None:
-    if not torch.distributed.is_available():
-        return
-    reducer = torch.distributed.Reducer
-    places = ((reducer, "__init__"), (reducer, "_rebuild_buckets"), (torch.distributed, "_broadcast_coalesced"))
-    for owner, name in places:
-        op = "DDP.buckets" if owner is reducer else "DDP.broadcast"
-        setattr(owner, name, wrap(getattr(owner, name), "communication", op, _calling_module))
+class Allocating(NamedTuple):
+    """A function of DDP's or FSDP2's, and what its allocations are."""
+
+    patch: patches.Patch
+    role: str
+    op: str
+    holder_of: Callable[[Any], Holder]  # from its first argument
+    makes_gradients: bool = False
 
 
 def _calling_module(_: object) -> Holder:
     """DDP calls these itself, or through a helper. Its reducer does not know it."""
-    frame = sys._getframe(2)
-    module = frame.f_locals.get("self", frame.f_locals.get("module"))
-    if module is None and frame.f_back is not None:
-        module = frame.f_back.f_locals.get("module")
-    return module if isinstance(module, nn.Module) else None, None
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = (frame for frame in frames if frame.f_globals.get("__name__", "").startswith("torch."))
+    for frame in itertools.islice(callers, _CALLERS_SEARCHED):
+        if isinstance(module := frame.f_locals.get("self", frame.f_locals.get("module")), nn.Module):
+            return module, None
+    return None, None
 
 
-def when_fsdp_loads(callback: Callable[[Any], None]) -> None:
-    after_import(_FSDP_GROUP, callback)
+def _of_group(group: Any) -> Holder:
+    return group.modules[0] if len(group.modules) == 1 else None, None
 
 
-def wrap_fsdp(wrap: Wrap, module: Any) -> None:
-    def of_group(group: Any) -> Holder:
-        return group.modules[0] if len(group.modules) == 1 else None, None
+def _of_parameter(parameter: Any) -> Holder:
+    return parameter._module_info.module, parameter._module_info.param_name
 
-    def of_parameter(parameter: Any) -> Holder:
-        return parameter._module_info.module, parameter._module_info.param_name
 
-    group, parameter = module.FSDPParamGroup, module.FSDPParam
-    for owner, name, role, op, holder in (
-        (group, "unshard", "communication", "FSDP.all_gather", of_group),
-        (group, "post_backward", "communication", "FSDP.reduce_scatter", of_group),
-        # With one rank, this allocates the gathered parameters itself.
-        (group, "wait_for_unshard", "gathered_parameter", "FSDP.all_gather", of_group),
-        (parameter, "init_all_gather_outputs", "gathered_parameter", "FSDP.all_gather", of_parameter),
-        (parameter, "alloc_all_gather_outputs", "gathered_parameter", "FSDP.all_gather", of_parameter),
-    ):
-        setattr(owner, name, wrap(getattr(owner, name), role, op, holder))
+ALLOCATING = [
+    Allocating(patches.DDP_BUCKETS, "communication", "DDP.buckets", _calling_module),
+    Allocating(patches.DDP_NEW_BUCKETS, "communication", "DDP.buckets", _calling_module),
+    Allocating(patches.DDP_BROADCAST, "communication", "DDP.broadcast", _calling_module),
+    Allocating(patches.FSDP_UNSHARD, "communication", "FSDP.all_gather", _of_group),
+    Allocating(patches.FSDP_POST_BACKWARD, "communication", "FSDP.reduce_scatter", _of_group, makes_gradients=True),
+    # With one rank, this allocates the gathered parameters itself.
+    Allocating(patches.FSDP_WAIT_FOR_UNSHARD, "gathered_parameter", "FSDP.all_gather", _of_group),
+    Allocating(patches.FSDP_INIT_GATHERED, "gathered_parameter", "FSDP.all_gather", _of_parameter),
+    Allocating(patches.FSDP_ALLOC_GATHERED, "gathered_parameter", "FSDP.all_gather", _of_parameter),
+]
+
+
+def shards_in(group: Any) -> list[torch.Tensor | None]:
+    return list(map(shard_of, group.fsdp_params))
 
 
 def sharded_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:

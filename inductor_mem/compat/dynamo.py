@@ -1,25 +1,32 @@
 """What Dynamo knows of the graph that it is handing to a backend."""
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 from torch._dynamo import decorators, eval_frame, lookup_backend
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import CompileContext
 from torch.fx import Node
 
-_REGISTRY_ACCESS = re.compile(r"""\._(?:modules|parameters|buffers)\[(['"])([^'"\]]+)\1\]""")
+from inductor_mem.compat import patches
+
+# Dynamo goes through __dict__ for a module that overrides __getattr__, as PEFT's wrappers do.
+_REGISTRY_ACCESS = re.compile(
+    r"""(?:\._(?:modules|parameters|buffers)|\.__dict__\[['"]_(?:modules|parameters|buffers)['"]\]|\.__dict__)"""
+    r"""\[(['"])([^'"\]]+)\1\]"""
+)
 
 backend_named = lookup_backend
 
 
-def never_compile_anything() -> None:
+@contextlib.contextmanager
+def compiling_nothing() -> Iterator[None]:
     """torch.compile still returns its wrapper, so state dicts keep their keys. Later stances have no effect."""
-    decorators.set_stance("force_eager")
-    decorators._set_stance = lambda stance: stance
+    with decorators.set_stance("force_eager"), patches.SET_STANCE.applied(lambda stock, stance: stance):
+        yield
 
 
 def current_compile_id() -> str | None:
@@ -45,7 +52,12 @@ def frame_variables() -> dict[str, dict[str, Any]]:
 def path_of_input(placeholder: Node) -> str | None:
     """Where a graph input came from, spelt as in ``nn_module_stack``: ``L['self'].up.weight``."""
     source = getattr(placeholder, "_dynamo_source", None)
-    return None if source is None else _REGISTRY_ACCESS.sub(r".\2", source.name)
+    return None if source is None else plain_path(source.name)
+
+
+def plain_path(path: str) -> str:
+    """The path with plain attributes, where Dynamo has spelt out the dicts that a module keeps them in."""
+    return _REGISTRY_ACCESS.sub(r".\2", path)
 
 
 def is_marked_static(placeholder: Node) -> bool:
@@ -55,13 +67,3 @@ def is_marked_static(placeholder: Node) -> bool:
 def on_next_reset(callback: Callable[[], None]) -> None:
     """A backend's own reset() is called only if torch.compile has been since the last one."""
     eval_frame.cached_backends.setdefault(id(callback), SimpleNamespace(reset=callback))  # type: ignore[arg-type]
-
-
-def never_compile(function: Callable[..., Any]) -> None:
-    """When eager code calls this inside a compiled function, let it and its callees run as they are."""
-    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
-
-
-def never_compile_itself(function: Callable[..., Any]) -> None:
-    """For a wrapper: what it calls is compiled as it would be without it."""
-    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))

@@ -16,7 +16,8 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.ctx_manager import ContextWrappingVariable
 from torch.fx import Graph, GraphModule, Node
 
-from inductor_mem.compat.dynamo import never_compile, traced_frame
+from inductor_mem.compat.dynamo import traced_frame
+from inductor_mem.compat.untraced import never_compiled
 
 _KEY = "inductor_mem"
 _SEEN = "inductor_mem_seen"
@@ -192,4 +193,4 @@ def teach_dynamo(api: MetadataApi, marks: MarksApi) -> None:
     _TagScope.api, _MarkScope.marks = api, marks
     for function in (api.tag, api.set, api.get, marks.mark, marks.mark_rendered):
         VariableBuilder._id_dispatch()[id(function)] = _wrap_function
-        never_compile(function)
+        never_compiled(function)

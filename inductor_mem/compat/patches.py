@@ -1,31 +1,113 @@
-"""Replaces an attribute of torch's for as long as some compile of ours needs that."""
+"""Every attribute of torch's that we replace, and the one way in which we do that. Imports no torch.
+
+Three things are registered with torch rather than replaced. They stay, and are idle while unused:
+
+- The optimizer hook of runtime.call_after_optimizer_steps. A compiled step would recompile as it came and went.
+- Dynamo's handlers for tag() and its like, in dynamo_metadata.py.
+- The CUDA allocator's tracker and out-of-memory observer, which torch cannot take off again.
+
+The native library also replaces torch's CPU allocator and, while tagging, its VariableHooks.
+"""
 
 import contextlib
+import functools
+import importlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, cast
+
+from inductor_mem._import_hook import after_import
+from inductor_mem._problems import report_fault
+
+Replacement = Callable[..., Any]
+"""Called with the function that it replaces, and then that function's arguments."""
+
+_lock = threading.RLock()
 
 
-class ScopedPatch:
-    """Calls go to ``replacement(stock, *arguments)``. Other threads' do too, so it must tell whose a call is."""
+class Patch:
+    """One attribute, which is looked up only when the patch is applied."""
 
-    def __init__(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-        self._owner, self._name, self._replacement = owner, name, replacement
-        self._stock = getattr(owner, name)
-        self._lock = threading.Lock()
+    def __init__(self, module: str, path: str, *, is_optional: bool = False, awaits_import: bool = False) -> None:
+        self.module, self.path = module, path
+        self.is_optional = is_optional  # some supported releases lack it
+        self._awaits_import = awaits_import  # importing it ourselves would slow every job
         self._users = 0
+        self._undo = contextlib.ExitStack()
+        self.is_in_force = False
 
     @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        with self._lock:
-            if self._users == 0:
-                stock = self._stock = getattr(self._owner, self._name)
-                setattr(self._owner, self._name, lambda *args, **kwargs: self._replacement(stock, *args, **kwargs))
-            self._users += 1
+    def applied(self, replacement: Replacement) -> Iterator[None]:
+        """Calls from all threads go to the replacement, until the last user has left. A missing target is a warning."""
         try:
+            with _lock:
+                self._users += 1
+                if self._users == 1 and self._awaits_import:
+                    self._undo.callback(after_import(self.module, functools.partial(self._install, replacement)))
+                elif self._users == 1:
+                    self._install(replacement)
             yield
         finally:
-            with self._lock:
+            with _lock:
                 self._users -= 1
                 if self._users == 0:
-                    setattr(self._owner, self._name, self._stock)
+                    self._undo.close()
+
+    def target(self, module: ModuleType | None = None) -> tuple[Any, str]:
+        """The object that has the attribute, and the attribute's name."""
+        *owners, name = self.path.split(".")
+        return functools.reduce(getattr, owners, module or importlib.import_module(self.module)), name
+
+    def _install(self, replacement: Replacement, module: ModuleType | None = None) -> None:
+        try:
+            owner, name = self.target(module)
+            stock = getattr(owner, name)
+        except (AttributeError, ImportError) as error:
+            if not self.is_optional:
+                report_fault(f"wrapping torch's {self.path}", error)
+            return
+        own_entry = vars(owner).get(name)  # None if it is inherited; a descriptor must go back as it was
+        is_active = self.is_in_force = True
+
+        @functools.wraps(stock)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return replacement(stock, *args, **kwargs) if is_active else stock(*args, **kwargs)
+
+        def undo() -> None:
+            nonlocal is_active
+            is_active = self.is_in_force = False
+            # Another library may have wrapped ours in turn. Its patch then stays, and ours only passes calls on.
+            if vars(owner).get(name) is patched:
+                delattr(owner, name) if own_entry is None else setattr(owner, name, own_entry)
+
+        # Dynamo keeps its verdict on a function with the code object, so each patch needs its own.
+        function = cast(FunctionType, patched)
+        function.__code__ = function.__code__.replace(co_name=f"patched_{name}")
+        self._undo.callback(undo)
+        setattr(owner, name, patched)
+
+
+# While a graph of ours compiles.
+INIT_WRAPPER_CODE = Patch("torch._inductor.graph", "GraphLowering.init_wrapper_code")
+COMPILED_GRAPH_INIT = Patch("torch._inductor.output_code", "CompiledFxGraph.__init__")
+POST_COMPILE = Patch("torch._inductor.output_code", "CompiledFxGraph.post_compile")
+PARTITION_CALL = Patch("torch._inductor.codegen.wrapper", "PythonWrapperCodegen.codegen_partition_call")
+ALLOCATOR_CHECK = Patch("torch._inductor.cudagraph_utils", "check_caching_allocator_for_cudagraphs", is_optional=True)
+
+# While tagging.
+_FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+DDP_BUCKETS = Patch("torch.distributed", "Reducer.__init__")
+DDP_NEW_BUCKETS = Patch("torch.distributed", "Reducer._rebuild_buckets")
+DDP_BROADCAST = Patch("torch.distributed", "_broadcast_coalesced")
+FSDP_UNSHARD = Patch(_FSDP, "FSDPParamGroup.unshard", awaits_import=True)
+FSDP_WAIT_FOR_UNSHARD = Patch(_FSDP, "FSDPParamGroup.wait_for_unshard", awaits_import=True)
+FSDP_POST_BACKWARD = Patch(_FSDP, "FSDPParamGroup.post_backward", awaits_import=True)
+FSDP_INIT_GATHERED = Patch(_FSDP, "FSDPParam.init_all_gather_outputs", awaits_import=True)
+FSDP_ALLOC_GATHERED = Patch(_FSDP, "FSDPParam.alloc_all_gather_outputs", awaits_import=True)
+
+# Under `run`, and the first also within in_place_of_inductor().
+COMPILE = Patch("torch", "compile")
+SET_STANCE = Patch("torch._dynamo.decorators", "_set_stance")
+INIT_PROCESS_GROUP = Patch("torch.distributed", "init_process_group")
+C10D_INIT_PROCESS_GROUP = Patch("torch.distributed.distributed_c10d", "init_process_group")

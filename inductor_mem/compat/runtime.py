@@ -2,21 +2,20 @@
 
 import ctypes
 import functools
-import operator
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _Value = TypeVar("_Value")
 
 _LONGEST_DEMANGLED = 1024  # the profiler leaves longer symbols as they are
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
-_PARAMETERS = operator.attrgetter("_parameters")
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _TRACERS = ("torch._", "torch.export", "torch.fx", "torch.onnx", "torch.jit._trace")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -125,48 +124,67 @@ def running_backward_sequence_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
-def running_backward_pass() -> int | None:
-    task = torch._C._current_graph_task_id()
-    return None if task == -1 else task
+@functools.cache
+def call_after_optimizer_steps(hook: Callable[..., None]) -> None:
+    """The hook is registered once, and stays: a compiled step would recompile each time that it came or went."""
+    register_optimizer_step_post_hook(hook)
 
 
-def call_after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def overrides_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether more than one of its classes has a step() of its own, apart from Optimizer's empty one."""
+    return sum("step" in vars(kind) for kind in type(optimizer).__mro__ if kind is not torch.optim.Optimizer) > 1
+
+
+def is_in_nested_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the step whose hook is running was called by another step of the same optimizer."""
+    wrapper = torch.optim.Optimizer.profile_hook_step(abs).__code__
+    return sum(frame.f_locals.get("self") is optimizer for frame in _frames_running(wrapper)) > 1
+
+
+def _frames_running(code: CodeType | None) -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is code:
+            yield frame
+        frame = frame.f_back
 
 
 def modules_being_called() -> Iterator[nn.Module]:
     """The modules whose __call__ is on this thread's stack, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        # Reading f_locals keeps a frame's locals alive until it returns. These are only the call's own arguments.
-        if frame.f_code is _MODULE_CALL:
-            yield frame.f_locals["self"]
-        frame = frame.f_back
-
-
-def calling_module() -> nn.Module | None:
-    """The first of modules_being_called(), for less. Called from a backend's callable, which is no module."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code is not _MODULE_CALL:
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]  # type: ignore[return-value]
+    # Reading f_locals keeps a frame's locals alive until it returns. These are only the call's own arguments.
+    return (frame.f_locals["self"] for frame in list(_frames_running(_MODULE_CALL)))
 
 
 def locals_of_caller(code: CodeType | None) -> Mapping[str, Any] | None:
     """Of the innermost frame that runs this code."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not code:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals
+    return next((frame.f_locals for frame in _frames_running(code)), None)
 
 
-def state_member(module: Any, name: str) -> Any:
-    """A parameter or buffer by name; None for a module that has gone, or is scripted."""
-    try:
-        found = module._parameters.get(name)
-        return module._buffers.get(name) if found is None else found
-    except AttributeError:
-        return None
+def store_with(module: nn.Module, name: str, tensor: object) -> str | None:
+    """The attribute with the dict in which the module keeps this parameter or buffer. A scripted module has none."""
+    stores = {store: vars(module).get(store) for store in ("_parameters", "_buffers")}
+    return next((store for store, each in stores.items() if isinstance(each, dict) and each.get(name) is tensor), None)
+
+
+def outline_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Its shape, dtype and size in bytes, or nothing if it has no plain shape."""
+    with without_torch_function():
+        is_plain = tensor.layout == torch.strided and not tensor.is_nested and not nn.parameter.is_lazy(tensor)
+        if not is_plain or not all(type(size) is int for size in tensor.shape):
+            return {}
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return {"shape": list(tensor.shape), "dtype": dtype, "size": tensor.numel() * tensor.itemsize}
+
+
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
+    with without_torch_function():
+        return parameter.grad if parameter.is_leaf else None
+
+
+def is_on_cpu(module: nn.Module) -> bool:
+    """Whether it has parameters, and all of them are there."""
+    with without_torch_function():
+        return {each.device.type for each in nn.Module.parameters(module)} == {"cpu"}
 
 
 def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
@@ -179,11 +197,6 @@ def parameters_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
 
 def buffers_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
     return _registry(module, "_buffers")
-
-
-def parameters_at(modules: Iterable[nn.Module | None], names: Iterable[str]) -> list[torch.Tensor | None]:
-    """One from each module, with no Python frame for each. Raises AttributeError or TypeError for odd modules."""
-    return list(map(dict.get, map(_PARAMETERS, modules), names))
 
 
 def _registry(module: nn.Module, name: str) -> dict[str, Any]:

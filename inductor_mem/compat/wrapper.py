@@ -14,9 +14,8 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from inductor_mem._problems import contained, report_fault
-from inductor_mem.compat import buffers, nested_regions
+from inductor_mem.compat import buffers, nested_regions, patches
 from inductor_mem.compat.buffers import Value
-from inductor_mem.compat.patches import ScopedPatch
 
 
 class NestedCall(NamedTuple):
@@ -68,7 +67,7 @@ def editing(graph_id: int | None, editor: Editor | None) -> Iterator[None]:
     """Edit the wrapper code of this graph and its partitions. Other graphs and other threads get stock code."""
     token = _active.set(None if graph_id is None or editor is None else (graph_id, editor))
     try:
-        with _PATCH.applied():
+        with patches.INIT_WRAPPER_CODE.applied(_init_wrapper_code):
             yield
     finally:
         _active.reset(token)
@@ -88,9 +87,6 @@ def _init_wrapper_code(stock: Callable[..., None], self: GraphLowering, *args: A
             calls = [each for each in parent.operations if nested_regions.body_called_by(each) == self.name]
             if calls and (body := editor.for_body(str(self.name), list(map(nested_regions.node_of, calls)))):
                 _EditedWrapper(self.wrapper_code, body)
-
-
-_PATCH = ScopedPatch(GraphLowering, "init_wrapper_code", _init_wrapper_code)
 
 
 class _EditedWrapper:

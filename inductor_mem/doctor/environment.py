@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from inductor_mem._config import check_environment
+from inductor_mem._settings import check_environment
 from inductor_mem.allocator_settings import SettingsError, parser
 from inductor_mem.recording.reasons import CACHING_SWITCHES, reason
 

@@ -1,8 +1,14 @@
-"""The typed face of csrc/module.cpp."""
+"""The typed face of the functions in csrc/python."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+_Result = TypeVar("_Result")
+
+Line = tuple[str, int]  # path, number
+NewSite = tuple[int, str, str, Line | None, Line | None]  # id, role, op, innermost line, user's line
+NewOwner = tuple[int, int, int, list[int], str, int]  # id, base, context, shape, dtype, size
+Stranger = tuple[int, str, int, int]  # address, class, the context that stands in for it, that of its caller
 Items = list[Any] | tuple[Any, ...]  # whatever is not a tensor with memory is passed over
 CpuBlock = tuple[int, int, int]  # address, size, requested size (0 when free)
 CpuSegment = tuple[int, int, bool, list[CpuBlock]]  # address, size, whether small, blocks
@@ -55,37 +61,107 @@ class Native(Protocol):
 
     def metadata_id(self) -> int: ...
 
-    def push_context(self, context: int, site: int, compiling: bool, /) -> int:
-        """Return the token for pop_context."""
+    def uninterruptible_method(self, function: Callable[..., None], /) -> Any:
+        """A method that calls the function again if Ctrl-C stops it, and only then raises the interruption."""
 
-    def pop_context(self, token: int, /) -> None: ...
+    def take_site_ids(self, count: int, /) -> int:
+        """Return the first."""
+
+    def take_context_id(self) -> int: ...
+
+    def take_owner_id(self) -> int: ...
+
+    def take_new_labels(self) -> tuple[list[NewSite], list[NewOwner]]:
+        """The ids that eager code and shaped claims have been given since the last call."""
+
+    def forget_shaped_owners(self) -> None: ...
+
+    def start_reading_stacks(
+        self,
+        module_type: type,
+        optimizer_type: type,
+        hidden_folders: list[str],
+        library_folders: list[str],
+        landmarks: Items,
+        on_news: Callable[[bool], None],
+        /,
+    ) -> bool:
+        """Return False on a Python whose frames cannot be read. `on_news` is told whether a model's call has begun."""
+
+    def stop_reading_stacks(self) -> None: ...
+
+    def observe_autograd(self, input_owner: int, saved_owner: int, output_owner: int, /) -> bool: ...
+
+    def stop_observing_autograd(self) -> None: ...
+
+    def name_object(self, address: int, context: int, op: bytes, /) -> None: ...
+
+    def forget_object(self, address: int, /) -> None: ...
+
+    def pass_over_class_of(self, module: object, /) -> None:
+        """From now on its unnamed instances count as a part of whatever calls them."""
+
+    def take_strangers(self) -> list[Stranger]: ...
+
+    def take_changed_state(self) -> tuple[list[int], list[int]]:
+        """The owners of the state that has been freed, and the contexts of the modules that have moved theirs."""
+
+    def running_objects(self) -> list[list[Any]]:
+        """For each thread, the modules and optimizers whose methods are running, outermost first."""
+
+    def end_finished_calls(self) -> None:
+        """Claim the outputs of the calls whose threads have not allocated or freed anything since."""
+
+    def call_at(self, context: int, site: int, compiling: bool, function: Callable[[], _Result], /) -> _Result: ...
+
+    def call_forward(
+        self,
+        compiled: Callable[..., _Result],
+        args: tuple[Any, ...],
+        plans: dict[int | None, Any],
+        telling_place: int,
+        version: int,
+        make_plan: Callable[[int | None, tuple[Any, ...]], Any],
+        /,
+    ) -> _Result:
+        """Follow the plan for the calling module and the argument at `telling_place`, or have one made."""
+
+    def call_backward(
+        self,
+        compiled: Callable[[list[Any]], _Result],
+        args: list[Any],
+        plans: dict[int, Any],
+        make_plan: Callable[[int], Any],
+        /,
+    ) -> _Result:
+        """Follow the plan for the binding of the running node, or have one made."""
+
+    def binding_of_running_node(self) -> int: ...
 
     def site_functions(self, first_site: int, /) -> list[Callable[..., None]]:
         """The site, launch, reuse and result calls of a graph whose site 1 has this id."""
 
-    def claim_state(self, tensors: Items, owners: list[int], their_gradients: bool, /) -> bool:
-        """Return False if one was left out because it fills only part of its storage."""
+    def claim_state(self, tensor: Any, owner: int, gradient_owner: int, /) -> bool:
+        """Return False, having done nothing, if it fills only part of its storage."""
 
-    def claim_shared_state(self, tensor: Any, owner: int, /) -> None: ...
+    def claim_gradient(self, tensor: Any, owner: int, /) -> bool:
+        """As claim_state."""
 
-    def claim_input(self, tensor: Any, owner: int, /) -> None: ...
+    def claim_shared_storage(self, tensor: Any, owner: int, is_gradient: bool, /) -> None: ...
 
-    def claim_unowned(self, address: int, owner: int, replaced: int, /) -> None:
-        """Only a block that has no owner, or the one to be replaced."""
+    def claim_gradients_of(self, parameters: Items, /) -> list[Any]:
+        """Return the parameters whose gradients it could not claim."""
+
+    def unclaimed(self, tensors: Items, /) -> list[Any]:
+        """Those whose memory is on a tracked device, was made by eager code, and has not been claimed as state."""
+
+    def end_step(self) -> bool:
+        """Return whether the optimizer's step has left blocks behind, or some state has been freed."""
 
     def mark_step(self, optimizer: int, count: int, /) -> None: ...
 
     def adopt(self, tensors: Items, /) -> None:
         """Start counting CPU tensors, and their gradients, that are older than the allocator."""
-
-    def unlabelled(self, tensors: Items, /) -> list[Any]: ...
-
-    def is_claimed_state(self, tensors: Items, /) -> bool:
-        """Whether there is nothing to claim. An item that is a list may hide something, so gives False."""
-
-    def sites_of_unclaimed_gradients(self, parameters: Items, /) -> list[int]: ...
-
-    def fills_storage(self, tensor: Any, /) -> bool: ...
 
     def storage_address(self, tensor: Any, /) -> int: ...
 

@@ -1,16 +1,19 @@
-"""One compiler call, cached on disk.
+"""Compiles the native library, and caches it on disk.
 
 The allocator's vtable differs between torch releases, and a stale binary would load and then call the wrong method.
 So the cache key covers the sources, the torch build, the compiler, its flags and the Python ABI.
 """
 
+import functools
 import hashlib
 import importlib.util
 import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import cast
 
@@ -22,6 +25,9 @@ from inductor_mem.native.api import Native
 from inductor_mem.native.toolchain import BuildError, Toolchain, find_toolchain
 
 _MODULE_NAME = "_inductor_mem_native"
+# These are compiled beside the rest, which is one translation unit so that torch's headers are parsed once.
+_OWN_UNITS = (Path("torch/autograd_observer.cpp"), Path("python/stack_reader.cpp"))
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def load(library: Path | None = None) -> Native:
@@ -41,11 +47,11 @@ def build() -> Path:
     toolchain = find_toolchain()
     library = cache_folder() / f"native-{_cache_key(toolchain)}.so"
     try:
-        if not library.is_file():
+        if not _is_whole(library):
             library.parent.mkdir(parents=True, exist_ok=True)
             # The system drops this lock when its holder dies, so a killed build blocks nobody.
             with filelock.FileLock(library.with_suffix(".lock")):
-                if not library.is_file():
+                if not _is_whole(library):
                     _compile(toolchain, library)
     except OSError as error:
         raise BuildError(
@@ -66,13 +72,19 @@ def source_folder() -> Path:
     return in_wheel if in_wheel.is_dir() else package.parent / "csrc"
 
 
+def _is_whole(library: Path) -> bool:
+    """Loading a library that was cut short would kill the process, so each ends with a checksum of the rest."""
+    contents = library.read_bytes() if library.is_file() else b""
+    return hashlib.sha256(contents[:-_CHECKSUM_BYTES]).digest() == contents[-_CHECKSUM_BYTES:]
+
+
 def _sources(*suffixes: str) -> list[Path]:
     folder = source_folder()
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.suffix in suffixes)
 
 
 def _cache_key(toolchain: Toolchain) -> str:
-    identity = (toolchain, torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"))
+    identity = (toolchain, torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI"), sys.version)
     digest = hashlib.sha256(repr(identity).encode())
     for source in _sources(".cpp", ".h"):
         digest.update(str(source).encode())
@@ -83,19 +95,28 @@ def _cache_key(toolchain: Toolchain) -> str:
 def _compile(toolchain: Toolchain, library: Path) -> None:
     print(f"inductor-mem: building the native library for torch {torch.__version__}, once ...", file=sys.stderr)
     started = time.monotonic()
-    unfinished = library.with_suffix(".tmp")
-    # A single translation unit parses torch's headers once. Python.h asks to come first.
-    sources = sorted(_sources(".cpp"), key=lambda source: source.name != "module.cpp")
-    unit = "".join(f'#include "{source}"\n' for source in sources)
-    command = [*toolchain.compiler, *toolchain.compile_flags, "-iquote", str(source_folder()), "-x", "c++", "-"]
-    command += ["-o", str(unfinished), *toolchain.link_flags]
+    # Python.h asks to come first.
+    shared = sorted(set(_sources(".cpp")) - set(_OWN_UNITS), key=lambda source: (source.name != "module.cpp", source))
+    units = ["".join(f'#include "{source}"\n' for source in each) for each in (shared, *zip(_OWN_UNITS))]
+    compiler = [*toolchain.compiler, *toolchain.compile_flags]
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder, ThreadPoolExecutor(2) as pool:
+        objects, unfinished = [f"{folder}/{number}.o" for number in range(len(units))], Path(folder, library.name)
+        commands = [
+            [*compiler, "-iquote", str(source_folder()), "-c", "-x", "c++", "-", "-o", each] for each in objects
+        ]
+        list(pool.map(functools.partial(_run, library.with_suffix(".log")), commands, units))
+        _run(library.with_suffix(".log"), [*compiler, *objects, "-o", str(unfinished), *toolchain.link_flags])
+        contents = unfinished.read_bytes()
+        unfinished.write_bytes(contents + hashlib.sha256(contents).digest())
+        unfinished.replace(library)
+    print(f"inductor-mem: built in {time.monotonic() - started:.1f} s", file=sys.stderr)
+
+
+def _run(log: Path, command: list[str], source: str = "") -> None:
     # Quoted includes in standard input resolve against the working directory first, so it must not be the user's.
     outcome = subprocess.run(
-        command, input=unit, cwd=source_folder(), capture_output=True, text=True, errors="replace", check=False
+        command, input=source, cwd=source_folder(), capture_output=True, text=True, errors="replace", check=False
     )
     if outcome.returncode != 0:
-        log = library.with_suffix(".log")
         log.write_text(f"{' '.join(command)}\n{outcome.stdout}{outcome.stderr}")
-        raise BuildError(f"{toolchain.compiler[0]} failed (see {log}); it must support C++20, as g++ 11 does")
-    unfinished.replace(library)
-    print(f"inductor-mem: built in {time.monotonic() - started:.1f} s", file=sys.stderr)
+        raise BuildError(f"{command[0]} failed (see {log}); it must support C++20, as g++ 11 does")

@@ -1,5 +1,9 @@
 """Turns the integers of an event into words."""
 
+import itertools
+import math
+import posixpath
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,6 +37,8 @@ class Label:
     compile_context: str | None
     user_metadata: str | None
     stack: tuple[str, ...] | None = None  # only from PyTorch's snapshots: the frames outside torch, outermost first
+    user_source: str | None = None
+    output: str | None = None
 
     def shape_text(self) -> str | None:
         return None if self.shape is None else f"{self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -56,10 +62,15 @@ class Labels:
         self._modules = {each.id: each for each in known if isinstance(each, Module)}
         self._owners = {each.id: each for each in known if isinstance(each, Owner)}
         self._tags = {each.id: each.text for each in known if isinstance(each, Tag)}
+        files = {path for each in self._sites.values() for path in (each.file, each.user_file) if path}
+        self._folders = _telling_folders(files)
+
+    def is_eager(self, site: int) -> bool:
+        return self._sites.get(site, _NO_SITE).is_eager
 
     def is_in_module_call(self, site: int) -> bool | None:
-        """Only for a site that is a mere stack, and so may stand for many module instances."""
-        return None
+        """None for a site of compiled code, which a loop around the model reaches once in each round."""
+        return self._sites[site].role != "user_tensor" if self.is_eager(site) else None
 
     def metadata_of(self, site: int) -> tuple[str | None, bool]:
         """What the site adds to a tag, and whether it replaces it."""
@@ -75,10 +86,12 @@ class Labels:
         role = "compile" if compiling else site.role
         scope = FRAME_SCOPE if compiling and site is _NO_SITE else site.scope
         module_id = context.modules.get(scope) if context and scope is not None else None
-        shape, dtype = site.shape, site.dtype
+        shape, dtype = _real_shape(site, size), site.dtype
         if owner is not None:
             role = owner.role
-            module_id = module_id if owner.module is None else owner.module
+            # What is passed on stays with the module whose line made it, if there is one.
+            has_maker = role in ("input", "temporary") and module_id is not None and site.source is not None
+            module_id = module_id if has_maker or owner.module is None else owner.module
             if owner.shape is not None and owner.size == size:
                 shape, dtype = list(owner.shape), owner.dtype
         module = self._modules.get(module_id or 0)
@@ -88,11 +101,43 @@ class Labels:
             module=module.name if module else None,
             role=role,
             op=site.op,
-            source=site.source,
+            source=self._with_folder(site.source, site.file) or (owner.source if owner else None),
             buffer=site.buffer,
             tensor=owner.tensor if owner else site.tensor,
             shape=shape,
             dtype=dtype,
             compile_context=context.text(compiling) if context else None,
             user_metadata=join_metadata(thread_metadata, site.metadata or "") or None,
+            user_source=self._with_folder(site.user_source, site.user_file),
+            output=owner.output if owner else None,
         )
+
+    def _with_folder(self, source: str | None, path: str | None) -> str | None:
+        return source and self._folders.get(path or "", "") + source
+
+
+def _telling_folders(paths: Iterable[str]) -> dict[str, str]:
+    """For files that share their name, as many of the last folders as it takes to tell them apart."""
+    by_name = defaultdict(set)
+    for path in paths:
+        *folders, name = posixpath.normpath(path).split("/")
+        by_name[name].add((path, tuple(folders)))
+    telling: dict[str, str] = {}
+    for files in by_name.values():
+        distinct = {folders for _, folders in files}
+        if len(distinct) > 1:
+            depth = next(n for n in itertools.count(1) if len({each[-n:] for each in distinct}) == len(distinct))
+            telling |= {path: "".join(f"{each}/" for each in folders[-depth:]) for path, folders in files}
+    return telling
+
+
+def _real_shape(site: Site, size: int) -> list[int | str] | None:
+    """A block's bytes give a dynamic size, if the shape has only one. It may stand twice, as in attention scores."""
+    dynamic = [each for each in site.shape or () if isinstance(each, str)]
+    if site.shape is None or not site.itemsize or len(set(dynamic)) != 1:
+        return site.shape
+    fixed = site.itemsize * math.prod(each for each in site.shape if not isinstance(each, str))
+    real = round((size // fixed) ** (1 / len(dynamic))) if fixed > 0 and size > 0 else 0
+    if real == 0 or fixed * real ** len(dynamic) != size:
+        return site.shape
+    return [real if isinstance(each, str) else each for each in site.shape]

@@ -81,7 +81,7 @@ class Process:
 
 @dataclass(frozen=True)
 class Site:
-    """A place in compiled code that makes or overwrites a buffer. A context says which module its scope is."""
+    """A place in the job that makes or overwrites a buffer. A context says which module its scope is."""
 
     id: int
     role: str
@@ -94,6 +94,11 @@ class Site:
     dtype: str | None = None
     metadata: str | None = None
     replaces_metadata: bool = False
+    file: str | None = None  # the path of the file in `source`
+    user_source: str | None = None  # the nearest line of the user's own code, if `source` is a library's
+    user_file: str | None = None
+    itemsize: int | None = None  # given where a dynamic size can be worked out from a block's bytes
+    is_eager: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,8 @@ class Owner:
     shape: list[int] | None = None
     dtype: str | None = None
     size: int | None = None
+    output: str | None = None  # for a grad_output, the name and the line of the output that it is for
+    source: str | None = None
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,8 @@ def place_of(change: Change) -> str:
 
 
 def what_is(label: Label) -> str:
+    if label.output is not None:
+        return f"{label.tensor} of {label.output}"
     return label.tensor or label.op or (label.stack[-1] if label.stack else "-")
 
 

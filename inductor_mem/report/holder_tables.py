@@ -29,6 +29,7 @@ _ROLE_HEADINGS = {
     "saved_activation": "saved",
     "output": "output",
     "temporary": "temp",
+    "user_tensor": "user",
     "communication": "comm",
     "workspace": "work",
     "compile": "compile",
@@ -145,13 +146,14 @@ def _choose_opened(total: Group, most_rows: int) -> set[Group]:
 
 def buffers_table(holders: Sequence[Holder], width: int) -> Table:
     rows = [_buffer_row(holder) for holder in holders[:_BUFFER_ROWS]]
-    headings = ["Largest", "role", "module", "what", "line", "shape"]
+    headings = ["Largest", "role", "module", "what", "line", "called from", "shape"]
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
     is_shown = [any(row[column] != "-" for row in rows) for column in range(len(headings))]
-    if sum(widths) + 2 * len(widths) > width:
-        is_shown[-1], widths[-1] = False, -2
+    for column in (-1, -2):  # the shape, and then the user's line behind a library's
+        if sum(each + 2 for each in itertools.compress(widths, is_shown)) > width:
+            is_shown[column] = False
     # The line is what a reader acts on, so names give way first.
-    while sum(widths) + 2 * (len(widths) - 1) > width and max(widths[2:4]) > 8:
+    while sum(each + 2 for each in itertools.compress(widths, is_shown)) - 2 > width and max(widths[2:4]) > 8:
         widths[2 if widths[2] > widths[3] else 3] -= 1
 
     table = new_table()
@@ -168,7 +170,15 @@ def _buffer_row(holder: Holder) -> list[str]:
     label, size = holder.label, format_size(holder.bytes // holder.blocks)
     module = "-" if label.module is None else label.module or "(root)"
     role = _ROLE_HEADINGS.get(label.role, label.role)
-    cells = [size, role, module, what_is(label), label.source or "-", label.shape_text() or "-"]
+    cells = [
+        size,
+        role,
+        module,
+        what_is(label),
+        label.source or "-",
+        label.user_source or "-",
+        label.shape_text() or "-",
+    ]
     if holder.blocks > 1:
         cells[0] = f"{holder.blocks} x {size}"
     return [printable(cell) for cell in cells]

@@ -103,7 +103,9 @@ def _print_unnamed(console: Console, holders: Sequence[Holder]) -> None:
     share = unnamed / max(sum(each.bytes for each in holders), 1)
     if share >= _UNNAMED_WORTH_A_HINT and any(each.label.buffer for each in holders):
         say(
-            console, f"{share:.0%} is from eager code. Compile that too, tag() it, or see it with `run --eager`.", "dim"
+            console,
+            f"{share:.0%} has no label. Memory that is older than the recording has none: start it earlier.",
+            "dim",
         )
 
 

@@ -1,1 +1,1 @@
-"""The run-time side: the switch, the label tables, user metadata, model state, recordings and snapshots."""
+"""What is known while tagging: one state object, one label registry, tags, and the recorder."""

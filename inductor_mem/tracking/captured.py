@@ -1,43 +1,33 @@
 """The annotated CUDA graphs that are in memory. Open recordings get each as it comes, and keep it when it goes."""
 
-import os
 import secrets
 
 from inductor_mem.recording.graphs import Graph
-from inductor_mem.tracking import definitions
-
-run = secrets.token_hex(6)
-
-_graphs: dict[int, Graph] = {}
+from inductor_mem.tracking.registry import Registry
 
 
-def publish(graph: Graph) -> None:
-    """A later record with the same id replaces the earlier one."""
-    with definitions.lock:
-        _graphs[graph.id] = graph
-        definitions.tell_sinks([graph])
+class CapturedGraphs:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self.start_afresh()
 
+    def start_afresh(self) -> None:
+        self.run = secrets.token_hex(6)  # tells this process's graphs from another's in a trace
+        self._graphs: dict[int, Graph] = {}
 
-def find(graph_id: int) -> Graph | None:
-    return _graphs.get(graph_id)
+    def publish(self, graph: Graph) -> None:
+        """A later record with the same id replaces the earlier one."""
+        self._graphs[graph.id] = graph
+        self._registry.write([graph])
 
+    def find(self, graph_id: int) -> Graph | None:
+        return self._graphs.get(graph_id)
 
-def everything() -> list[Graph]:
-    return list(_graphs.values())
+    def everything(self) -> list[Graph]:
+        return list(self._graphs.values())
 
+    def forget(self, graph_id: int) -> None:
+        self._graphs.pop(graph_id, None)
 
-def forget(graph_id: int) -> None:
-    _graphs.pop(graph_id, None)
-
-
-def forget_all() -> None:
-    _graphs.clear()
-
-
-def _start_afresh() -> None:
-    global run
-    run = secrets.token_hex(6)
-    forget_all()
-
-
-os.register_at_fork(after_in_child=_start_afresh)
+    def forget_all(self) -> None:
+        self._graphs.clear()

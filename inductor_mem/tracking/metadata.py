@@ -8,16 +8,29 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 
 from inductor_mem.compat import runtime
+from inductor_mem.compat.untraced import never_compiled, untraced
+from inductor_mem.native.api import Native
 from inductor_mem.recording.tags import join_metadata
-from inductor_mem.tracking import definitions, state, task_tags
+from inductor_mem.tracking import task_tags
+from inductor_mem.tracking.registry import as_native_text
+from inductor_mem.tracking.tracker import tracker
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+class _OpenScope(NamedTuple):
+    """A scope, and what to put back when it ends."""
+
+    scope: "TagScope"
+    outer: str
+    inherited: str | None
+    of_task: task_tags.Open
 
 
 class _ThreadState(threading.local):
@@ -25,14 +38,11 @@ class _ThreadState(threading.local):
 
     def __init__(self) -> None:
         self.waiting = ""
-        self.outer_values: list[tuple[str, str | None, task_tags.Open]] = []
+        self.scopes: list[_OpenScope] = []
 
 
 _thread = _ThreadState()
 _inherited = runtime.InheritedLocal("inductor_mem_tags", "")  # open scopes, for backward without the native library
-
-has_waited = False
-"""Whether any thread may have something for hand_over()."""
 
 
 def set_memory_metadata(metadata: str) -> None:
@@ -52,9 +62,9 @@ def get_memory_metadata() -> str:
 
 
 def _threads_metadata() -> str:
-    if _thread.waiting or state.native is None:
+    if _thread.waiting or tracker.native is None:
         return _thread.waiting or _inherited.get()
-    return definitions.tag_text(state.native.metadata_id())
+    return tracker.labels.tag_text(tracker.native.metadata_id())
 
 
 def tag(value: str | dict[str, Any]) -> "TagScope":
@@ -69,33 +79,46 @@ class TagScope:
         self._text = text
         self._is_tasks = False
 
+    @untraced
     def __enter__(self) -> None:
-        of_task = task_tags.current.get()
-        if task_tags.is_coroutines(sys._getframe(1)):
-            self._is_tasks = True
-            task_tags.current.set((*of_task, (self, self._text)))
-            return
-        # Until this scope ends no other task can run, so the thread may have the task's tags too.
-        text = join_metadata(get_memory_metadata(), self._text)
-        _thread.outer_values.append((_threads_metadata(), _inherited.get() if state.native is None else None, of_task))
-        if of_task:
-            task_tags.current.set(())
-        _store(text)
+        of_task, depth = task_tags.current.get(), len(_thread.scopes)
+        try:
+            if task_tags.is_coroutines(sys._getframe(1)):
+                self._is_tasks = True
+                task_tags.current.set((*of_task, (self, self._text)))
+                return
+            # Until this scope ends no other task can run, so the thread may have the task's tags too.
+            outer = _threads_metadata()
+            text = functools.reduce(join_metadata, (*(text for _, text in of_task), self._text), outer)
+            _thread.scopes.append(
+                _OpenScope(self, outer, _inherited.get() if tracker.native is None else None, of_task)
+            )
+            if of_task:
+                task_tags.current.set(())
+            _store(text)
+        except BaseException:  # Ctrl-C, say. The `with` statement has not begun, so it will not end the scope.
+            if self._is_tasks or len(_thread.scopes) > depth:
+                self.__exit__()
+            raise
 
+    @never_compiled
     def __exit__(self, *exception: object) -> None:
+        """If this is interrupted it is called again, so it takes the scope off its list last."""
         if (of_task := task_tags.current.get()) and of_task[-1][0] is self:
             task_tags.current.set(of_task[:-1])
-        # A generator or a coroutine may be closed elsewhere than where it entered its scope.
-        elif _thread.outer_values and not self._is_tasks:
-            outer, inherited, of_task = _thread.outer_values.pop()
+        # A generator or a coroutine may be closed out of order, or elsewhere than where it entered its scope.
+        elif any(each.scope is self for each in _thread.scopes):
+            place = max(place for place, each in enumerate(_thread.scopes) if each.scope is self)
+            _, outer, inherited, of_task = _thread.scopes[place]
             if of_task:
                 task_tags.current.set(of_task)
             # On autograd's threads, what was inherited must not stay behind as the thread's own.
-            is_borrowed = state.native is None and inherited and not _thread.outer_values
-            _store("" if is_borrowed else outer)
+            _store("" if tracker.native is None and inherited and place == 0 else outer)
             if inherited is not None:
                 _inherited.set(inherited)
+            del _thread.scopes[place:]
 
+    @never_compiled
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         return decorated(function, tag, self._text)
 
@@ -122,7 +145,9 @@ def decorated(function: Callable[_P, _R], open_scope: Callable[[str], Any], text
     return functools.wraps(function)(tagged)
 
 
-SCOPE_METHODS: tuple[Callable[..., Any], ...] = (TagScope.__enter__, TagScope.__exit__, TagScope.__call__)
+def guard_scopes_against_interrupts(native: Native) -> None:
+    """Ctrl-C can stop a Python __exit__ before its first line, which would leave the tag in force."""
+    TagScope.__exit__ = native.uninterruptible_method(TagScope.__exit__)  # type: ignore[method-assign]
 
 
 def render(value: Any) -> str:
@@ -143,12 +168,11 @@ def hand_over() -> None:
 
 
 def _store(text: str) -> None:
-    global has_waited
-    if state.native is None:
+    if tracker.native is None:
         _thread.waiting = text
-        has_waited = True
-        if _thread.outer_values:
+        tracker.has_waiting_metadata = True
+        if _thread.scopes:
             _inherited.set(text)
     else:
         _thread.waiting = ""
-        state.native.set_metadata(definitions.tag_id(text), definitions.as_native_text(text))
+        tracker.native.set_metadata(tracker.labels.tag_id(text), as_native_text(text))

@@ -1,4 +1,7 @@
-"""Unedited users of torch.compile. Each prints a digest of its results: frameworks.py NAME [DEVICE]"""
+"""Unedited users of torch.compile. Usage: frameworks.py NAME [DEVICE]
+
+Each prints a digest of its results, and the CUDA allocator's own peak.
+"""
 
 import hashlib
 import sys
@@ -22,7 +25,7 @@ def small_llama(layers):
 def train(model, call, **batch):
     model.train()
     optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(3):
+    for _ in range(4):
         call(**{name: each.to(DEVICE) for name, each in batch.items()}).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -34,11 +37,15 @@ def trainer(pretrained=False):
         model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
     else:
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2))
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(50257, (6, 64))]
+    under_trainer(model, torch.randint(50257, (6, 64)), batch=2)
+
+
+def under_trainer(model, tokens, batch, **more):
+    data = [{"input_ids": row, "labels": row} for row in tokens]
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"per_device_train_batch_size": 2, "num_train_epochs": 1, "use_cpu": DEVICE == "cpu"}
+        settings = {"per_device_train_batch_size": batch, "num_train_epochs": 1, "use_cpu": DEVICE == "cpu"}
         quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-        arguments = transformers.TrainingArguments(folder, torch_compile=True, **settings, **quiet)
+        arguments = transformers.TrainingArguments(folder, torch_compile=True, **settings, **quiet, **more)
         transformers.Trainer(model, arguments, train_dataset=data).train()
     digest(*model.parameters())
 
@@ -58,12 +65,49 @@ def vit():
     train(model, torch.compile(model), pixel_values=torch.randn(2, 3, 224, 224), labels=torch.arange(2))
 
 
-def blocks():
-    model, tokens = small_llama(8), torch.randint(512, (4, 128))
+def train_llama(layers, prepare):
+    model, tokens = small_llama(layers), torch.randint(512, (4, 128))
     model.config.use_cache = False
-    for layer in model.model.layers:
-        layer.compile()
+    train(model, prepare(model) or model, input_ids=tokens, labels=tokens)
+
+
+def uncompiled():
+    train_llama(4, lambda model: None)
+
+
+def blocks():
+    train_llama(8, lambda model: [layer.compile() for layer in model.model.layers] and None)
+
+
+def replayed():
+    train_llama(2, lambda model: torch.compile(model, mode="reduce-overhead"))
+
+
+def eager_decoder():
+    shape = {"d_model": 128, "d_ff": 512, "d_kv": 32, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
+    config = transformers.T5Config(vocab_size=8192, decoder_start_token_id=0, use_cache=False, **shape)
+    model, tokens = transformers.T5ForConditionalGeneration(config).to(DEVICE), torch.randint(512, (8, 128))
+    model.encoder.compile()
     train(model, model, input_ids=tokens, labels=tokens)
+
+
+def lora(checkpointing=False, batch=4):
+    import peft
+
+    model = small_llama(2)
+    model.config.use_cache = False
+    adapters = peft.LoraConfig(r=8, lora_dropout=0.05, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
+    model = peft.get_peft_model(model, adapters)
+    under_trainer(model, torch.randint(8192, (12, 256)), batch, gradient_checkpointing=checkpointing)
+
+
+def lora_checkpointed():
+    lora(checkpointing=True, batch=2)
+
+
+def generate_dynamic():
+    prompt = torch.randint(3, 512, (4, 200), device=DEVICE)
+    digest(small_llama(2).eval().generate(prompt, max_new_tokens=8, min_new_tokens=8, do_sample=False))
 
 
 def generate():
@@ -100,3 +144,4 @@ if __name__ == "__main__":
     torch.use_deterministic_algorithms(True, warn_only=True)  # or stock Inductor would differ from itself
     torch.utils.deterministic.fill_uninitialized_memory = False
     globals()[sys.argv[1]]()
+    print(torch.cuda.memory_stats().get("requested_bytes.all.peak", 0))

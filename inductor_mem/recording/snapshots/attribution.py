@@ -24,7 +24,13 @@ class SnapshotLabels(Labels):
         tag = self._tag_texts[ids.tag]
         return dataclasses.replace(self._labels[ids.site], compile_context=context or None, user_metadata=tag or None)
 
+    def is_eager(self, site: int) -> bool:
+        label = self._labels[site]  # only our own snapshots have a line without a stack
+        return label.source is not None and label.buffer is None and label.stack is None
+
     def is_in_module_call(self, site: int) -> bool | None:
+        if self.is_eager(site):
+            return self._labels[site].role != "user_tensor"
         return None if self._labels[site].module is not None else site in self._in_modules
 
 

@@ -59,7 +59,7 @@ def _columns(pyarrow: Any, view: View, spans: Spans) -> dict[str, Any]:
         encodable = [each and each.encode(errors="backslashreplace").decode() for each in texts]
         return pyarrow.array(encodable, pyarrow.string()).dictionary_encode().take(codes)
 
-    kinds, examples = distinct_rows(spans.site, spans.context, spans.owner, spans.size * (spans.owner != 0))
+    kinds, examples = distinct_rows(spans.site, spans.context, spans.owner, spans.size)
     labels = labels_of(spans[examples], timeline.labels)
     tags, tag_texts = tags_of(spans, timeline.labels)
     steps = view.steps.ends

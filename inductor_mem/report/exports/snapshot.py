@@ -1,27 +1,25 @@
-"""A snapshot that PyTorch's memory viewer opens."""
+"""A snapshot that PyTorch's memory viewer opens, of a recording or of the running process."""
 
 import bisect
 import functools
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from typing import BinaryIO
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
 
-from inductor_mem.analysis.timeline import Spans
+from inductor_mem.analysis.timeline import Spans, Timeline
 from inductor_mem.analysis.views import View
-from inductor_mem.recording.labels import LabelIds
+from inductor_mem.recording.labels import Label, LabelIds, Labels
 from inductor_mem.recording.ranges import Segment, Segments, segments_after
 from inductor_mem.recording.schema import OUTSIDE_CACHE, UNKNOWN_ROOM, Action, pool_id
-from inductor_mem.report.exports.snapshot_fields import (
-    ACTION_NAMES,
-    PICKLE_PROTOCOL,
-    Entry,
-    label_fields,
-    step_annotation,
-)
+from inductor_mem.recording.snapshots.conversion import STEP_ANNOTATION, TRACE_ACTIONS
 
-_Describe = Callable[[LabelIds, int], Entry]
+Entry = dict[str, Any]
+
+PICKLE_PROTOCOL = 4  # the newest that the viewer's unpickler reads
+
 _SMALL_SEGMENT = 2 << 20
-_FOUND_LATE = {Action.EXISTING_BLOCK: "alloc", Action.EXISTING_SEGMENT: "segment_alloc"}
+_ACTION_NAMES = {action: name for name, action in TRACE_ACTIONS.items()}
+_ACTION_NAMES |= {Action.EXISTING_BLOCK: "alloc", Action.EXISTING_SEGMENT: "segment_alloc"}  # if found late
 
 
 def write_snapshot(views: Sequence[View], unix_offset_ns: int, file: BinaryIO) -> None:
@@ -31,65 +29,106 @@ def write_snapshot(views: Sequence[View], unix_offset_ns: int, file: BinaryIO) -
     numbered = {**gpus, **{len(names): view for view in views if view.whole.is_cpu}}
     names += ["cpu"] * (len(numbered) > len(gpus))
 
+    writer = SnapshotWriter(views[0].whole.labels if views else Labels(()), unix_offset_ns)
     segments: list[Entry] = []
     traces: list[list[Entry]] = [[] for _ in names]
-    steps: dict[tuple[int, int], None] = {}
     for number, view in numbered.items():
-        labels = view.whole.labels
-        describe = functools.cache(lambda ids, size, labels=labels: label_fields(labels.describe(ids, size)))
-        traces[number] = _trace(view, describe, unix_offset_ns, steps)
-        segments += _final_segments(view, describe, number)
-    snapshot = {
-        "devices": names,
-        "segments": segments,
-        "device_traces": traces,
-        "external_annotations": [step_annotation(*step) for step in steps],
-        "is_cut": any(view.whole.log.history in ("cut", "capped") for view in views),
-    }
-    pickle.dump(snapshot, file, protocol=PICKLE_PROTOCOL)
+        traces[number] = writer.trace(view.whole, view.window)
+        segments += _final_segments(view, writer, number)
+    is_cut = any(view.whole.log.history in ("cut", "capped") for view in views)
+    pickle.dump(writer.assemble(names, segments, traces, is_cut), file, protocol=PICKLE_PROTOCOL)
 
 
 def _ids(spans: Spans) -> Iterator[LabelIds]:
     return map(LabelIds, spans.site.tolist(), spans.context.tolist(), spans.tag.tolist(), spans.owner.tolist())
 
 
-def _trace(view: View, describe: _Describe, unix_offset_ns: int, steps: dict[tuple[int, int], None]) -> list[Entry]:
-    timeline = view.whole
-    window = range(max(view.window.start, timeline.first_news), view.window.stop)
-    spans = timeline.spans[(timeline.spans.start < window.stop) & (timeline.spans.end >= window.start)]
-    beginning = dict(zip(spans.start.tolist(), _ids(spans), strict=True))
-    ending = dict(zip(spans.end.tolist(), beginning.values(), strict=True))
-    trace: list[Entry] = []
-    allocations: dict[int, Entry] = {}
-    for moment, event in zip(window, timeline.log.events[window.start : window.stop].tolist(), strict=True):
-        time_ns, address, size, stream, site, context, tag, pool, _, action = event
-        time = {} if timeline.log.started_ns is None else {"time_us": (time_ns + unix_offset_ns) // 1000}
-        ids = (ending if action == Action.FREE else beginning).get(moment) or LabelIds(site, context, tag)
-        if action == Action.STEP:
-            steps[address, time.get("time_us", 0)] = None
-        elif action == Action.RELABEL and address in allocations:
-            later = {**time, "position": len(trace), **describe(ids, size)}
-            allocations[address].setdefault("reused_as", []).append(later)
-        elif action != Action.FREE_REQUESTED and (name := ACTION_NAMES.get(action) or _FOUND_LATE.get(action)):
-            entry = {"action": name, "size": size, "stream": stream, **time, **describe(ids, size)}
-            if address != UNKNOWN_ROOM:
-                entry["device_free" if name == "oom" else "addr"] = address
-            entry["pool_id"] = pool_id(0 if timeline.is_cpu else pool)
-            # The viewer needs a segment around every block.
-            is_own_segment = timeline.is_cpu and pool == OUTSIDE_CACHE
-            if name == "alloc":
-                allocations[address] = entry
-                trace += [{**entry, "action": "segment_alloc"}] * is_own_segment
-            elif name == "free_completed":
-                allocations.pop(address, None)
-                trace.append({**entry, "action": "free_requested"})
-            trace.append(entry)
-            if is_own_segment and name == "free_completed":
-                trace.append({**entry, "action": "segment_free"})
-    return trace
+class SnapshotWriter:
+    def __init__(self, labels: Labels, unix_offset_ns: int) -> None:
+        self.describe = functools.cache(lambda ids, size: _label_fields(labels.describe(ids, size)))
+        self._unix_offset_ns = unix_offset_ns
+        self._steps: dict[tuple[int, int], None] = {}  # each device's events have them all
+
+    def assemble(self, devices: list[str], segments: list[Entry], traces: list[list[Entry]], is_cut: bool) -> Entry:
+        steps = [
+            {"stage": "END", "name": f"{STEP_ANNOTATION}{optimizer}", "device": 0, "time_us": time_us}
+            for optimizer, time_us in self._steps
+        ]
+        return {
+            "devices": devices,
+            "segments": segments,
+            "device_traces": traces,
+            "external_annotations": steps,
+            "is_cut": is_cut,
+        }
+
+    def trace(self, timeline: Timeline, window: range) -> list[Entry]:
+        """An alloc entry describes the block's first contents, and its `reused_as` lists the later ones."""
+        window = range(max(window.start, timeline.first_news), window.stop)
+        spans = timeline.spans[(timeline.spans.start < window.stop) & (timeline.spans.end >= window.start)]
+        beginning = dict(zip(spans.start.tolist(), _ids(spans), strict=True))
+        ending = dict(zip(spans.end.tolist(), beginning.values(), strict=True))
+        trace: list[Entry] = []
+        allocations: dict[int, Entry] = {}
+        waiting: set[int] = set()  # only a free that had to wait has an event for its request
+        for moment, event in zip(window, timeline.log.events[window.start : window.stop].tolist(), strict=True):
+            time_ns, address, size, stream, site, context, tag, pool, _, action = event
+            time = {} if timeline.log.started_ns is None else {"time_us": (time_ns + self._unix_offset_ns) // 1000}
+            ids = (ending if action == Action.FREE else beginning).get(moment) or LabelIds(site, context, tag)
+            if action == Action.STEP:
+                self._steps[address, time.get("time_us", 0)] = None
+            elif action == Action.RELABEL and address in allocations:
+                later = {**time, "position": len(trace), **self.describe(ids, size)}
+                allocations[address].setdefault("reused_as", []).append(later)
+            elif name := _ACTION_NAMES.get(action):
+                entry = {"action": name, "size": size, "stream": stream, **time, **self.describe(ids, size)}
+                if address != UNKNOWN_ROOM:
+                    entry["device_free" if name == "oom" else "addr"] = address
+                entry["pool_id"] = pool_id(0 if timeline.is_cpu else pool)
+                # The viewer needs a segment around every block.
+                is_own_segment = timeline.is_cpu and pool == OUTSIDE_CACHE
+                if name == "alloc":
+                    allocations[address] = entry
+                    trace += [{**entry, "action": "segment_alloc"}] * is_own_segment
+                elif name == "free_requested":
+                    waiting.add(address)
+                    if made := allocations.get(address):
+                        entry |= {key: made.get("reused_as", [made])[-1][key] for key in self.describe(ids, size)}
+                elif name == "free_completed":
+                    allocations.pop(address, None)
+                    trace += [{**entry, "action": "free_requested"}] * (address not in waiting)
+                    waiting.discard(address)
+                trace.append(entry)
+                if is_own_segment and name == "free_completed":
+                    trace.append({**entry, "action": "segment_free"})
+        return trace
 
 
-def _final_segments(view: View, describe: _Describe, device: int) -> Iterator[Entry]:
+def segment_entry(device: int, address: int, size: int, is_small: bool, blocks: list[Entry]) -> Entry:
+    used = sum(each["size"] for each in blocks if each["requested_size"])
+    return {
+        "device": device,
+        "address": address,
+        "total_size": size,
+        "allocated_size": used,
+        "active_size": used,
+        "requested_size": sum(each["requested_size"] for each in blocks),
+        "stream": 0,
+        "segment_type": "small" if is_small else "large",
+        "segment_pool_id": (0, 0),
+        "is_expandable": False,
+        "frames": [],
+        "blocks": blocks,
+    }
+
+
+def block_entry(address: int, size: int, requested_size: int) -> Entry:
+    """A requested size of 0 means that it is free."""
+    state = "active_allocated" if requested_size else "inactive"
+    return {"address": address, "size": size, "requested_size": requested_size, "state": state, "frames": []}
+
+
+def _final_segments(view: View, writer: SnapshotWriter, device: int) -> Iterator[Entry]:
     timeline, last = view.whole, view.window[-1]
     events = timeline.log.events
     segments = segments_after(events[: last + 1])
@@ -102,18 +141,12 @@ def _final_segments(view: View, describe: _Describe, device: int) -> Iterator[En
     is_expandable = timeline.has_expandable_segments
     for segment in _joined(segments) if is_expandable else segments:
         inside = slice(*(bisect.bisect_left(blocks, (each,)) for each in (segment.address, sum(segment[:2]))))
-        used = sum(size for _, size, _ in blocks[inside])
-        yield {
-            "device": device,
-            "address": segment.address,
-            "total_size": segment.size,
-            **dict.fromkeys(("allocated_size", "active_size", "requested_size"), used),
+        covered = list(_cover(segment, blocks[inside], writer))
+        entry = segment_entry(device, segment.address, segment.size, segment.size == _SMALL_SEGMENT, covered)
+        yield entry | {
             "stream": segment.stream,
-            "segment_type": "small" if segment.size == _SMALL_SEGMENT else "large",
             "segment_pool_id": pool_id(segment.pool),
             "is_expandable": is_expandable,
-            "frames": [],
-            "blocks": list(_cover(segment, blocks[inside], describe)),
         }
 
 
@@ -128,20 +161,35 @@ def _joined(segments: Segments) -> list[Segment]:
     return joined
 
 
-def _cover(segment: Segment, blocks: list[tuple[int, int, LabelIds]], describe: _Describe) -> Iterator[Entry]:
+def _cover(segment: Segment, blocks: list[tuple[int, int, LabelIds]], writer: SnapshotWriter) -> Iterator[Entry]:
     """Events give requested sizes, so rounding shows as free."""
     reached = segment.address
     for address, size, ids in [*blocks, (segment.address + segment.size, 0, LabelIds())]:
         if address > reached:
-            yield {
-                "address": reached,
-                "size": address - reached,
-                "requested_size": 0,
-                "state": "inactive",
-                "frames": [],
-            }
+            yield block_entry(reached, address - reached, 0)
         if size:
-            yield {"address": address, "size": size, "requested_size": size, "state": "active_allocated"} | describe(
-                ids, size
-            )
+            yield block_entry(address, size, size) | writer.describe(ids, size)
         reached = address + size
+
+
+def _label_fields(label: Label) -> Entry:
+    frames = []  # innermost first, as in a stack
+    if label.stack is not None:
+        frames += [_frame(*entry.rpartition(" ")[::2]) for entry in reversed(label.stack)]
+    elif label.role != "unknown":
+        what = " ".join(filter(None, (label.role, label.tensor or label.op, label.buffer)))
+        frames.append(_frame(label.source or "<inductor_mem>", what))
+    if label.module is not None:
+        frames += [_frame("<module>", name or "") for name in (*reversed(label.module_path()), label.model)]
+    return {
+        "frames": frames,
+        "compile_context": label.compile_context or "N/A",
+        "user_metadata": label.user_metadata or "",
+        "label": dict(vars(label)),
+    }
+
+
+def _frame(place: str, name: str) -> Entry:
+    filename, _, line = place.rpartition(":")
+    has_line = line.isascii() and line.isdecimal() and len(line) < 10
+    return {"filename": filename if has_line else place, "line": int(line) if has_line else 0, "name": name}

@@ -6,7 +6,7 @@ class Buffers {
     ["Role", ({ kind }) => kind.role],
     ["Module", ({ kind }) => (kind.module === "" ? "(root)" : kind.module)],
     ["What", ({ kind }) => kind.tensor ?? kind.op ?? kind.stack?.at(-1)],
-    ["Line", ({ kind }) => kind.source],
+    ["Line", ({ kind }) => kind.user_source ? `${kind.source}, from ${kind.user_source}` : kind.source],
     ["Shape", ({ kind }) => kind.shape],
     ["Buffer", ({ kind }) => kind.buffer],
     ["Graph", ({ kind }) => kind.compile_context],

@@ -26,7 +26,7 @@ from inductor_mem.report.text import printable
 _MOST_ROWS = 300_000  # about 3 MB, for all timelines together
 _SCRIPTS = ("uplot/uPlot.iife.min.js", "model.js", "chart.js", "flame.js", "buffers.js", "main.js")
 _STYLES = ("uplot/uPlot.min.css", "page.css")
-_LABEL_FIELDS = ("model", "module", "role", "op", "source", "buffer", "tensor", "compile_context")
+_LABEL_FIELDS = ("model", "module", "role", "op", "source", "user_source", "buffer", "tensor", "compile_context")
 
 
 class Page:

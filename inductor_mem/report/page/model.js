@@ -4,7 +4,7 @@
 const ROLE_COLOURS = new Map(Object.entries({
   parameter: "#5b9bd5", buffer: "#9cc3e6", optimizer_state: "#b48ad6", gradient: "#e5736f", input: "#6cc5c0",
   saved_activation: "#f0a04b", output: "#e8cf5a", temporary: "#7dbd74", workspace: "#c09a7c", compile: "#ee9fc4",
-  gathered_parameter: "#8088e8", communication: "#4fb0a0",
+  gathered_parameter: "#8088e8", communication: "#4fb0a0", user_tensor: "#c9b8a0",
 }));
 const NEUTRAL = "#aab1bc";
 const MOST_LAYERS = 10;

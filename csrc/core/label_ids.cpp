@@ -1,0 +1,67 @@
+#include "core/label_ids.h"
+
+#include <mutex>
+#include <utility>
+
+namespace inductor_mem {
+
+uint32_t LabelIds::text(std::string_view text) {
+  std::lock_guard lock(mutex_);
+  if (const auto known = text_ids_.find(text); known != text_ids_.end()) return known->second;
+  texts_.push_back(&text_ids_.emplace(text, texts_.size()).first->first);
+  return texts_.size() - 1;
+}
+
+uint32_t LabelIds::place(const Place& place) {
+  std::lock_guard lock(mutex_);
+  const auto [entry, is_new] = place_ids_.try_emplace(place, places_.size());
+  if (is_new) places_.push_back(&entry->first);
+  return entry->second;
+}
+
+uint32_t LabelIds::site(uint32_t place, uint32_t op, uint32_t role) {
+  const uint64_t key = mix(mix(1, place), uint64_t{op} << 32 | role);
+  if (const auto known = site_cache_.find(key)) return *known;
+  std::lock_guard lock(mutex_);
+  uint32_t& id = sites_[key];
+  if (id == 0) {
+    id = take_sites(1);
+    news_.sites.push_back({id, *places_.at(place), *texts_.at(op), *texts_.at(role)});
+    has_news_ = true;
+  }
+  site_cache_.put(key, id);
+  return id;
+}
+
+uint32_t LabelIds::find_owner(uint64_t key) {
+  std::lock_guard lock(mutex_);
+  const auto known = owners_.find(key);
+  if (known == owners_.end()) return 0;
+  owner_cache_.put(key, known->second);
+  return known->second;
+}
+
+uint32_t LabelIds::add_owner(uint64_t key, NewOwner owner) {
+  std::lock_guard lock(mutex_);
+  uint32_t& id = owners_[key];
+  if (id == 0) {
+    id = owner.id = take_owner();
+    news_.owners.push_back(std::move(owner));
+    has_news_ = true;
+  }
+  return id;
+}
+
+void LabelIds::forget_shaped_owners() {
+  std::lock_guard lock(mutex_);
+  owners_.clear();
+  owner_cache_.clear();
+}
+
+LabelIds::News LabelIds::take_news() {
+  std::lock_guard lock(mutex_);
+  has_news_ = false;
+  return std::exchange(news_, {});
+}
+
+}  // namespace inductor_mem

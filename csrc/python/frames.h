@@ -1,0 +1,117 @@
+// One Python frame, read straight from the interpreter's own structures. This is the only file that knows how they
+// differ between Python 3.10 and 3.14.
+//
+// A thread's frames change only while it runs Python code. So a thread that is inside a torch operator can read its
+// own without the GIL, and the holder of the GIL can read those of every thread. Nothing here changes a reference
+// count.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+
+#if PY_VERSION_HEX >= 0x030A0000 && PY_VERSION_HEX < 0x030F0000 && !defined(Py_GIL_DISABLED) && !defined(PYPY_VERSION)
+#define INDUCTOR_MEM_READS_FRAMES
+
+#undef HAVE_STD_ATOMIC  // or Python's internal headers would include C's stdatomic.h
+#undef _PyGC_FINALIZED  // which they define again
+#include <frameobject.h>
+#include <internal/pycore_interp.h>
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe.h>
+#elif PY_VERSION_HEX >= 0x030B0000
+#include <internal/pycore_frame.h>
+#endif
+
+namespace inductor_mem::python {
+
+class Frame {
+ public:
+#if PY_VERSION_HEX < 0x030B0000
+  static Frame innermost(PyThreadState* thread) { return Frame(thread->frame); }
+  Frame caller() const { return Frame(frame_->f_back); }
+  PyCodeObject* code() const { return frame_->f_code; }
+  int offset() const { return frame_->f_lasti * sizeof(_Py_CODEUNIT); }
+  PyObject* slot(int index) const { return frame_->f_localsplus[index]; }
+
+  static PyObject* argument_name(PyCodeObject* code, int place) { return PyTuple_GET_ITEM(code->co_varnames, place); }
+  // An argument that a nested function uses is moved to a cell after the plain variables.
+  static int argument_slot(PyCodeObject* code, int place) {
+    for (int cell = 0; code->co_cell2arg != nullptr && cell < PyTuple_GET_SIZE(code->co_cellvars); ++cell) {
+      if (code->co_cell2arg[cell] == place) return code->co_nlocals + cell;
+    }
+    return place;
+  }
+
+ private:
+  using Raw = PyFrameObject;
+  explicit Frame(Raw* frame) : frame_(frame) {}
+#else
+#if PY_VERSION_HEX < 0x030D0000
+  static Frame innermost(PyThreadState* thread) { return Frame(thread->cframe->current_frame); }
+  PyCodeObject* code() const { return frame_->f_code; }
+#else
+  static Frame innermost(PyThreadState* thread) { return Frame(thread->current_frame); }
+  PyCodeObject* code() const { return _PyFrame_GetCode(frame_); }
+#endif
+#if PY_VERSION_HEX < 0x030E0000
+  PyObject* slot(int index) const { return frame_->localsplus[index]; }
+#else
+  PyObject* slot(int index) const {
+    const _PyStackRef reference = frame_->localsplus[index];
+    return PyStackRef_IsNull(reference) ? nullptr : PyStackRef_AsPyObjectBorrow(reference);
+  }
+#endif
+  Frame caller() const { return Frame(frame_->previous); }
+  int offset() const { return _PyInterpreterFrame_LASTI(frame_) * sizeof(_Py_CODEUNIT); }
+
+  static PyObject* argument_name(PyCodeObject* code, int place) {
+    return PyTuple_GET_ITEM(code->co_localsplusnames, place);
+  }
+  static int argument_slot(PyCodeObject*, int place) { return place; }
+
+ private:
+  using Raw = _PyInterpreterFrame;
+  // The interpreter's own entry frames, and frames that have not begun to run, are passed over.
+  explicit Frame(Raw* frame) : frame_(frame) {
+    while (frame_ != nullptr && _PyFrame_IsIncomplete(frame_)) frame_ = frame_->previous;
+  }
+#endif
+
+ public:
+  explicit operator bool() const { return frame_ != nullptr; }
+  uintptr_t address() const { return reinterpret_cast<uintptr_t>(frame_); }
+
+  // Null if the variable has been deleted.
+  PyObject* variable(int index) const {
+    PyObject* value = slot(index);
+    return value != nullptr && PyCell_Check(value) ? PyCell_GET(value) : value;
+  }
+
+ private:
+  Raw* frame_;
+};
+
+// Tells a dict from an earlier one at the same address. Python 3.14 has no such number, and this is then always 0.
+inline uint64_t version_of([[maybe_unused]] PyObject* dict) {
+#if PY_VERSION_HEX < 0x030E0000
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+#pragma GCC diagnostic pop
+#else
+  return 0;
+#endif
+}
+
+// Visits the objects that gc.freeze() has hidden from gc.get_objects(). Needs the GIL.
+template <typename Visit>
+void for_each_frozen_object(Visit visit) {
+  PyGC_Head* const list = &PyInterpreterState_Get()->gc.permanent_generation.head;
+  const auto after = [](PyGC_Head* link) { return reinterpret_cast<PyGC_Head*>(link->_gc_next); };
+  for (PyGC_Head* link = after(list); link != list; link = after(link)) visit(reinterpret_cast<PyObject*>(link + 1));
+}
+
+}  // namespace inductor_mem::python
+
+#endif

@@ -1,0 +1,93 @@
+// Ids, texts and tags, for Python.
+#include "python/binding.h"
+#include "torch/process.h"
+#include "torch/user_metadata.h"
+
+namespace inductor_mem::label_functions {
+
+PyObject* take_site_ids(PyObject*, Arguments args) {
+  return PyLong_FromUnsignedLong(label_ids().take_sites(as_integer(args[0])));
+}
+
+PyObject* take_context_id(PyObject*, Arguments) { return PyLong_FromUnsignedLong(label_ids().take_context()); }
+
+PyObject* take_owner_id(PyObject*, Arguments) { return PyLong_FromUnsignedLong(label_ids().take_owner()); }
+
+PyObject* forget_shaped_owners(PyObject*, Arguments) {
+  label_ids().forget_shaped_owners();
+  Py_RETURN_NONE;
+}
+
+PyObject* line_tuple(const LabelIds::Line& line) {
+  if (line.file.empty()) Py_RETURN_NONE;
+  return Py_BuildValue("Ni", PyUnicode_FromKindAndData(PyUnicode_4BYTE_KIND, line.file.data(), line.file.size()),
+                       line.number);
+}
+
+PyObject* take_new_labels(PyObject*, Arguments) {
+  const LabelIds::News news = label_ids().take_news();
+  PyObject* sites = list_of(news.sites, [](const LabelIds::NewSite& site) {
+    return Py_BuildValue("IssNN", site.id, site.role.c_str(), site.op.c_str(), line_tuple(site.place.line),
+                         line_tuple(site.place.users_line));
+  });
+  PyObject* owners = list_of(news.owners, [](const LabelIds::NewOwner& owner) {
+    return Py_BuildValue("IIINsk", owner.id, owner.base, owner.context, list_of(owner.shape, PyLong_FromLong),
+                         owner.dtype.c_str(), owner.size);
+  });
+  return Py_BuildValue("NN", sites, owners);
+}
+
+PyObject* define_context(PyObject*, Arguments args) {
+  label_texts().contexts.define(as_integer(args[0]), as_text(args[1]));
+  Py_RETURN_NONE;
+}
+
+PyObject* define_site_metadata(PyObject*, Arguments args) {
+  label_texts().site_metadata.define(as_integer(args[0]), {as_text(args[1]), args[2] == Py_True});
+  Py_RETURN_NONE;
+}
+
+PyObject* set_metadata(PyObject*, Arguments args) {
+  set_user_metadata({static_cast<uint32_t>(as_integer(args[0])), as_text(args[1])});
+  Py_RETURN_NONE;
+}
+
+PyObject* metadata_id(PyObject*, Arguments) {
+  const UserMetadata* metadata = user_metadata();
+  return PyLong_FromUnsignedLong(metadata == nullptr ? 0 : metadata->id);
+}
+
+// A Python __exit__ can be interrupted before its first line has run, and this cannot.
+PyObject* call_until_done(PyObject* function, PyObject* const* args, Py_ssize_t count) {
+  PyObject* result = PyObject_Vectorcall(function, args, count, nullptr);
+  if (result != nullptr || PyErr_ExceptionMatches(PyExc_Exception)) return result;
+  PyObject *type, *interruption, *traceback;
+  PyErr_Fetch(&type, &interruption, &traceback);
+  Py_XDECREF(call_until_done(function, args, count));
+  PyErr_Restore(type, interruption, traceback);
+  return nullptr;
+}
+
+PyObject* uninterruptible_method(PyObject*, Arguments args) {
+  static PyMethodDef definition{"uninterruptible",
+                                reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_until_done)), METH_FASTCALL,
+                                nullptr};
+  const Owned function(checked(PyCFunction_New(&definition, args[0])));
+  return PyInstanceMethod_New(function.get());
+}
+
+PyMethodDef methods[] = {
+    method<take_site_ids, 1>("take_site_ids"),
+    method<take_context_id, 0>("take_context_id"),
+    method<take_owner_id, 0>("take_owner_id"),
+    method<forget_shaped_owners, 0>("forget_shaped_owners"),
+    method<take_new_labels, 0>("take_new_labels"),
+    method<define_context, 2>("define_context"),
+    method<define_site_metadata, 3>("define_site_metadata"),
+    method<set_metadata, 2>("set_metadata"),
+    method<metadata_id, 0>("metadata_id"),
+    method<uninterruptible_method, 1>("uninterruptible_method"),
+    {},
+};
+
+}  // namespace inductor_mem::label_functions

@@ -1,0 +1,57 @@
+// The ledger's events and recordings, for Python.
+#include "python/binding.h"
+#include "torch/cpu_allocator.h"
+#include "torch/cuda_tracker.h"
+#include "torch/process.h"
+
+namespace inductor_mem::ledger_functions {
+
+PyObject* as_bytes(const std::vector<Event>& events) {
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(events.data()), events.size() * sizeof(Event));
+}
+
+PyObject* set_tracking(PyObject*, Arguments args) {
+  ledger().set_tracking(args[0] == Py_True);
+  Py_RETURN_NONE;
+}
+
+PyObject* follow_cuda_allocator(PyObject*, Arguments) {
+  {
+    WithoutGil without_gil;
+    cuda::follow_allocator();
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* live_events(PyObject*, Arguments) {
+  cpu::sweep_foreign_storages();
+  return as_bytes(ledger().live());
+}
+
+PyObject* recent_events(PyObject*, Arguments) { return as_bytes(ledger().recent()); }
+
+PyObject* start_recording(PyObject*, Arguments args) {
+  cpu::sweep_foreign_storages();
+  return PyLong_FromLong(
+      ledger().start_recording(as_integer(args[0]), static_cast<int>(as_integer(args[1])), as_integer(args[2])));
+}
+
+PyObject* recording_progress(PyObject*, Arguments args) {
+  const Ledger::RecordingResult outcome = ledger().progress(as_integer(args[0]));
+  return Py_BuildValue("ki", outcome.events, outcome.error);
+}
+
+PyObject* stop_recording(PyObject*, Arguments args) {
+  cpu::sweep_foreign_storages();
+  const Ledger::RecordingResult outcome = ledger().stop_recording(as_integer(args[0]));
+  return Py_BuildValue("ki", outcome.events, outcome.error);
+}
+
+PyMethodDef methods[] = {
+    method<set_tracking, 1>("set_tracking"),       method<follow_cuda_allocator, 0>("follow_cuda_allocator"),
+    method<live_events, 0>("live_events"),         method<recent_events, 0>("recent_events"),
+    method<start_recording, 3>("start_recording"), method<recording_progress, 1>("recording_progress"),
+    method<stop_recording, 1>("stop_recording"),   {},
+};
+
+}  // namespace inductor_mem::ledger_functions

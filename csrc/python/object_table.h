@@ -1,0 +1,103 @@
+// The modules and optimizers that the stack reader knows, by address, and those that it has met without knowing them.
+//
+// Locking: any thread may call any method. A named object takes no lock.
+#pragma once
+
+#include <bit>
+#include <map>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+
+#include "python/stack_reader.h"
+
+namespace inductor_mem::stack_reader {
+
+struct Name {
+  uint32_t context = 0, op = 0;
+};
+
+class ObjectTable {
+ public:
+  ObjectTable(LabelIds& ids, SpinLock& mutex) : ids_(ids), mutex_(mutex) {}
+
+  std::optional<Name> find_cached(uintptr_t address) const {
+    const auto known = cache_.find(address);
+    return known ? std::optional(std::bit_cast<Name>(*known)) : std::nullopt;
+  }
+
+  std::optional<Name> find(uintptr_t address) {
+    if (const auto name = find_cached(address)) return name;
+    std::lock_guard lock(mutex_);
+    const auto known = names_.find(address);
+    if (known == names_.end()) return std::nullopt;
+    cache_.put(address, std::bit_cast<uint64_t>(known->second));
+    return known->second;
+  }
+
+  void name(uintptr_t address, Name name) {
+    std::lock_guard lock(mutex_);
+    names_[address] = name;
+    cache_.erase(address);
+  }
+
+  void forget(uintptr_t address) {
+    std::lock_guard lock(mutex_);
+    names_.erase(address);
+    cache_.erase(address);
+  }
+
+  void pass_over(const std::string& class_name) {
+    std::lock_guard lock(mutex_);
+    passed_over_.insert(class_name);
+  }
+
+  bool is_passed_over(const char* class_name) {
+    std::lock_guard lock(mutex_);
+    return passed_over_.contains(class_name);
+  }
+
+  // Returns the context that stands in for the object until Python has named it.
+  uint32_t meet(uintptr_t address, const char* class_name, uint32_t enclosing_context) {
+    std::lock_guard lock(mutex_);
+    Stranger& stranger = strangers_[{address, class_name}];
+    if (stranger.context == 0) stranger = {address, class_name, ids_.take_context(), enclosing_context};
+    has_strangers_ = true;
+    return stranger.context;
+  }
+
+  void note_moved_state(uint32_t context) {
+    std::lock_guard lock(mutex_);
+    moved_contexts_.insert(context);
+    has_moved_state_ = true;
+  }
+
+  bool has_strangers() const { return has_strangers_.load(std::memory_order_relaxed); }
+  bool has_moved_state() const { return has_moved_state_.load(std::memory_order_relaxed); }
+
+  std::vector<Stranger> take_strangers() {
+    std::lock_guard lock(mutex_);
+    std::vector<Stranger> taken;
+    for (auto& [key, stranger] : std::exchange(strangers_, {})) taken.push_back(std::move(stranger));
+    has_strangers_ = false;
+    return taken;
+  }
+
+  std::unordered_set<uint32_t> take_moved_contexts() {
+    std::lock_guard lock(mutex_);
+    has_moved_state_ = false;
+    return std::exchange(moved_contexts_, {});
+  }
+
+ private:
+  LabelIds& ids_;
+  SpinLock& mutex_;
+  std::atomic<bool> has_strangers_ = false, has_moved_state_ = false;
+  SharedCache<13> cache_;
+  std::unordered_map<uintptr_t, Name> names_;
+  std::map<std::pair<uintptr_t, std::string>, Stranger> strangers_;
+  std::unordered_set<std::string> passed_over_;
+  std::unordered_set<uint32_t> moved_contexts_;
+};
+
+}  // namespace inductor_mem::stack_reader

@@ -1,0 +1,305 @@
+#include "torch/attribution.h"
+
+#include <c10/core/GradMode.h>
+#include <pthread.h>
+
+#include <array>
+
+#include "python/stack_reader.h"
+#include "python/tensor_objects.h"
+#include "torch/autograd_observer.h"
+#include "torch/process.h"
+#include "torch/tensors.h"
+#include "torch/user_metadata.h"
+
+namespace inductor_mem::attribution {
+namespace {
+
+using Rank = Ledger::Rank;
+using stack_reader::Call;
+using stack_reader::Reading;
+
+struct Shared {
+  std::atomic<uint32_t> run = 0;  // counts the starts
+  std::atomic<NewsListener> news_listener = nullptr;
+  Owners owners{};
+  const uint32_t temporary = label_ids().text("temporary"), user_tensor = label_ids().text("user_tensor"),
+                 compile = label_ids().text("compile");
+  // By node: the place and the context of its forward. The oldest are overwritten, and their backward has no line.
+  SharedCache<18, true> forwards;
+  // By node, for few of them: a compiled graph's binding, or the context of the module that called a checkpoint.
+  SharedCache<16> bindings, checkpoints;
+  SharedCache<10> node_names;  // by type
+};
+
+Shared& shared() {
+  static auto* const instance = new Shared;
+  return *instance;
+}
+
+// Threads start at different slots, and from there each takes consecutive ones.
+uint64_t key_of(autograd::NodeId node) { return (mix(1, node.thread) | uint64_t{1} << 62) + node.sequence; }
+
+struct OpenCall {
+  Call call;
+  std::vector<uint64_t> addresses;  // of all that it has allocated
+};
+
+struct Thread {
+  uint32_t run = 0;
+  uint64_t noted_up_to = 0;     // the sequence number after that of the last node that was noted
+  std::vector<OpenCall> calls;  // more than one only around a closure, or a backward pass within a forward
+  bool step_left_blocks = false;
+  // An operator's results that need no gradient, such as a dropout mask, are told from constants by being this new.
+  std::array<uint64_t, 4> made_for_node{};
+  size_t made_count = 0;
+
+  void end_last_call() {
+    const bool has_survivors = ledger().end_call(calls.back().call.id, calls.back().addresses);
+    step_left_blocks |= has_survivors && calls.back().call.is_step;
+    calls.pop_back();
+  }
+
+  void end_finished_calls() {
+    while (!calls.empty() && !stack_reader::is_running(calls.back().call)) end_last_call();
+  }
+
+  OpenCall* find_call(uint64_t id) {
+    const auto found = std::find_if(calls.begin(), calls.end(), [&](auto& each) { return each.call.id == id; });
+    return found == calls.end() ? nullptr : &*found;
+  }
+};
+
+// A key's destructor, unlike a thread_local's, runs after those that free the thread's last tensors.
+thread_local Thread* current_thread = nullptr;
+
+Thread& this_thread() {
+  if (current_thread != nullptr) [[likely]]
+    return *current_thread;
+  static const pthread_key_t key = [] {
+    pthread_key_t made{};
+    pthread_key_create(&made, [](void*) {
+      const std::unique_ptr<Thread> ended(std::exchange(current_thread, nullptr));
+      while (!ended->calls.empty()) ended->end_last_call();
+    });
+    return made;
+  }();
+  pthread_setspecific(key, current_thread = new Thread);
+  return *current_thread;
+}
+
+void tell_news(Urgency urgency, bool at_call_start = false) {
+  at_call_start = at_call_start && (ledger().has_freed_state() || stack_reader::has_moved_state());
+  if (!at_call_start && !label_ids().has_news() && !stack_reader::has_strangers()) return;
+  if (const NewsListener listener = shared().news_listener) listener(urgency, at_call_start);
+}
+
+// A backward pass meets no new model, so its news can wait until its caller goes on.
+void tell_news(bool is_in_backward, bool at_call_start = false) {
+  tell_news(is_in_backward ? Urgency::kAfterBackward : Urgency::kAfterOperator, at_call_start);
+}
+
+uint32_t name_of(const autograd::RunningNode& node) {
+  const auto key = reinterpret_cast<uintptr_t>(node.type);
+  if (const auto known = shared().node_names.find(key)) return *known;
+  const uint32_t name = label_ids().text(autograd::name_of(*node.type));
+  shared().node_names.put(key, name);
+  return name;
+}
+
+struct Location : Reading {
+  bool is_in_backward = false;
+};
+
+// Code that runs within a node, such as a hook or a recomputation, keeps what its own frames say.
+void take_from_forward(Reading& reading, const autograd::RunningNode& node) {
+  const uint64_t key = key_of(node.id), forward = shared().forwards.find(key).value_or(0);
+  const auto forwards_context = static_cast<uint32_t>(forward);
+  if (reading.is_in_checkpoint && reading.has_own_line) {
+    if (reading.context == 0) reading.context = shared().checkpoints.find(key).value_or(0);
+  } else if (reading.has_own_line && reading.function_op == 0) {
+    if (reading.context == 0) reading.context = forwards_context;
+  } else {
+    reading.place = forward >> 32;
+    reading.context = forwards_context;
+    reading.op = reading.function_op != 0 ? reading.function_op : name_of(node);
+  }
+}
+
+Location locate() {
+  const auto node = autograd::running_node();
+  Location location{stack_reader::read(node.has_value(), c10::GradMode::is_enabled()), node.has_value()};
+  if (node && location.call.id == 0) take_from_forward(location, *node);
+  return location;
+}
+
+void open_call(Thread& thread, const Location& location) {
+  const Call& call = location.call;
+  if (!thread.calls.empty() && thread.calls.back().call.id == call.id) [[likely]]
+    return;
+  thread.end_finished_calls();
+  if (call.id == 0 || thread.find_call(call.id) != nullptr) return;
+  thread.calls.push_back({call, {}});
+  if (call.is_step || location.is_in_backward) return;
+  const uint32_t context = stack_reader::context_of(call);
+  python::for_each_tensor_in(call.args, call.keywords, [&](const c10::TensorImpl& tensor) {
+    tensors::claim_with_shape(tensor, shared().owners.argument, context, Rank::kArgument);
+  });
+  tell_news(false, /*at_call_start=*/true);
+}
+
+// A node is noted at the first sign of life after it was made, which its own operator gives.
+void note_latest_node(Thread& thread, const Location& location) {
+  autograd::NodeId node = autograd::next_node();
+  if (std::exchange(thread.noted_up_to, node.sequence) == node.sequence) return;
+  thread.made_count = 0;
+  --node.sequence;
+  shared().forwards.put(key_of(node), uint64_t{location.place} << 32 | location.context);
+  if (location.checkpoint_context != 0) shared().checkpoints.put(key_of(node), location.checkpoint_context);
+}
+
+bool is_in_eager_code() { return current_position.running_context == 0 && stack_reader::is_started(); }
+
+void on_operator() noexcept try {
+  if (!is_in_eager_code()) return;
+  Thread& thread = this_thread();
+  thread.run = shared().run;
+  if (thread.noted_up_to == autograd::next_sequence_number()) return;
+  const Location location = locate();
+  open_call(thread, location);
+  note_latest_node(thread, location);
+  tell_news(location.is_in_backward);
+} catch (const std::bad_alloc&) {
+}
+
+void on_saved(const c10::TensorImpl& tensor, bool is_computed, bool is_packed) noexcept try {
+  if (!is_in_eager_code()) return;
+  const uint64_t address = tensors::storage_address(tensor);
+  const auto block = address == 0 ? std::nullopt : ledger().find(address);
+  if (!block || !block->accepts(Rank::kSavedOrGraphInput)) return;
+  // Anything else is a weight, a batch or a constant, which would be there without this graph.
+  Thread& thread = this_thread();
+  const auto made = std::span(thread.made_for_node).first(std::min(thread.made_count, thread.made_for_node.size()));
+  if (!is_computed && thread.find_call(block->origin.call) == nullptr && std::ranges::count(made, address) == 0) return;
+  const uint32_t owner = tensors::shaped_owner(tensor, shared().owners.saved, 0);
+  is_packed ? ledger().claim_if_kept(address, owner)
+            : ledger().claim(address, block->size, {owner, Rank::kSavedOrGraphInput});
+  tell_news(false);
+} catch (const std::bad_alloc&) {
+}
+
+bool wants_gradient(const c10::TensorImpl& leaf) noexcept { return tensors::gradient_owner_of(leaf) != 0; }
+
+void on_gradient(const c10::TensorImpl& leaf) noexcept try {
+  const c10::TensorImpl* gradient = tensors::gradient_of(leaf);
+  if (gradient != nullptr) tensors::claim_whole(*gradient, {tensors::gradient_owner_of(leaf), Rank::kGradient});
+} catch (const std::bad_alloc&) {
+}
+
+// Inductor's own code allocates between a graph's sites too: to compile, to autotune, and for CUDA graphs.
+uint32_t site_within_graph() {
+  const Reading reading = stack_reader::read(autograd::running_node().has_value(), false);
+  if (const auto* giver = reading.role_giver) return label_ids().site(reading.place, giver->op, giver->role);
+  return current_position.compiling ? label_ids().site(reading.place, 0, shared().compile) : 0;
+}
+
+}  // namespace
+
+bool start(const Owners& owners) {
+  shared().owners = owners;
+  ++shared().run;
+  return autograd::start_observing({on_operator, on_saved, wants_gradient, on_gradient});
+}
+
+void stop() { autograd::stop_observing(); }
+
+Origin before_allocation() {
+  Origin origin{.label = compiled_label(), .is_eager = current_position.site == 0};
+  if (!origin.is_eager || !stack_reader::is_started()) return origin;
+  if (current_position.running_context != 0) {
+    origin.label.site = site_within_graph();
+    origin.is_eager = origin.label.site == 0;
+    tell_news(false);
+    return origin;
+  }
+
+  const Location location = locate();
+  if (location.place == 0 && !location.is_in_backward) return origin;  // a thread without Python frames
+  Thread& thread = this_thread();
+  // The thread's latest node may be older than the tagging.
+  if (std::exchange(thread.run, shared().run) != shared().run) thread.noted_up_to = autograd::next_sequence_number();
+  open_call(thread, location);
+  note_latest_node(thread, location);
+
+  const bool is_temporary = location.call.id != 0 || location.is_in_backward;
+  const uint32_t role = is_temporary ? shared().temporary : shared().user_tensor;
+  const auto* giver = location.role_giver;
+  origin.label.site = label_ids().site(location.place, giver ? giver->op : location.op, giver ? giver->role : role);
+  origin.label.context = location.context;
+  origin.is_eager = giver == nullptr;
+  origin.call = location.call.id;
+  origin.owner_if_kept = location.call.is_step ? 0 : shared().owners.output;
+  tell_news(location.is_in_backward);
+  return origin;
+}
+
+void after_allocation(uint64_t address, const Origin& origin) {
+  Thread* const thread = current_thread;
+  if (thread == nullptr || !origin.is_eager) return;
+  thread->made_for_node[thread->made_count++ % thread->made_for_node.size()] = address;
+  if (OpenCall* open = origin.call == 0 ? nullptr : thread->find_call(origin.call)) {
+    auto& addresses = open->addresses;
+    if (addresses.size() >= 4096 && addresses.size() == addresses.capacity()) {
+      ledger().keep_live(origin.call, addresses);
+      addresses.reserve(2 * addresses.size());
+    }
+    addresses.push_back(address);
+  }
+}
+
+void before_free() {
+  if (current_thread != nullptr && current_position.running_context == 0) current_thread->end_finished_calls();
+}
+
+uint32_t site_here(const char* role, const char* op) {
+  const Location location = locate();
+  const uint32_t site = label_ids().site(location.place, label_ids().text(op), label_ids().text(role));
+  tell_news(location.is_in_backward);
+  return site;
+}
+
+bool end_step() {
+  if (!stack_reader::is_started()) return true;
+  Thread& thread = this_thread();
+  thread.end_finished_calls();
+  return std::exchange(thread.step_left_blocks, false);
+}
+
+void before_compiled_call() {
+  before_free();  // the graph's own frees do not look
+  const bool is_in_backward = autograd::running_node().has_value();
+  tell_news(is_in_backward, /*at_call_start=*/!is_in_backward);
+}
+
+void note_compiled_nodes(uint64_t first_sequence_number, uint32_t context, uint32_t binding) {
+  // A graph's own node comes first. The rest are views of its results, or were made while it was compiled.
+  constexpr uint64_t kMostNodes = 16;
+  const autograd::NodeId next = autograd::next_node();
+  const uint64_t end = std::min(next.sequence, first_sequence_number + kMostNodes);
+  for (autograd::NodeId node{next.thread, first_sequence_number}; node.sequence < end; ++node.sequence) {
+    shared().forwards.put(key_of(node), context);
+    shared().bindings.put(key_of(node), binding);
+  }
+  this_thread().noted_up_to = next.sequence;
+}
+
+uint32_t binding_of_running_node() {
+  const auto node = autograd::running_node();
+  return node ? shared().bindings.find(key_of(node->id)).value_or(0) : 0;
+}
+
+void hurry_news() { tell_news(Urgency::kAtOnce); }
+
+void set_news_listener(NewsListener listener) { shared().news_listener = listener; }
+
+}  // namespace inductor_mem::attribution

@@ -1,0 +1,169 @@
+// Compiled on its own, beside the rest, because autograd's headers take as long as all the others together.
+#include "torch/autograd_observer.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <c10/util/Type.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <cstring>
+
+// engine.h would add seconds to the build. The linker checks these three declarations.
+namespace torch::autograd {
+struct Engine {
+  static Engine& get_default_engine();
+  void queue_callback(std::function<void()> callback);
+};
+int get_current_graph_task_id();
+}  // namespace torch::autograd
+
+namespace inductor_mem::autograd {
+namespace {
+
+using Hooks = at::impl::VariableHooksInterface;
+using GradFn = decltype(std::declval<Hooks>().grad_fn(std::declval<at::TensorBase>()));
+
+// The interface gains methods from release to release. So rather than deriving from it, we copy the virtual table of
+// torch's object, which has no other members, and replace two entries. The layout is the Itanium C++ ABI's.
+struct CopiedHooks {
+  static constexpr size_t kHeader = 2, kMethods = 48;
+
+  const void* const* methods = table + kHeader;
+  const void* table[kHeader + kMethods];
+
+  void copy(const Hooks& stock) {
+    std::memcpy(table, *reinterpret_cast<const void* const* const*>(&stock) - kHeader, sizeof table);
+  }
+
+  template <typename Method, typename Function>
+  void replace(Method method, Function* function) {
+    uintptr_t one_past_offset;
+    std::memcpy(&one_past_offset, &method, sizeof one_past_offset);
+    table[kHeader + one_past_offset / sizeof(void*)] = reinterpret_cast<const void*>(function);
+  }
+
+  Hooks* as_hooks() { return reinterpret_cast<Hooks*>(this); }
+};
+
+CopiedHooks ours;
+Hooks* stock = nullptr;
+Listeners listeners;
+std::atomic<bool> is_observing = false;
+
+// Where SavedVariable's two constructors continue after asking is_leaf().
+const void* saving_addresses[2];
+thread_local const void** address_being_learnt = nullptr;
+
+// The leaves that one thread has met in one backward pass. The pass owns the list, and drops it however it ends.
+struct Leaves {
+  int pass;
+  std::vector<at::TensorBase> tensors;
+};
+thread_local std::weak_ptr<Leaves> latest_leaves;
+
+bool is_accumulating() {
+  const auto node = torch::autograd::get_current_node();
+  return node && node->sequence_nr() == UINT64_MAX;  // which only AccumulateGrad has, so that it runs first
+}
+
+void note_leaf(const at::TensorBase& leaf) {
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (pass == -1 || !is_accumulating() || !listeners.wants_gradient(*leaf.unsafeGetTensorImpl())) return;
+  std::shared_ptr<Leaves> leaves = latest_leaves.lock();
+  if (leaves == nullptr || leaves->pass != pass) {
+    latest_leaves = leaves = std::make_shared<Leaves>(Leaves{pass, {}});
+    torch::autograd::Engine::get_default_engine().queue_callback([leaves] {
+      for (const at::TensorBase& each : std::exchange(leaves->tensors, {})) {
+        listeners.on_gradient(*each.unsafeGetTensorImpl());
+      }
+    });
+  }
+  if (leaves->tensors.empty() || !leaves->tensors.back().is_same(leaf)) leaves->tensors.push_back(leaf);
+}
+
+GradFn observed_grad_fn(const Hooks*, const at::TensorBase& tensor) {
+  if (!is_observing.load(std::memory_order_relaxed)) return stock->grad_fn(tensor);
+  GradFn node = stock->grad_fn(tensor);  // first, because a stale view gets a new node here
+  if (!tensor.unsafeGetTensorImpl()->is_python_dispatch()) listeners.on_operator();  // not for a tracer's fakes
+  if (!node) note_leaf(tensor);
+  return node;
+}
+
+bool observed_is_leaf(const Hooks*, const at::TensorBase& tensor) {
+  const bool is_leaf = stock->is_leaf(tensor);
+  const void* const caller = __builtin_return_address(0);
+  if (caller == saving_addresses[0] || caller == saving_addresses[1]) {
+    if (!is_observing.load(std::memory_order_relaxed)) return is_leaf;
+    const bool is_computed = !is_leaf && !(stock->is_view(tensor) && stock->is_leaf(stock->base(tensor)));
+    const bool is_packed = !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+    listeners.on_saved(*tensor.unsafeGetTensorImpl(), is_computed, is_packed);
+  } else if (address_being_learnt != nullptr) {
+    *std::exchange(address_being_learnt, nullptr) = caller;
+  }
+  return is_leaf;
+}
+
+// Saves a tensor in both ways, and checks that a plain call of is_leaf() can be told from them.
+bool learn_saving_addresses() {
+  const c10::InferenceMode normal_tensors(false);
+  const auto saved_hooks = at::SavedTensorDefaultHooks::get_tls_state();
+  at::SavedTensorDefaultHooks::set_tls_state({});
+  const at::Tensor probe(c10::make_intrusive<c10::TensorImpl>(c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                              caffe2::TypeMeta::Make<float>(), c10::kCPU));
+  const void *direct = nullptr, *optional = nullptr, *plain = nullptr;
+  address_being_learnt = &direct;
+  torch::autograd::SavedVariable(probe, false);
+  address_being_learnt = &optional;
+  torch::autograd::SavedVariable(std::optional(probe), false);
+  address_being_learnt = &plain;
+  probe.is_leaf();
+  address_being_learnt = nullptr;
+  at::SavedTensorDefaultHooks::set_tls_state(saved_hooks);
+  if (direct == nullptr || optional == nullptr || plain == direct || plain == optional) return false;
+  saving_addresses[0] = direct;
+  saving_addresses[1] = optional;
+  return true;
+}
+
+}  // namespace
+
+bool start_observing(const Listeners& given) {
+  if (stock == nullptr) {
+    listeners = given;
+    stock = at::impl::GetVariableHooks();
+    if (c10::demangle(typeid(*stock).name()) == "torch::autograd::VariableHooks") {
+      ours.copy(*stock);
+      ours.replace(&Hooks::grad_fn, observed_grad_fn);
+      ours.replace(&Hooks::is_leaf, observed_is_leaf);
+      at::impl::SetVariableHooks(ours.as_hooks());
+      learn_saving_addresses();
+      at::impl::SetVariableHooks(stock);
+    }
+  }
+  if (saving_addresses[0] == nullptr) return false;
+  if (at::impl::GetVariableHooks() == stock) at::impl::SetVariableHooks(ours.as_hooks());
+  return is_observing = true;
+}
+
+void stop_observing() {
+  is_observing = false;
+  if (at::impl::GetVariableHooks() == ours.as_hooks()) at::impl::SetVariableHooks(stock);
+}
+
+uint64_t next_sequence_number() { return at::sequence_number::peek(); }
+
+NodeId next_node() { return {at::RecordFunction::currentThreadId(), next_sequence_number()}; }
+
+std::optional<RunningNode> running_node() {
+  const auto node = torch::autograd::get_current_node();
+  if (!node) return std::nullopt;
+  return RunningNode{{node->thread_id(), node->sequence_nr()}, &typeid(*node)};
+}
+
+std::string name_of(const std::type_info& node_type) {
+  std::string name = c10::demangle(node_type.name());
+  while (name.ends_with('>')) name.pop_back();  // CppNode<its::Function>
+  name.erase(0, name.find_last_of(":<") + 1);
+  return name == "PyNode" ? "" : name;
+}
+
+}  // namespace inductor_mem::autograd

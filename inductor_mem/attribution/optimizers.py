@@ -1,0 +1,116 @@
+"""Marks the end of each optimizer step, and claims an optimizer's state when it has changed."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from inductor_mem._problems import report_fault
+from inductor_mem.attribution import model_state
+from inductor_mem.attribution.census import census
+from inductor_mem.attribution.model_state import Part
+from inductor_mem.attribution.models import common_ancestor, models
+from inductor_mem.attribution.native_names import native_names
+from inductor_mem.compat import distributed, runtime
+from inductor_mem.compat.untraced import never_compiled
+from inductor_mem.native.api import Native
+from inductor_mem.recording.schema import Owner
+from inductor_mem.tracking import metadata
+from inductor_mem.tracking.tracker import tracker
+
+_STEPS_BETWEEN_WRITES = 64
+
+
+@dataclass
+class _Progress:
+    has_nested_steps: bool  # its step() may call that of its base class, which runs the hook too
+    steps: int = 0
+    claimed_at: tuple[int, int] | None = None  # the version of the models, and the count of changes
+
+
+class Optimizers:
+    def __init__(self) -> None:
+        self._progress: weakref.WeakKeyDictionary[Optimizer, _Progress] = weakref.WeakKeyDictionary()
+        self._changes = 0  # how often some optimizer's state has been freed, as by load_state_dict()
+
+    def claim_changed_state(self, native: Native) -> None:
+        """Look at the modules whose tensors have been replaced. Optimizers are looked at after their next step."""
+        owner_ids, contexts = native.take_changed_state()
+        owners = [owner for each in owner_ids if (owner := tracker.labels.find(Owner, each))]
+        self._changes += any(owner.role == "optimizer_state" for owner in owners)
+        labels = {owner.module for owner in owners if owner.role != "optimizer_state"}
+        labels.update(map(tracker.labels.module_of_context, contexts))
+        model_state.claim_changed(native, filter(None, (models.by_label.get(label or 0) for label in labels)))
+
+    def end_step(self, native: Native, optimizer: Optimizer) -> None:
+        if (progress := self._progress.get(optimizer)) is None:
+            progress = self._progress[optimizer] = _Progress(runtime.overrides_step(optimizer))
+        if has_changed := native.end_step():
+            self.claim_changed_state(native)
+        if has_changed or progress.claimed_at != (models.version, self._changes):
+            claim(native, optimizer)
+            progress.claimed_at = (models.version, self._changes)
+        for group in optimizer.param_groups:
+            model_state.claim_gradients(native, group["params"])
+        if progress.has_nested_steps and runtime.is_in_nested_step(optimizer):
+            return
+        progress.steps += 1
+        native.mark_step(id(optimizer), progress.steps)
+        if progress.steps % _STEPS_BETWEEN_WRITES == 0:
+            tracker.labels.write([])  # a recording then notices that its disk is full
+
+
+optimizers = Optimizers()
+
+
+@never_compiled
+def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if torch.compiler.is_dynamo_compiling() or (native := tracker.tagging) is None:
+        return
+    try:
+        if tracker.has_waiting_metadata:
+            metadata.hand_over()
+        with tracker.lock:
+            optimizers.end_step(native, optimizer)
+    except Exception as error:
+        report_fault("labelling optimizer state", error)
+
+
+def among(values: Iterable[Any]) -> Callable[[], Optimizer | None]:
+    """A weak reference to the first optimizer, or a function that returns None."""
+    return next((weakref.ref(each) for each in values if issubclass(type(each), Optimizer)), lambda: None)
+
+
+def claim(native: Native, optimizer: Optimizer) -> None:
+    """Claim its state. Its temporaries go to the narrowest module that contains all its parameters."""
+    if not {"state", "param_groups"} <= vars(optimizer).keys():  # wrappers and half-made ones have neither
+        return
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if native.unclaimed([each for each in parameters if model_state.slot_of(each) is None]):
+        census.find_models(native)
+    holders = list(map(model_state.holder_of, parameters))
+    context = tracker.labels.eager_context_id(common_ancestor(holders))
+    native_names.give(native, optimizer, context, f"{type(optimizer).__name__}.step")
+    for parameter, holder in zip(parameters, holders, strict=True):
+        if holder is None:
+            model_state.claim_loose_parameter(native, parameter)
+    model_state.claim_gradients(native, parameters)
+
+    parts: list[Part] = []
+    for parameter, entries in list(optimizer.state.items()):
+        for key, value in list(entries.items()) if isinstance(entries, dict) else ():
+            for tensor in value if type(value) is list else (value,):
+                if isinstance(tensor, torch.Tensor):
+                    local = distributed.local_part(tensor)
+                    if not native.claim_state(local, _state_owner(parameter, key, tensor), 0):
+                        parts.append((local, "optimizer_state", model_state.holder_of(parameter)))
+    model_state.claim_shared_storages(native, parts)
+
+
+def _state_owner(parameter: Any, key: Any, tensor: torch.Tensor) -> int:
+    if (slot := model_state.slot_of(parameter)) is None:
+        return model_state.owner_of("optimizer_state", None, str(key), tensor)
+    return model_state.owner_of("optimizer_state", slot.known.label, f"{slot.attribute}.{key}", tensor)

@@ -1,0 +1,55 @@
+"""Names the modules and optimizers that the native stack reader has met without knowing them."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from inductor_mem.attribution import model_state, optimizers
+from inductor_mem.attribution.census import census
+from inductor_mem.attribution.models import KnownModule, count_state, models, unwrap
+from inductor_mem.attribution.native_names import native_names
+from inductor_mem.compat import runtime
+from inductor_mem.native.api import Native
+from inductor_mem.tracking.tracker import tracker
+
+
+def name_strangers(native: Native) -> list[nn.Module]:
+    """Define the contexts that their blocks were given meanwhile. Return the modules that are running with them."""
+    if not (strangers := native.take_strangers()):
+        return []
+    addresses = {address for address, *_ in strangers}
+    running = [each for each in native.running_objects() if not addresses.isdisjoint(map(id, each))]
+    for stack in running:
+        name_stack(native, stack)
+    # Another thread's call may have ended since.
+    ended = addresses.difference(*(map(id, stack) for stack in running))
+    if any(native_names.context_of(address) is None for address in ended):
+        census.find_models(native)
+    for address, class_name, context, enclosing_context in strangers:
+        named = native_names.context_of(address, class_name) or enclosing_context
+        tracker.labels.define_strangers_context(context, tracker.labels.module_of_context(named))
+    return [each for stack in running for each in stack if isinstance(each, nn.Module)]
+
+
+def name_stack(native: Native, stack: Iterable[object]) -> None:
+    """Name the modules and optimizers whose methods one thread is running, outermost first."""
+    enclosing = None
+    for each in stack:
+        if not isinstance(each, nn.Module):
+            optimizers.claim(native, each)  # type: ignore[arg-type]
+        elif (known := _find_name(native, unwrap(each), enclosing)) is None:
+            native.pass_over_class_of(each)
+        else:
+            native_names.give(native, each, tracker.labels.eager_context_id(known.label), type(each).__name__)
+            enclosing = known
+
+
+def _find_name(native: Native, module: nn.Module, enclosing: KnownModule | None) -> KnownModule | None:
+    """A module that is made on the spot, a loss say, gets none: it is a part of the module that calls it."""
+    if models.lookup(module) is None and enclosing is not None:
+        model_state.claim_model(native, enclosing.model)  # which may have gained it
+    if models.lookup(module) is None and not runtime.is_compilers_own(module):
+        has_state = count_state(module, with_buffers=enclosing is None) > 0
+        if has_state and not models.is_view_of_other_models(module):
+            census.introduce(native, module)
+    return models.lookup(module)

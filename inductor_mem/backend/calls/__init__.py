@@ -1,0 +1,1 @@
+"""Run time: what surrounds one call of a compiled graph."""

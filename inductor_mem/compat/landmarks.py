@@ -1,0 +1,60 @@
+"""What the native stack reader must know of torch and of this Python: which functions matter, and whose a file is."""
+
+import enum
+import os
+import site
+import sys
+import sysconfig
+from typing import NamedTuple
+
+import torch
+
+TORCH = os.path.dirname(torch.__file__)
+PACKAGE = os.path.dirname(os.path.dirname(__file__))
+
+
+class Mark(enum.IntEnum):
+    """csrc/python/stack_reader.h has the same numbers, and says what they mean."""
+
+    MODULE_CALL = 1
+    BACKWARD_ENTRY = 2
+    FUNCTION_BACKWARD = 3
+    CHECKPOINT = 4
+    MOVES_STATE = 5
+    JOB_ENTRY = 6
+    GIVES_ROLE = 7
+
+
+class Landmark(NamedTuple):
+    file: str
+    function: str  # empty for any in the file
+    mark: Mark
+    role: bytes = b""
+    op: bytes = b""
+
+
+LANDMARKS = [
+    Landmark(f"{TORCH}/nn/modules/module.py", "_wrapped_call_impl", Mark.MODULE_CALL),
+    Landmark(f"{TORCH}/nn/modules/module.py", "_apply", Mark.MOVES_STATE),
+    Landmark(f"{TORCH}/nn/modules/lazy.py", "_infer_parameters", Mark.MOVES_STATE),
+    Landmark(f"{TORCH}/autograd/graph.py", "_engine_run_backward", Mark.BACKWARD_ENTRY),
+    Landmark(f"{TORCH}/autograd/function.py", "apply", Mark.FUNCTION_BACKWARD),
+    Landmark(f"{TORCH}/autograd/function.py", "apply_boxed", Mark.FUNCTION_BACKWARD),  # from torch 2.13
+    Landmark(f"{TORCH}/utils/checkpoint.py", "", Mark.CHECKPOINT),
+    Landmark(f"{TORCH}/_inductor/compile_fx.py", "static_input", Mark.GIVES_ROLE, b"input", b"CUDA graph's copy"),
+    Landmark(f"{TORCH}/_inductor/utils.py", "copy_misaligned_inputs", Mark.GIVES_ROLE, b"input", b"aligned copy"),
+    Landmark(f"{TORCH}/_inductor/runtime/benchmarking.py", "", Mark.GIVES_ROLE, b"compile", b"autotuning"),
+    Landmark(f"{PACKAGE}/launch/program.py", "run", Mark.JOB_ENTRY),
+]
+
+
+def hidden_folders() -> list[str]:
+    """The beginnings of the paths of files that are never an allocation's line: torch's, ours and Python's own."""
+    return [*(os.path.join(each, "") for each in (TORCH, PACKAGE, os.path.dirname(os.__file__))), "<frozen "]
+
+
+def library_folders() -> list[str]:
+    """The same for files that give a line, but not the user's."""
+    installed = (each for each in sys.path if os.path.basename(each) in ("site-packages", "dist-packages"))
+    folders = {*installed, *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("scripts")}
+    return [*(os.path.join(each, "") for each in sorted(folders)), "<eval_with_key>"]

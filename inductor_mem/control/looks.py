@@ -1,0 +1,58 @@
+"""Brings the labels up to date: after news from the native library, and in full before anyone reads them."""
+
+import numpy as np
+import torch
+
+from inductor_mem._problems import contained
+from inductor_mem.attribution import census, optimizers, strangers
+from inductor_mem.native.api import Native
+from inductor_mem.recording.labels import LabelIds
+from inductor_mem.recording.schema import EVENT, Action
+from inductor_mem.tracking.tracker import tracker
+
+
+def take_news(native: Native, is_state_in_place: bool = False) -> list[torch.nn.Module]:
+    """Define the ids that eager code has been given. Return the modules that were running with a new one."""
+    running = []
+    with tracker.lock:
+        # Taken first, so that the contexts that they refer to are all among the strangers.
+        sites, owners = native.take_new_labels()
+        try:
+            with contained("naming a module"):
+                running = strangers.name_strangers(native)
+        finally:
+            tracker.labels.define_new_labels(sites, owners)
+        if is_state_in_place:
+            with contained("labelling model state"):
+                optimizers.optimizers.claim_changed_state(native)
+    return running
+
+
+def look_at_everything() -> None:
+    """Count and name the tensors, models and optimizers that are there now."""
+    if (native := tracker.tagging) is None:
+        return
+    with tracker.lock:
+        with contained("finding existing tensors"):
+            kinds = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+            tensors, modules, found_optimizers = census.instances_of(native, *kinds)
+            native.adopt(tensors)
+            native.end_finished_calls()
+            census.register_all(native, modules)
+            census.census.searches_left = 0  # none could find more
+            for optimizer in found_optimizers:
+                optimizers.claim(native, optimizer)
+        take_news(native, is_state_in_place=True)
+        census.census.allow_searches()
+
+
+def live_blocks(native: Native) -> dict[int, tuple[int, int, LabelIds]]:
+    """The device, size and ids of each block that is alive, by its address."""
+    blocks = {}
+    events = np.frombuffer(native.live_events(), EVENT).tolist()
+    for _, address, size, _, site, context, tag, _, device, action in events:
+        if action == Action.EXISTING_BLOCK:
+            blocks[address] = (device, size, LabelIds(site, context, tag))
+        elif action == Action.CLAIM:
+            blocks[address] = (device, size, blocks[address][2]._replace(owner=site))
+    return blocks

@@ -1,0 +1,126 @@
+"""What happens when either allocator fails, just before the job sees the error. No allocator's lock is held."""
+
+import functools
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from inductor_mem._problems import warn
+from inductor_mem._sizes import format_size
+from inductor_mem.analysis.budgets import owner_of
+from inductor_mem.compat import runtime
+from inductor_mem.compat.untraced import untraced
+from inductor_mem.control import looks
+from inductor_mem.native.api import Native
+from inductor_mem.recording.labels import Labels
+from inductor_mem.recording.schema import CPU_DEVICE, Capacity, device_name
+from inductor_mem.report.text import printable
+from inductor_mem.tracking import cpu_settings, host_memory
+from inductor_mem.tracking.tracker import tracker
+
+_HOLDERS_SHOWN = 8
+_QUIET_SECONDS = 30  # cuDNN and batch-size searches run out of memory on purpose, again and again
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    device: str
+    requested_bytes: int
+    free_bytes: int | None  # on the CPU, what the limit leaves; None without one
+
+
+Observer = Callable[[OutOfMemory], object]
+
+observers: list[tuple[str, Observer]] = []  # with the device, or type of device, that each is for
+
+
+class _Handling(threading.local):
+    is_under_way = False
+
+
+@dataclass
+class _Explanations:
+    latest_at: float = float("-inf")
+
+
+_handling, explanations = _Handling(), _Explanations()
+
+
+@functools.cache
+def follow_cuda() -> None:
+    """CUDA must be initialised. This is done once, since an observer cannot be taken off its allocator again."""
+    runtime.observe_cuda_failures(on_cuda_failure)
+
+
+@untraced
+def on_cuda_failure(device: int, requested: int, allowed: int, free: int) -> None:
+    _handle(device, requested, free)
+
+
+@untraced
+def on_cpu_failure(requested: int, free: int | None) -> None:
+    _handle(CPU_DEVICE, requested, free)
+
+
+def _handle(device: int, requested: int, free: int | None) -> None:
+    if _handling.is_under_way:  # an observer has run out of memory itself
+        return
+    failure = OutOfMemory(device_name(device), requested, free)
+    theirs = [
+        observer for wanted, observer in list(observers) if wanted in (failure.device, failure.device.split(":")[0])
+    ]
+    _handling.is_under_way = True
+    try:
+        for observer in (lambda failure: _explain(device, failure), *theirs):
+            try:
+                observer(failure)
+            except Exception as error:  # it must not take the place of the error that the job is waiting for
+                warn(f"an out-of-memory observer failed ({type(error).__name__}: {error})")
+    finally:
+        _handling.is_under_way = False
+
+
+def _explain(device: int, failure: OutOfMemory) -> None:
+    if (native := tracker.tagging) is None:
+        return
+    tracker.labels.write([_capacity(device)])
+    if time.monotonic() < explanations.latest_at + _QUIET_SECONDS:
+        return
+    explanations.latest_at = time.monotonic()
+    looks.look_at_everything()
+    for recording in list(tracker.labels.recordings):
+        recording.flush()
+    holders = _holders(native, device)
+    lines = [
+        f"inductor-mem: {failure.device} has no room for {format_size(failure.requested_bytes)}. "
+        f"{format_size(holders.total())} is live, held by:"
+    ]
+    lines += [f"  {format_size(size):>10}  {printable(name)}" for name, size in holders.most_common(_HOLDERS_SHOWN)]
+    if rest := holders.most_common()[_HOLDERS_SHOWN:]:
+        lines.append(f"  {format_size(sum(size for _, size in rest)):>10}  {len(rest)} others")
+    print("\n".join(lines), file=sys.stderr, flush=True)
+
+
+def _capacity(device: int) -> Capacity:
+    if device == CPU_DEVICE:
+        total, fraction = host_memory.total_bytes(), cpu_settings.fraction()
+    else:
+        total = torch.cuda.get_device_properties(device).total_memory
+        fraction = torch.cuda.get_per_process_memory_fraction(device)
+    return Capacity(device, total, int(fraction * total) if fraction < 1 else None, time.monotonic_ns())
+
+
+def _holders(native: Native, device: int) -> Counter[str]:
+    blocks = Counter((ids, size) for place, size, ids in looks.live_blocks(native).values() if place == device)
+    labels = Labels(tracker.labels.everything())
+    holders: Counter[str] = Counter()
+    for (ids, size), count in blocks.items():
+        label = labels.describe(ids, size)
+        tag = f" tagged {label.user_metadata}" if label.module is None and label.user_metadata else ""
+        holders[owner_of(label) + tag] += size * count
+    return holders

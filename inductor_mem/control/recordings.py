@@ -1,0 +1,74 @@
+"""record(): tags for a block, and has a recorder write what happens in it to a folder."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from types import TracebackType
+
+import torch
+
+from inductor_mem import _problems
+from inductor_mem.compat.untraced import untraced
+from inductor_mem.control import looks, switch
+from inductor_mem.recording import folders
+from inductor_mem.tracking.process_recorder import Recorder
+from inductor_mem.tracking.tracker import tracker
+
+
+@untraced
+def record(path: str | os.PathLike[str]) -> "RecordingScope":
+    """Tag allocations within the block, and write them and CUDA graph decisions to the folder `path` as they happen.
+
+    A recording that is already there is kept, in ``path/earlier-N``.
+    """
+    return RecordingScope(path)
+
+
+class RecordingScope(contextlib.ContextDecorator):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = path
+        self._recorder: Recorder | None = None
+
+    def _recreate_cm(self) -> "RecordingScope":
+        return RecordingScope(self._path)  # for each call of a decorated function
+
+    @untraced
+    def __enter__(self) -> None:
+        run_folder, place = Path(self._path).absolute(), _current_place()
+        folders.check_destination(run_folder, place.rank)
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(switch.held_on())
+            looks.look_at_everything()
+            self._recorder = _start(run_folder, place)
+            self._undo = undo.pop_all()
+
+    @untraced
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        with self._undo:
+            if self._recorder is not None and self._recorder.is_writing():
+                looks.look_at_everything()
+                self._recorder.finish(_failure(error))
+
+
+def _current_place() -> folders.Place:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return folders.Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    return folders.launched_place()
+
+
+def _start(run_folder: Path, place: folders.Place) -> Recorder | None:
+    try:
+        if (earlier := folders.make_room(run_folder, place)) is not None:
+            print(f"inductor-mem: the earlier recording is now in {earlier}", file=sys.stderr)
+        return Recorder(tracker.tagging, folders.process_folder(run_folder, place.rank), place)
+    except OSError as error:
+        message = f"nothing is recorded: cannot write to {run_folder} ({error.strerror}). Choose another folder."
+        _problems.report_problem(f"recording {run_folder}", message, error)
+        return None
+
+
+def _failure(error: BaseException | None) -> str | None:
+    if isinstance(error, SystemExit):
+        return f"exit status {error.code}"[:300] if error.code else None
+    return _problems.summary_of(error) if isinstance(error, Exception | KeyboardInterrupt) else None

@@ -1,0 +1,164 @@
+"""Turns tagging on and off, as the settings and the open recordings ask."""
+
+import atexit
+import contextlib
+import os
+import platform
+from collections.abc import Iterator
+
+import torch
+
+from inductor_mem._problems import contained, report_problem
+from inductor_mem._settings import settings
+from inductor_mem.attribution import optimizers, parallelism
+from inductor_mem.compat import landmarks, runtime
+from inductor_mem.compat.untraced import untraced
+from inductor_mem.control import looks, out_of_memory
+from inductor_mem.native import build
+from inductor_mem.native.api import Native
+from inductor_mem.native.toolchain import BuildError, find_cuda_includes
+from inductor_mem.recording.reasons import CACHING_SWITCHES
+from inductor_mem.tracking import cpu_settings, metadata
+from inductor_mem.tracking.tracker import tracker
+
+_while_tagging = contextlib.ExitStack()
+
+
+@untraced
+def apply_config() -> None:
+    with tracker.lock:
+        wanted = settings.tag_allocations or tracker.open_recordings > 0
+        native = load() if wanted or _is_cpu_allocator_asked_for() else tracker.native
+        if native is None:
+            return
+        has_changed = wanted != (tracker.tagging is not None)
+        if has_changed and not wanted:
+            _while_tagging.close()
+        native.set_tracking(wanted)
+        tracker.tagging = native if wanted else None
+        _apply_cpu_allocator(native, has_changed)
+        if has_changed and wanted:
+            _start_tagging(native)
+    if has_changed and wanted and runtime.is_gpu_build():
+        runtime.when_cuda_starts(_follow_cuda)
+
+
+@contextlib.contextmanager
+def held_on() -> Iterator[None]:
+    """Tag within this block, whatever the settings say."""
+    with tracker.lock:
+        tracker.open_recordings += 1
+    try:
+        apply_config()
+        yield
+    finally:
+        with tracker.lock:
+            tracker.open_recordings -= 1
+        apply_config()
+
+
+def note_cpu_work() -> None:
+    """A graph or a model has run with all its tensors on the CPU."""
+    if not tracker.has_seen_cpu_work:
+        tracker.has_seen_cpu_work = True
+        if not tracker.is_cpu_allocator_on:
+            apply_config()
+            looks.look_at_everything()
+
+
+def load() -> Native | None:
+    if tracker.native is None and tracker.build_error is None:
+        try:
+            native = build.load()
+        except BuildError as error:
+            tracker.build_error = error
+        else:
+            tracker.native = tracker.labels.native = native
+            _set_up(native)
+    if tracker.native is None:
+        report_problem("native", f"allocations are not tagged, because {tracker.build_error}.", tracker.build_error)
+    return tracker.native
+
+
+def _set_up(native: Native) -> None:
+    native.observe_cpu_failures(out_of_memory.on_cpu_failure)
+    cpu_settings.send(native)
+    metadata.guard_scopes_against_interrupts(native)
+    atexit.register(native.stop_reading_stacks)
+    atexit.register(_while_tagging.close)
+
+
+def _start_tagging(native: Native) -> None:
+    metadata.hand_over()
+    runtime.call_after_optimizer_steps(optimizers.after_step)
+    _while_tagging.enter_context(parallelism.labelling())
+    _while_tagging.callback(looks.take_news, native)
+    folders = (landmarks.hidden_folders(), landmarks.library_folders())
+    if not native.start_reading_stacks(torch.nn.Module, torch.optim.Optimizer, *folders, landmarks.LANDMARKS, _on_news):
+        report_problem(
+            "frames",
+            f"eager code has no module, line or role: the frames of this Python, {platform.python_version()}, cannot "
+            "be read. That needs CPython 3.10 to 3.14 with the GIL, and its own headers.",
+        )
+    _while_tagging.callback(native.stop_observing_autograd)
+    owners = (tracker.labels.owner_id(role, None) for role in ("input", "saved_activation", "output"))
+    if not native.observe_autograd(*owners):
+        report_problem(
+            "autograd",
+            f"eager code's saved activations and backward have no labels of their own: autograd in torch "
+            f"{torch.__version__} cannot be observed. Use a release from 2.11 to 2.16.",
+        )
+        native.stop_reading_stacks()  # or saved activations would pass for temporaries
+
+
+@untraced
+def _on_news(at_call_start: bool) -> None:
+    """The native library calls this between two instructions of the job's, and again if the news is left."""
+    # The interrupted code may be our own, halfway through changing a table.
+    if (native := tracker.tagging) is None or tracker.lock._is_owned():  # type: ignore[attr-defined]
+        return
+    if tracker.lock.acquire(blocking=False):
+        try:
+            running = looks.take_news(native, at_call_start)
+            with contained("labelling eager code"):
+                if running and not tracker.is_cpu_allocator_on and runtime.is_on_cpu(running[0]):
+                    note_cpu_work()
+        finally:
+            tracker.lock.release()
+
+
+def _is_cpu_allocator_asked_for() -> bool:
+    return settings.cpu_allocator == "always" or (settings.cpu_allocator == "auto" and cpu_settings.has_limit())
+
+
+def _apply_cpu_allocator(native: Native, has_tracking_changed: bool) -> None:
+    # device_count() asks NVML; is_available() would initialise the driver, and break a later fork.
+    wanted = _is_cpu_allocator_asked_for() or (
+        settings.cpu_allocator == "auto"
+        and tracker.tagging is not None
+        and (tracker.has_seen_cpu_work or tracker.is_cpu_allocator_on or torch.cuda.device_count() == 0)
+    )
+    if wanted != tracker.is_cpu_allocator_on or has_tracking_changed:
+        tracker.is_cpu_allocator_on = native.set_cpu_allocator(wanted) and wanted
+        if wanted and not tracker.is_cpu_allocator_on:
+            report_problem("cpu", "host memory is not tagged: another library has taken over torch's CPU allocator.")
+
+
+def _follow_cuda() -> None:
+    if (native := tracker.tagging) is None:
+        return
+    try:
+        native.follow_cuda_allocator()
+        out_of_memory.follow_cuda()
+    except RuntimeError as error:
+        if not runtime.is_nvidia_build():
+            reason = "ROCm is not supported"
+        elif not find_cuda_includes():
+            reason = "CUDA's headers were not found; pip install triton, or set CUDA_HOME to a toolkit"
+        else:
+            reason = "PyTorch's native caching allocator is not in use; remove backend:cudaMallocAsync from the "
+            reason += "allocator settings, or the pluggable allocator"
+        report_problem("cuda", f"GPU memory is not tagged: {reason}.", error)
+    for variable in CACHING_SWITCHES:
+        if os.environ.get(variable) == "1":
+            report_problem("cuda", f"GPU memory is not tagged: it bypasses the caching allocator; unset {variable}.")

@@ -1,0 +1,129 @@
+"""What `run` does to the script's process, and to those of its descendants that become ranks.
+
+Nothing here imports torch: the script may first set CUDA_VISIBLE_DEVICES, or allocator settings.
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import json
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from inductor_mem._import_hook import after_import
+from inductor_mem._problems import contained, reported
+from inductor_mem.compat import patches
+from inductor_mem.launch.replacing import in_place_of_inductor
+from inductor_mem.recording import folders
+
+_VARIABLE = "INDUCTOR_MEM_RUN"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    output: str
+    as_typed: str
+    eager: bool
+    first_pid: int  # of the process that `run` started
+    is_torchrun: bool  # which has nothing to record, and whose children are the ranks
+
+
+class Takeover:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._patches = contextlib.ExitStack()
+        self._recording = contextlib.ExitStack()
+        self._recorded: tuple[int, int] | None = None  # pid and rank
+        self._is_cancelled = False
+        self.error: BaseException | None = None
+        after_import("torch", self._take_over)
+
+    def pass_on(self) -> None:
+        """To the processes that this one starts."""
+        startup = str(Path(__file__).parent / "startup")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, os.environ.get("PYTHONPATH"))))
+        os.environ[_VARIABLE] = json.dumps(dataclasses.asdict(self._plan))
+        os.environ[f"{_VARIABLE}_PREFIX"] = sys.prefix
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+
+    def _take_over(self, torch: Any) -> None:
+        plan = self._plan
+        if self._is_cancelled or (plan.is_torchrun and os.getpid() == plan.first_pid):
+            return
+        atexit.register(self._patches.close)
+        if torch.distributed.is_available():
+            for patch in (patches.INIT_PROCESS_GROUP, patches.C10D_INIT_PROCESS_GROUP):
+                self._patches.enter_context(patch.applied(self._join_process_group))
+        if plan.first_pid == (os.getppid() if plan.is_torchrun else os.getpid()):
+            self._start(folders.launched_place().rank)
+        elif not plan.eager:  # a rank may compile before it joins the others
+            self._patches.enter_context(in_place_of_inductor())
+
+    def _join_process_group(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result, rank = stock(*args, **kwargs), sys.modules["torch"].distributed.get_rank()
+        if self._recorded != (os.getpid(), rank):
+            self._start(rank)
+        return result
+
+    def _start(self, rank: int) -> None:
+        with contained("starting the recording"):
+            from inductor_mem.control.recordings import record
+
+            output, is_new = Path(self._plan.output), self._recorded is None or self._recorded[0] != os.getpid()
+            if self._recorded is None:
+                self._patch()
+            earlier, self._recording = self._recording, contextlib.ExitStack()
+            folders.move_launcher_aside(output, rank, self._plan.first_pid)
+            self._recording.enter_context(record(output))
+            earlier.close()  # only now, so that tagging is never off in between
+            self._recorded = (os.getpid(), rank)
+            if is_new:
+                # At exit, so that the script's threads and its own exit handlers are recorded too.
+                atexit.register(self._finish)
+                if (process := sys.modules.get("multiprocessing")) and process.parent_process():
+                    process.util.Finalize(None, self._finish, exitpriority=0)  # a forked one runs no exit handlers
+
+    def _patch(self) -> None:
+        if not self._plan.eager:
+            self._patches.enter_context(in_place_of_inductor())
+            return
+        from inductor_mem.compat import dynamo
+        from inductor_mem.control import switch
+
+        self._patches.enter_context(dynamo.compiling_nothing())
+        switch.note_cpu_work()  # no graph will say whether the job runs there
+
+    def _finish(self) -> None:
+        if self._recorded is None or self._recorded[0] != os.getpid():
+            return
+        rank, self._recorded = self._recorded[1], None
+        is_first = os.getpid() == self._plan.first_pid
+        # `run` knows how its own script ended. Programs such as pytest also set last_value for errors that they handle.
+        error = self.error if is_first else getattr(sys, "last_value", None) or sys.exc_info()[1]
+        self._recording.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
+        # Without the folder, a warning has said why there is nothing.
+        if is_first and rank == 0 and f"recording {self._plan.output}" not in reported:
+            self.say_what_is_next()
+
+    def say_what_is_next(self) -> None:
+        print(f"inductor-mem: recorded. Next: inductor-mem report {shlex.quote(self._plan.as_typed)}", file=sys.stderr)
+
+
+def follow_parent() -> None:
+    if (text := os.environ.get(_VARIABLE)) is not None:
+        _following.append(Takeover(Plan(**json.loads(text))))
+
+
+def stop_following() -> None:
+    """For a `run` that was started by another."""
+    while _following:
+        _following.pop().cancel()
+
+
+_following: list[Takeover] = []

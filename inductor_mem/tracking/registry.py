@@ -1,0 +1,242 @@
+"""The meaning of every id that events use. Open recordings get each definition as it is made.
+
+Ids are never used twice. A definition is dropped once nothing can hand out its id, and no live block or recent event
+has it.
+"""
+
+import dataclasses
+import itertools
+import os
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from inductor_mem.native.api import Line, Native, NewOwner, NewSite
+from inductor_mem.recording.schema import (
+    EVENT,
+    FRAME_SCOPE,
+    Action,
+    Context,
+    Definition,
+    Module,
+    Owner,
+    Record,
+    Site,
+    Tag,
+)
+
+_Kind = TypeVar("_Kind", Site, Context, Module, Owner, Tag)
+_Ids = dict[type, set[int]]
+
+_SWEPT_FROM_BYTES = 8 << 20
+_BYTES_EACH = 400
+_LAST_ID = 2**32 - 1
+
+
+class OpenRecording(Protocol):
+    def write(self, records: Sequence[Record]) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class Sites:
+    """Consecutive site ids, which stay defined for as long as this object lives."""
+
+    def __init__(self, ids: range) -> None:
+        self.ids = ids
+        self.first = ids.start
+
+
+class Registry:
+    def __init__(self, lock: threading.RLock) -> None:
+        self.recordings: list[OpenRecording] = []
+        self.native: Native  # set when the library is loaded; until then only modules are defined
+        self._lock = lock
+        self._definitions: dict[tuple[type, int], Definition] = {}
+        self._weight = self._weight_after_sweep = 0  # roughly the bytes that the definitions take
+
+        # What can still hand out an id, and so keeps its definition.
+        self._site_holders: weakref.WeakSet[Sites] = weakref.WeakSet()
+        self._eager_sites: dict[object, int] = {}
+        self._context_ids: dict[tuple[Any, ...], int] = {}
+        self._owner_ids: dict[tuple[Any, ...], int] = {}
+        self._tag_ids = {"": 0}
+        self._tags_of_threads: dict[int, int] = {}
+        self._module_ids, self._new_tags = itertools.count(1), itertools.count()
+        self.gone_modules: set[int] = set()  # the garbage collector adds to this, without the lock
+
+    def find(self, kind: type[_Kind], number: int | None) -> _Kind | None:
+        found = self._definitions.get((kind, number or 0))
+        return found if isinstance(found, kind) else None
+
+    def everything(self) -> list[Definition]:
+        with self._lock:
+            return list(self._definitions.values())
+
+    def write(self, records: Sequence[Record]) -> None:
+        """Write to all open recordings."""
+        with self._lock:
+            for recording in self.recordings:
+                recording.write(records)
+
+    def define_sites(self, rows: Sequence[Mapping[str, Any]]) -> Sites:
+        """Define the sites of a generated module."""
+        first = self.native.take_site_ids(len(rows))
+        sites = [Site(id=site_id, **row) for site_id, row in enumerate(rows, start=first)]
+        with self._lock:
+            self._site_holders.add(held := Sites(range(first, first + len(sites))))
+            self._publish(sites)
+            for site in sites:
+                if site.metadata or site.replaces_metadata:
+                    text = as_native_text(site.metadata or "")
+                    self.native.define_site_metadata(site.id, text, site.replaces_metadata)
+        return held
+
+    def site_id(self, role: str, op: str, tensor: str | None) -> int:
+        """Return a site for eager code whose role is known beforehand."""
+        key = (role, op, tensor)
+        with self._lock:
+            if key not in self._eager_sites:
+                site = Site(self.native.take_site_ids(1), role, op=op, tensor=tensor, scope=FRAME_SCOPE)
+                self._publish([site])
+                self._eager_sites[key] = site.id
+            return self._eager_sites[key]
+
+    def context_id(self, compile_id: str | None, graph: str | None, modules: dict[str, int]) -> int:
+        key = (compile_id, graph, *modules.items())
+        with self._lock:
+            if key not in self._context_ids:
+                context = Context(self.native.take_context_id(), compile_id, graph, modules)
+                self._publish([context])
+                for compiling in (False, True):
+                    self.native.define_context(context.id + compiling, as_native_text(context.text(compiling) or ""))
+                self._context_ids[key] = context.id
+            return self._context_ids[key]
+
+    def eager_context_id(self, module: int | None) -> int:
+        return self.context_id(None, None, {} if module is None else {FRAME_SCOPE: module})
+
+    def module_of_context(self, context: int) -> int | None:
+        found = self.find(Context, context)
+        return None if found is None else found.modules.get(FRAME_SCOPE)
+
+    def define_strangers_context(self, context: int, module: int | None) -> None:
+        """Say which module it was that the native library gave this context before it had a name."""
+        with self._lock:
+            self._publish([Context(context, None, None, {} if module is None else {FRAME_SCOPE: module})])
+            if module is not None:  # an autograd node may hand it out again
+                self._context_ids[None, None, (context, module)] = context
+
+    def define_module(self, model: str, name: str, correcting: int | None = None) -> int:
+        with self._lock:
+            module = Module(correcting or next(self._module_ids), model, name)
+            self._publish([module])
+            return module.id
+
+    def owner_id(self, role: str, module: int | None, tensor: str | None = None, **details: Any) -> int:
+        """`details` are further fields of an Owner."""
+        key = (role, module, tensor, repr(details))
+        with self._lock:
+            if key not in self._owner_ids:
+                owner = Owner(self.native.take_owner_id(), role, module, tensor, **details)
+                self._publish([owner])
+                self._owner_ids[key] = owner.id
+            return self._owner_ids[key]
+
+    def define_new_labels(self, sites: Iterable[NewSite], owners: Iterable[NewOwner]) -> None:
+        """Define the ids that the native library has made for eager code."""
+        definitions: list[Definition] = []
+        with self._lock:
+            for site, role, op, line, users_line in sites:
+                self._eager_sites[site] = site
+                lines = {**_line_fields("", line), **_line_fields("user_", users_line)}
+                definitions.append(Site(site, role, op=op or None, scope=FRAME_SCOPE, is_eager=True, **lines))
+            for owner, base_id, context, shape, dtype, size in owners:
+                if (base := self.find(Owner, base_id)) is not None:
+                    outline: dict[str, Any] = {"shape": shape, "dtype": dtype, "size": size} if dtype else {}
+                    module = base.module or self.module_of_context(context)
+                    definitions.append(dataclasses.replace(base, id=owner, module=module, **outline))
+            self._publish(definitions)
+
+    def tag_id(self, text: str) -> int:
+        """Return the id of this metadata, which the calling thread is about to take as its own."""
+        with self._lock:
+            if (tag := self._tag_ids.get(text)) is None:
+                tag = next(self._new_tags) % _LAST_ID + 1
+                self._publish([Tag(tag, text)])
+                self._tag_ids[text] = tag
+            if tag:
+                self._tags_of_threads[threading.get_ident()] = tag
+            else:
+                self._tags_of_threads.pop(threading.get_ident(), None)
+            return tag
+
+    def tag_text(self, tag: int) -> str:
+        return found.text if (found := self.find(Tag, tag)) else ""
+
+    def release_compile_contexts(self) -> None:
+        with self._lock:
+            self._context_ids = {key: each for key, each in self._context_ids.items() if key[:2] == (None, None)}
+
+    def sweep(self) -> list[Definition]:
+        """Drop what nothing refers to. Return what later events may refer to; the rest is kept for recent events."""
+        native: Native | None = getattr(self, "native", None)
+        with self._lock:
+            gone = set(self.gone_modules)
+            self._context_ids = {
+                key: each for key, each in self._context_ids.items() if gone.isdisjoint(label for _, label in key[2:])
+            }
+            self._owner_ids = {key: each for key, each in self._owner_ids.items() if key[1] not in gone}
+            kept: _Ids = defaultdict(set)
+            kept[Site].update(self._eager_sites.values(), *(each.ids for each in list(self._site_holders)))
+            kept[Context].update(self._context_ids.values())
+            kept[Owner].update(self._owner_ids.values())
+            kept[Tag].update(self._tags_of_threads.values())
+            kept[Module].update({number for kind, number in self._definitions if kind is Module} - gone)
+            if native is not None:
+                native.forget_shaped_owners()
+            in_use = self._keep(kept, native.live_events() if native else b"")
+            self._tag_ids = {text: tag for text, tag in self._tag_ids.items() if tag in kept[Tag] or not tag}
+            remaining = self._keep(kept, native.recent_events() if native else b"")
+            self._definitions = {(type(each), each.id): each for each in remaining}
+            self.gone_modules.difference_update(gone - kept[Module])
+            self._weight = self._weight_after_sweep = _weigh(remaining)
+            return in_use
+
+    def _keep(self, kept: _Ids, raw_events: bytes) -> list[Definition]:
+        """Add what these events refer to, and return all that is then kept."""
+        events = np.frombuffer(raw_events, EVENT)
+        is_claim, contexts = events["action"] == Action.CLAIM, events["context"][events["context"] != 0]
+        columns = (events["site"][~is_claim], events["site"][is_claim], (contexts - 1) | 1, events["tag"])
+        for kind, column in zip((Site, Owner, Context, Tag), columns, strict=True):
+            kept[kind].update(np.unique(column).tolist())
+        for each in self._definitions.values():
+            if isinstance(each, Context | Owner) and each.id in kept[type(each)]:
+                kept[Module].update(each.modules.values() if isinstance(each, Context) else [each.module or 0])
+        return [each for each in self._definitions.values() if each.id in kept[type(each)]]
+
+    def _publish(self, definitions: Sequence[Definition]) -> None:
+        if self._weight > max(_SWEPT_FROM_BYTES, 2 * self._weight_after_sweep):
+            self.sweep()
+        self.write(definitions)
+        self._definitions.update(((type(each), each.id), each) for each in definitions)
+        self._weight += _weigh(definitions)
+
+
+def as_native_text(text: str) -> bytes:
+    """torch decodes what we put into its history as UTF-8, and would fail on a lone surrogate."""
+    return text.encode("utf-8", "backslashreplace")
+
+
+def _line_fields(prefix: str, line: Line | None) -> dict[str, Any]:
+    if line is None:
+        return {}
+    return {f"{prefix}source": f"{os.path.basename(line[0])}:{line[1]}", f"{prefix}file": line[0]}
+
+
+def _weigh(definitions: Iterable[Definition]) -> int:
+    return sum(_BYTES_EACH + (len(each.text) if type(each) is Tag else 0) for each in definitions)
