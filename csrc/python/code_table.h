@@ -82,6 +82,11 @@ class CodeTable {
       for (const auto& folder : folders) length = std::max(length, file.starts_with(folder) ? folder.size() : 0);
       return length;
     };
+    // Inductor names the files that it generates "c" and a hash, wherever its cache is.
+    const size_t name_start = file.rfind(U'/') + 1;
+    if (file.size() - name_start == 55 && file[name_start] == U'c' && file.find(U'_', name_start) == file.npos) {
+      return Author::kHidden;
+    }
     const size_t hidden = longest(settings_.hidden_folders), library = longest(settings_.library_folders);
     return hidden + library == 0 ? Author::kUser : hidden >= library ? Author::kHidden : Author::kLibrary;
   }

@@ -44,7 +44,7 @@ PyObject* stop_observing_autograd(PyObject*, Arguments) {
 }
 
 PyObject* name_object(PyObject*, Arguments args) {
-  stack_reader::name_object(as_integer(args[0]), as_id(args[1]), as_text_id(args[2]));
+  stack_reader::name_object(args[0], as_id(args[1]), as_text_id(args[2]));
   Py_RETURN_NONE;
 }
 

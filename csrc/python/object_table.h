@@ -14,7 +14,9 @@
 namespace inductor_mem::stack_reader {
 
 struct Name {
-  uint32_t context = 0, op = 0;
+  uint32_t context = 0;
+  uint32_t op : 31 = 0;
+  uint32_t is_optimizer : 1 = 0;
 };
 
 class ObjectTable {

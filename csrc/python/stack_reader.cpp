@@ -74,30 +74,29 @@ class Walk {
 
   // Returns false if the frames beyond this one can only add the user's line.
   bool visit(Frame frame, Code code) {
-    PyObject* const self = self_of(frame, code);
+    // Most frames lie beyond the innermost module. Their objects are rarely in the processor's cache, and are left
+    // alone.
     switch (code.mark) {
+      case Mark::kNone: break;
+      case Mark::kModuleCall:
+        call_ = {frame, code};
+        bare_forward_.reset();
+        break;
+      case Mark::kForward: bare_forward_ = {frame, code}; break;
       case Mark::kStep:
-        if (reader->is_optimizer(self)) return visit_step(frame, code, self);
+        if (reader->is_optimizer(self_of(frame, code))) return visit_step(frame, code);
         break;
       case Mark::kInit:
         // A module that is being built has no name yet, and neither have its parts.
-        if (stranger_ != nullptr && reader->is_module(self)) {
-          stranger_ = nullptr;
-          return true;
-        }
+        if (stranger_ != nullptr && reader->is_module(self_of(frame, code))) stranger_ = nullptr;
         break;
-      case Mark::kFunctionBackward: function_context_ = self; break;
+      case Mark::kFunctionBackward: function_context_ = self_of(frame, code); break;
       case Mark::kCheckpoint: reading_.is_in_checkpoint = true; break;
       case Mark::kGivesRole: reading_.role_giver = &reader->settings.landmarks[code.landmark]; break;
       default: break;
     }
-    const bool is_call = code.mark == Mark::kModuleCall || (code.mark == Mark::kForward && reader->is_module(self));
-    if (is_call) {
-      call_frame_ = frame;
-      call_code_ = code;
-    }
     const bool wants_module = module_.context == 0 || (reading_.is_in_checkpoint && reading_.checkpoint_context == 0);
-    if (self != nullptr && wants_module) visit_method(code, self, is_call);
+    if (wants_module && code.self_slot >= 0) visit_method(code, self_of(frame, code));
     return true;
   }
 
@@ -116,20 +115,30 @@ class Walk {
     reading_.context = module_.context;
     reading_.op = module_.op;
     if (function_context_ != nullptr) reading_.function_op = reader->ids.text(Py_TYPE(function_context_)->tp_name);
-    if (call_frame_) reading_.call = call_at(*call_frame_, call_code_);
+    if (is_in_call()) reading_.call = call_at(call_->first, call_->second);
     return reading_;
   }
 
  private:
-  void visit_method(Code code, PyObject* self, bool is_call) {
-    if (!reader->is_module(self)) return;
-    if (const auto name = reader->objects.find(address_of(self))) {
+  // A model may also be run by calling its forward directly.
+  bool is_in_call() {
+    if (const auto forward = std::exchange(bare_forward_, std::nullopt)) {
+      if (reader->is_module(self_of(forward->first, forward->second))) call_ = forward;
+    }
+    return call_.has_value();
+  }
+
+  void visit_method(Code code, PyObject* self) {
+    const auto cached = self == nullptr ? std::nullopt : reader->objects.find_cached(address_of(self));
+    if (cached ? cached->is_optimizer : !reader->is_module(self)) return;
+    if (const auto name = cached ? cached : reader->objects.find(address_of(self))) {
       if (module_.context == 0) module_ = *name;
       if (reading_.is_in_checkpoint) reading_.checkpoint_context = name->context;
       if (code.mark == Mark::kMovesState) reader->objects.note_moved_state(name->context);
       return;
     }
     // Methods such as to() run on layers that are not yet in their model, so they are no reason to name one.
+    const bool is_call = code.mark == Mark::kModuleCall || code.mark == Mark::kForward;
     const bool is_in_use = is_call || (code.author != Author::kHidden && code.mark != Mark::kInit);
     if (is_in_use && module_.context == 0 && stranger_ == nullptr &&
         !reader->objects.is_passed_over(Py_TYPE(self)->tp_name)) {
@@ -138,14 +147,14 @@ class Walk {
   }
 
   // A closure runs the model within the step. It is told by that call, or as foreign code that needs gradients.
-  bool visit_step(Frame frame, Code code, PyObject* optimizer) {
+  bool visit_step(Frame frame, Code code) {
+    PyObject* const optimizer = self_of(frame, code);
     const bool is_in_closure = needs_gradients_ && own_.code != nullptr && own_.code != frame.code();
-    if (call_frame_ || is_in_closure) return false;
+    if (is_in_call() || is_in_closure) return false;
     stranger_ = nullptr;
     const auto name = reader->objects.find(address_of(optimizer));
     module_ = name ? *name : meet(optimizer, ".step");
-    call_frame_ = frame;
-    call_code_ = code;
+    call_ = {frame, code};
     return false;
   }
 
@@ -171,8 +180,7 @@ class Walk {
   Instruction innermost_, own_, users_;
   Name module_;
   PyObject *stranger_ = nullptr, *function_context_ = nullptr;
-  std::optional<Frame> call_frame_;
-  Code call_code_{};
+  std::optional<std::pair<Frame, Code>> call_, bare_forward_;
 };
 
 template <typename Visit>
@@ -261,8 +269,8 @@ std::optional<uint32_t> calling_context() {
   return without_named_module;
 }
 
-void name_object(uintptr_t address, uint32_t context, uint32_t op) {
-  if (reader != nullptr) reader->objects.name(address, {context, op});
+void name_object(PyObject* object, uint32_t context, uint32_t op) {
+  if (reader != nullptr) reader->objects.name(address_of(object), {context, op, reader->is_optimizer(object)});
 }
 
 void forget_object(uintptr_t address) {
@@ -325,7 +333,7 @@ Reading read(bool, bool) { return {}; }
 uint32_t context_of(const Call&) { return 0; }
 bool is_running(const Call&) { return false; }
 std::optional<uint32_t> calling_context() { return std::nullopt; }
-void name_object(uintptr_t, uint32_t, uint32_t) {}
+void name_object(PyObject*, uint32_t, uint32_t) {}
 void forget_object(uintptr_t) {}
 void pass_over_class(const std::string&) {}
 bool has_strangers() { return false; }

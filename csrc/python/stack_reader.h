@@ -88,7 +88,7 @@ bool is_running(const Call& call);
 std::optional<uint32_t> calling_context();
 
 // The object must be forgotten before its address can be used again.
-void name_object(uintptr_t address, uint32_t context, uint32_t op);
+void name_object(_object* object, uint32_t context, uint32_t op);
 void forget_object(uintptr_t address);
 // From now on, unnamed instances of this class count as a part of whatever calls them.
 void pass_over_class(const std::string& name);

@@ -197,10 +197,15 @@ void on_gradient(const c10::TensorImpl& leaf) noexcept try {
 }
 
 // Inductor's own code allocates between a graph's sites too: to compile, to autotune, and for CUDA graphs.
-uint32_t site_within_graph() {
+void label_within_graph(Label& label) {
   const Reading reading = stack_reader::read(autograd::running_node().has_value(), false);
-  if (const auto* giver = reading.role_giver) return label_ids().site(reading.place, giver->op, giver->role);
-  return current_position.compiling ? label_ids().site(reading.place, 0, shared().compile) : 0;
+  const uint32_t place = reading.has_own_line ? reading.place : 0;
+  if (const auto* giver = reading.role_giver) {
+    label.site = label_ids().site(place, giver->op, giver->role);
+    if (giver->role == shared().compile) label.context = current_position.running_context + 1;
+  } else if (current_position.compiling) {
+    label.site = label_ids().site(place, 0, shared().compile);
+  }
 }
 
 }  // namespace
@@ -217,7 +222,7 @@ Origin before_allocation() {
   Origin origin{.label = compiled_label(), .is_eager = current_position.site == 0};
   if (!origin.is_eager || !stack_reader::is_started()) return origin;
   if (current_position.running_context != 0) {
-    origin.label.site = site_within_graph();
+    label_within_graph(origin.label);
     origin.is_eager = origin.label.site == 0;
     tell_news(false);
     return origin;

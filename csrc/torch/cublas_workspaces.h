@@ -40,10 +40,11 @@ inline bool is_below_workspace_function() {
 }
 
 inline bool is_workspace(uint32_t site, uint64_t size, uint64_t stream) {
-  constexpr uint64_t kSmallest = 128 << 10, kLooks = 8;  // of the sizes that CUBLAS_WORKSPACE_CONFIG is set to
+  constexpr uint64_t kLooks = 8;
   static SharedCache<14> looks;
   static SharedCache<6> workspace_sizes;
-  if (size < kSmallest || size % 1024 != 0) return false;
+  // By default it has 1 MiB or more. For determinism, CUBLAS_WORKSPACE_CONFIG may also be :16:8.
+  if (size != 16 * 1024 * 8 && (size < (1 << 20) || size % 1024 != 0)) return false;
   // torch drops its workspaces at times, and any product may take the next. Large blocks are few enough to look at all.
   if (!workspace_sizes.find(size) || size < (8 << 20)) {
     const uint64_t key = mix(mix(mix(site, size), stream), autograd::next_node().thread);

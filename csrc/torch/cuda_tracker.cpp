@@ -78,7 +78,8 @@ void on_trace(const TraceEntry& entry) noexcept try {
     // setUserMetadata are per thread, and nothing of ours runs on autograd's threads between two eager nodes.
     auto& stock = const_cast<TraceEntry&>(entry);
     if (origin.label.tag != 0) stock.user_metadata_ = user_metadata()->text;
-    label_texts().describe(origin.label, stock.compile_context_, stock.user_metadata_);
+    if (current_position.running_context != 0)
+      label_texts().describe(origin.label, stock.compile_context_, stock.user_metadata_);
   }
   ledger().observe({0, entry.addr_, entry.size_, reinterpret_cast<uint64_t>(entry.stream_), origin.label,
                     pool_number(entry.mempool_), entry.device_, *action},

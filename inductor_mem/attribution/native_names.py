@@ -18,7 +18,7 @@ class NativeNames:
         if self.context_of(address) != context:
             forget = functools.partial(self._forget, native.forget_object, address)
             self._named[address] = (weakref.ref(instance, forget), context)
-            native.name_object(address, context, as_native_text(op))
+            native.name_object(instance, context, as_native_text(op))
 
     def context_of(self, address: int, class_name: str | None = None) -> int | None:
         """With a class name, only if the object there has it: an address may have been used again."""

@@ -13,10 +13,10 @@ from inductor_mem.native.api import Native
 from inductor_mem.tracking.tracker import tracker
 
 
-def name_strangers(native: Native) -> list[nn.Module]:
-    """Define the contexts that their blocks were given meanwhile. Return the modules that are running with them."""
+def name_strangers(native: Native) -> bool:
+    """Define the contexts that their blocks were given meanwhile. Return whether there were any."""
     if not (strangers := native.take_strangers()):
-        return []
+        return False
     addresses = {address for address, *_ in strangers}
     running = [each for each in native.running_objects() if not addresses.isdisjoint(map(id, each))]
     for stack in running:
@@ -28,7 +28,7 @@ def name_strangers(native: Native) -> list[nn.Module]:
     for address, class_name, context, enclosing_context in strangers:
         named = native_names.context_of(address, class_name) or enclosing_context
         tracker.labels.define_strangers_context(context, tracker.labels.module_of_context(named))
-    return [each for stack in running for each in stack if isinstance(each, nn.Module)]
+    return True
 
 
 def name_stack(native: Native, stack: Iterable[object]) -> None:

@@ -44,6 +44,7 @@ LANDMARKS = [
     Landmark(f"{TORCH}/_inductor/compile_fx.py", "static_input", Mark.GIVES_ROLE, b"input", b"CUDA graph's copy"),
     Landmark(f"{TORCH}/_inductor/utils.py", "copy_misaligned_inputs", Mark.GIVES_ROLE, b"input", b"aligned copy"),
     Landmark(f"{TORCH}/_inductor/runtime/benchmarking.py", "", Mark.GIVES_ROLE, b"compile", b"autotuning"),
+    Landmark(f"{TORCH}/cuda/graphs.py", "capture_begin", Mark.GIVES_ROLE, b"workspace", b"CUDA graph's seed"),
     Landmark(f"{PACKAGE}/launch/program.py", "run", Mark.JOB_ENTRY),
 ]
 

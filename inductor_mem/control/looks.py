@@ -11,21 +11,21 @@ from inductor_mem.recording.schema import EVENT, Action
 from inductor_mem.tracking.tracker import tracker
 
 
-def take_news(native: Native, is_state_in_place: bool = False) -> list[torch.nn.Module]:
-    """Define the ids that eager code has been given. Return the modules that were running with a new one."""
-    running = []
+def take_news(native: Native, is_state_in_place: bool = False) -> bool:
+    """Define the ids that eager code has been given. Return whether it had met a new module or optimizer."""
+    has_met_strangers = False
     with tracker.lock:
         # Taken first, so that the contexts that they refer to are all among the strangers.
         sites, owners = native.take_new_labels()
         try:
             with contained("naming a module"):
-                running = strangers.name_strangers(native)
+                has_met_strangers = strangers.name_strangers(native)
         finally:
             tracker.labels.define_new_labels(sites, owners)
         if is_state_in_place:
             with contained("labelling model state"):
                 optimizers.optimizers.claim_changed_state(native)
-    return running
+    return has_met_strangers
 
 
 def look_at_everything() -> None:

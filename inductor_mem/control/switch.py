@@ -119,10 +119,10 @@ def _on_news(at_call_start: bool) -> None:
         return
     if tracker.lock.acquire(blocking=False):
         try:
-            running = looks.take_news(native, at_call_start)
-            with contained("labelling eager code"):
-                if running and not tracker.is_cpu_allocator_on and runtime.is_on_cpu(running[0]):
-                    note_cpu_work()
+            if looks.take_news(native, at_call_start) and not tracker.is_cpu_allocator_on:
+                with contained("labelling eager code"):
+                    if any(map(runtime.is_on_cpu, list(runtime.modules_being_called())[-1:])):
+                        note_cpu_work()
         finally:
             tracker.lock.release()
 

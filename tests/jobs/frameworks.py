@@ -65,22 +65,24 @@ def vit():
     train(model, torch.compile(model), pixel_values=torch.randn(2, 3, 224, 224), labels=torch.arange(2))
 
 
-def train_llama(layers, prepare):
+def train_llama(layers, by_block=False, mode=None):
     model, tokens = small_llama(layers), torch.randint(512, (4, 128))
     model.config.use_cache = False
-    train(model, prepare(model) or model, input_ids=tokens, labels=tokens)
+    for layer in model.model.layers if by_block else ():
+        layer.compile()
+    train(model, torch.compile(model, mode=mode) if mode else model, input_ids=tokens, labels=tokens)
 
 
 def uncompiled():
-    train_llama(4, lambda model: None)
+    train_llama(4)
 
 
 def blocks():
-    train_llama(8, lambda model: [layer.compile() for layer in model.model.layers] and None)
+    train_llama(8, by_block=True)
 
 
 def replayed():
-    train_llama(2, lambda model: torch.compile(model, mode="reduce-overhead"))
+    train_llama(2, mode="reduce-overhead")
 
 
 def eager_decoder():
