@@ -1,16 +1,17 @@
 // Appends events to events-000000.npy, events-000001.npy, ... through shared mappings, so that what was written
-// outlives a killed process. Not thread-safe: the ledger calls it under its lock.
+// outlives a killed process. It orders the next chunk from a ChunkSupply when the current one is half full.
 //
-// Page faults would be most of an event's cost, so a short-lived helper thread takes those of the next chunk. It
-// also writes state files, and deletes what is past the cap.
+// Locking: not thread-safe; the ledger calls it under its lock. Only the constructor, the destructor and `finish` wait
+// for the folder, and the ledger calls those without the lock.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <thread>
+#include <span>
 #include <vector>
 
+#include "core/chunk_supply.h"
 #include "core/event.h"
 #include "core/retention.h"
 
@@ -19,14 +20,13 @@ namespace inductor_mem {
 class EventFile {
  public:
   static constexpr size_t kDefaultChunkEvents = 1 << 16;
+  // How many events may wait on the heap for a slow folder. They take 48 MiB.
+  static constexpr size_t kMostWaiting = 1 << 20;
 
-  // Takes a descriptor, not a path, because the job may change directory or rename the folder.
   EventFile(int folder_fd, uint64_t most_bytes, size_t chunk_events = kDefaultChunkEvents);
-  EventFile(const EventFile&) = delete;
-  EventFile& operator=(const EventFile&) = delete;
 
-  // Leaves the files as they are, which is what a forked child needs.
-  ~EventFile();
+  // Appends what was alive before the recording. It comes all at once, so it does not count against kMostWaiting.
+  void append_existing(const std::vector<Event>& events);
 
   // After a failure every later event is dropped: a recording may end early, but loses none unnoticed.
   void append(const Event& event);
@@ -35,40 +35,22 @@ class EventFile {
   bool wants_state() const { return used_ == chunk_events_ && retention_.wants_new_part(); }
   void start_part(std::vector<Event> state);
 
-  // Cuts the last chunk down to the rows that were written.
-  void finish();
+  // Waits until every event is in a file, and cuts the last chunk down to the rows that were written.
+  void finish() { appended_ = supply_.finish(appended_); }
 
-  // A forked child would inherit the helper's handle, but not the thread.
-  void wait_for_helper();
-
-  uint64_t written() const { return written_; }
-  int error() const { return error_; }  // an errno value, or 0
+  // Until `finish`, this includes events that are still waiting for their chunk.
+  uint64_t written() const { return appended_; }
+  int error() const { return supply_.error(); }  // an errno value, or 0
 
  private:
-  struct Chunk {
-    int fd = -1;
-    char* mapping = nullptr;
-    int error = 0;
-  };
-
-  Chunk prepare_chunk() const;
-  void start_helper();
-  int write_state(unsigned chunk, const std::vector<Event>& state) const;
-  void remove(const Retention::Part& part) const;
-  void switch_to_next_chunk();
-  void close_chunk(Chunk& chunk) const;
-
   const size_t chunk_events_;
-  const int folder_fd_;
+  ChunkSupply supply_;
   Retention retention_;
   std::optional<std::vector<Event>> unwritten_state_;
-  Chunk current_;
-  std::optional<Chunk> next_;  // the helper's, while it runs
-  std::thread helper_;
-  size_t used_ = 0;
-  unsigned chunks_ = 0;
-  uint64_t written_ = 0;
-  int error_ = 0;
+  std::span<Event> rows_;  // the empty ones that we may fill
+  size_t used_ = 0;        // events given to the current chunk
+  size_t most_waiting_ = kMostWaiting;
+  uint64_t appended_ = 0;
 };
 
 }  // namespace inductor_mem

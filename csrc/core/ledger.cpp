@@ -188,8 +188,8 @@ int Ledger::start_recording(uint64_t key, int folder_fd, uint64_t most_bytes, si
   auto file = std::make_unique<EventFile>(folder_fd, most_bytes, chunk_events);
   if (file->error() != 0) return file->error();
   std::lock_guard lock(mutex_);
-  for (const Event& event : live_locked()) file->append(event);
-  files_[key] = std::move(file);
+  file->append_existing(live_locked());
+  files_[key].swap(file);  // An earlier file under this key is closed after the lock is released.
   return 0;
 }
 
@@ -209,14 +209,14 @@ Ledger::RecordingResult Ledger::stop_recording(uint64_t key) {
   return {file.written(), file.error()};
 }
 
-void Ledger::before_fork() {
-  mutex_.lock();
-  for (const auto& [key, file] : files_) file->wait_for_helper();
-}
+void Ledger::before_fork() { mutex_.lock(); }
 
 void Ledger::after_fork_in_parent() { mutex_.unlock(); }
 
+// A file's helper thread may have been at work, and does not exist in the child. So the files are abandoned without
+// being destroyed. Their mappings are not inherited, and their descriptors close on exec.
 void Ledger::after_fork_in_child() {
+  for (auto& [key, file] : files_) static_cast<void>(file.release());
   files_.clear();
   mutex_.unlock();
 }

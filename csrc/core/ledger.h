@@ -71,6 +71,7 @@ class Ledger {
   std::vector<Event> recent();
 
   // Returns an errno value, or 0. The file starts with live(). Several may be open, each under the caller's key.
+  // Starting and stopping wait for the folder, but not with the lock held.
   int start_recording(uint64_t key, int folder_fd, uint64_t most_bytes,
                       size_t chunk_events = EventFile::kDefaultChunkEvents);
   RecordingResult progress(uint64_t key);

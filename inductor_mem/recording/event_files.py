@@ -49,6 +49,9 @@ def _read_stretches(folder: Path, progress: Progress, is_finished: bool) -> tupl
         paths = numbered_files(folder, "events", ".npy")
     except OSError as error:
         raise RecordingError(f"{folder}: {error.strerror}") from error
+    # The writer makes each chunk ahead of time. Until that has an event, the one before it is the last.
+    if len(paths) > 1 and _is_unused(paths[max(paths)]):
+        del paths[max(paths)]
     stretches: list[Stretch] = []
     written, following = 0, None
     for index, (number, path) in enumerate(paths.items()):
@@ -69,8 +72,14 @@ def _read_stretches(folder: Path, progress: Progress, is_finished: bool) -> tupl
     return written, stretches
 
 
-def _read_file(path: Path, may_be_short: bool) -> Events | None:
-    """Its rows that were written, or None if it has gone."""
+def _is_unused(path: Path) -> bool:
+    """Return whether a chunk has no event. A job that is ending deletes such a chunk, so it may have gone."""
+    mapped = _map_file(path)
+    return mapped is None or not mapped["action"].any()
+
+
+def _map_file(path: Path) -> Events | None:
+    """Return all of a file's rows, or None if it has gone."""
     regular_file(path)
     try:
         mapped = np.asarray(np.lib.format.open_memmap(path, mode="r"))
@@ -82,6 +91,13 @@ def _read_file(path: Path, may_be_short: bool) -> Events | None:
         raise RecordingError(f"{path} is damaged: it is cut short, or is not a .npy file") from error
     if mapped.dtype != schema.EVENT or mapped.ndim != 1:
         raise RecordingError(f"{path} is damaged: its rows are not events")
+    return mapped
+
+
+def _read_file(path: Path, may_be_short: bool) -> Events | None:
+    """Return the rows that were written, or None if the file has gone."""
+    if (mapped := _map_file(path)) is None:
+        return None
     # A row gets its action last, so looking at those before copying takes only whole rows from a running job.
     actions = np.array(mapped["action"])
     written = int(np.argmin(np.append(actions, 0) != 0))
