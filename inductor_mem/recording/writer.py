@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from inductor_mem.recording.descriptors import AppendedFile, Folder
 from inductor_mem.recording.folders import METADATA_FILE, numbered_files
 from inductor_mem.recording.schema import CHUNK_EVENTS, EVENT, Definition, Process, Record
 
@@ -40,17 +41,24 @@ class MetadataWriter:
         self._most_label_bytes = most_label_bytes
         self._label_files = [_LabelFile(METADATA_FILE, 0)]
         self._made = 0
-        self._descriptors: list[int] = []
+        self._opened: list[Folder | AppendedFile] = []
         try:
-            self.folder_descriptor = self._kept(os.open(unfinished, os.O_RDONLY | os.O_DIRECTORY))
+            self._folder = Folder(unfinished)
+            self._opened.append(self._folder)
             self._metadata = self._labels = self._create(METADATA_FILE)
             self.write([process])
             np.save(unfinished / "events-000000.npy", np.empty(0, EVENT))
             unfinished.rename(folder)
+            self._folder.path = folder.absolute()
         except OSError:
             self.close()
             shutil.rmtree(unfinished, ignore_errors=True)
             raise
+
+    @property
+    def folder_descriptor(self) -> int:
+        """The number to use now. It changes if the job closes our descriptors, so do not keep it."""
+        return self._folder.descriptor()
 
     def write(self, records: Sequence[Record]) -> None:
         """They are all definitions, or none is."""
@@ -67,24 +75,26 @@ class MetadataWriter:
         self._made += 1
         file = _LabelFile(f"labels-{self._made:06}.jsonl", first_chunk=events_so_far() // CHUNK_EVENTS)
         earlier, self._labels = self._labels, self._create(file.name)
-        if earlier != self._metadata:
-            self._descriptors.remove(earlier)
-            os.close(earlier)
+        if earlier is not self._metadata:
+            self._opened.remove(earlier)
+            earlier.close()
         file.size = file.opening_size = _append(self._labels, in_use)
         self._label_files[-1].last_chunk = events_so_far() // CHUNK_EVENTS
         self._label_files.append(file)
         self._delete_label_files()
 
     def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+        while self._opened:
+            self._opened.pop().close()
 
     def _delete_label_files(self) -> None:
         chunks = list(numbered_files(self.folder_descriptor, "events", ".npy"))
         # The chunks before the last gap are those that were kept for a peak.
         latest_stretch = max((each for each in chunks if each - 1 not in chunks), default=0)
         finished = self._label_files[1:-1]
-        unused = [each for each in finished if not any(each.first_chunk <= n <= each.last_chunk for n in chunks)]
+        # In a slow folder the newest events are still waiting for their chunks, and need their labels later.
+        reached = [each for each in finished if each.last_chunk <= max(chunks, default=0)]
+        unused = [each for each in reached if not any(each.first_chunk <= n <= each.last_chunk for n in chunks)]
         others = sorted((each for each in finished if each not in unused), key=lambda f: f.first_chunk < latest_stretch)
         room = self._most_label_bytes - self._most_label_bytes // _LABEL_FILES_IN_A_CAP
         for file in (*unused, *others):
@@ -92,18 +102,14 @@ class MetadataWriter:
                 os.unlink(file.name, dir_fd=self.folder_descriptor)
                 self._label_files.remove(file)
 
-    def _create(self, name: str) -> int:
-        return self._kept(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self.folder_descriptor))
-
-    def _kept(self, descriptor: int) -> int:
-        self._descriptors.append(descriptor)
-        return descriptor
+    def _create(self, name: str) -> AppendedFile:
+        file = AppendedFile(self._folder, name)
+        self._opened.append(file)
+        return file
 
 
-def _append(descriptor: int, records: Iterable[Record]) -> int:
+def _append(file: AppendedFile, records: Iterable[Record]) -> int:
     lines = (json.dumps({"type": type(each).__name__.lower(), **vars(each)}, default=vars) + "\n" for each in records)
     contents = "".join(lines).encode("ascii")
-    pending = memoryview(contents)
-    while pending:
-        pending = pending[os.write(descriptor, pending) :]
+    file.append(contents)
     return len(contents)
