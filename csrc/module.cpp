@@ -66,7 +66,8 @@ PyObject* configure_cpu_allocator(PyObject*, Arguments args) {
                              .limit = as_integer(args[3]),
                              .collect_above = as_integer(args[4]),
                              .spare = as_integer(args[5]),
-                             .huge_pages = args[6] == Py_True};
+                             .huge_pages = args[6] == Py_True,
+                             .offer_above = as_integer(args[7])};
   const Arguments divisions = as_items(args[2]);
   for (size_t i = 0; i < divisions.size(); ++i) settings.roundup_divisions.at(i) = as_integer(divisions[i]);
   cpu::cache().configure(settings);
@@ -345,7 +346,7 @@ PyMethodDef methods[] = {
     method<api::initialize, 3>("initialize"),
     method<api::set_tracking, 1>("set_tracking"),
     method<api::set_cpu_allocator, 1>("set_cpu_allocator"),
-    method<api::configure_cpu_allocator, 7>("configure_cpu_allocator"),
+    method<api::configure_cpu_allocator, 8>("configure_cpu_allocator"),
     method<api::cpu_statistics, 0>("cpu_statistics"),
     method<api::reset_cpu_statistics, 2>("reset_cpu_statistics"),
     method<api::empty_cpu_cache, 0>("empty_cpu_cache"),

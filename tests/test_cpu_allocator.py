@@ -83,6 +83,80 @@ def test_block_with_no_room_for_the_usual_segment_gets_a_smaller_one(tmp_path):
     assert (report["peak_reserved_bytes"], report["final_bytes"]) == (4 << 20, 0)
 
 
+@pytest.mark.parametrize("limit", ["RLIMIT_DATA", "RLIMIT_AS"])
+def test_cache_leaves_room_for_numpy_under_a_resource_limit(tmp_path, limit):
+    script = """
+        import resource, sys, numpy, torch, inductor_mem
+        assert inductor_mem.get_allocator_backend("cpu") == "inductor_mem"
+        field = {"RLIMIT_DATA": "VmData", "RLIMIT_AS": "VmSize"}[sys.argv[1]]
+        (used,) = (int(line.split()[1]) << 10 for line in open("/proc/self/status") if line.startswith(field))
+        resource.setrlimit(getattr(resource, sys.argv[1]), (used + (700 << 20), -1))
+        kept = []
+        for size in (500 << 20, 5 << 20, 500 << 10):
+            for _ in range(3):
+                tensors = [torch.empty(size, dtype=torch.uint8) for _ in range((500 << 20) // size)]
+                del tensors
+                kept.append(torch.empty(3 << 20, dtype=torch.uint8))
+            print(numpy.empty(500 << 20, numpy.uint8).size >> 20)
+    """
+    assert run_script(tmp_path, script, limit, INDUCTOR_MEM_CPU_ALLOCATOR="always").stdout.split() == ["500"] * 3
+
+
+MEMORY = """
+        import torch, inductor_mem
+        def mebibytes(field, file="status"):
+            return next(int(line.split()[1]) >> 10 for line in open(f"/proc/self/{file}") if line.startswith(field))
+        def fill(size):
+            return torch.ones(size << 20, dtype=torch.uint8)
+        inductor_mem.config.cpu_allocator = "always"
+        fill(1)
+        before = mebibytes("VmRSS")
+"""
+
+
+def test_tensors_that_pin_large_segments_do_not_multiply_resident_memory(tmp_path):
+    script = """
+        with inductor_mem.record("run.imem"):
+            kept = []
+            for _ in range(5):
+                fill(300)
+                kept.append(fill(17))
+            assert all(each.min() == 1 for each in kept)
+            print(mebibytes("VmHWM") - before, inductor_mem.memory_stats("cpu")["reserved_bytes.all.peak"])
+    """
+    resident, reserved = map(int, run_script(tmp_path, MEMORY + script).stdout.split())
+    assert 300 < resident <= 1.25 * (300 + 4 * 17) + 64
+    assert device_report(tmp_path / "run.imem")["peak_reserved_bytes"] == reserved
+
+
+def test_one_large_tensor_and_empty_cache_leave_nothing_resident(tmp_path):
+    script = """
+        fill(300)
+        print(mebibytes("VmRSS") - before)
+        fill(300)
+        kept = fill(3)
+        print(mebibytes("VmRSS") - before)
+        inductor_mem.empty_cache("cpu")
+        print(mebibytes("VmRSS") - before)
+    """
+    once, twice, emptied = map(int, run_script(tmp_path, MEMORY + script).stdout.split())
+    assert max(once, emptied) < 30
+    assert twice > 290
+
+
+def test_system_may_reclaim_a_cache_that_is_large_for_the_container(tmp_path):
+    script = """
+        from inductor_mem.tracking import host_memory
+        host_memory.total_bytes = lambda: 32 * (100 << 20)
+        inductor_mem.set_allocator_settings("", "cpu")
+        tensors = [fill(40) for _ in range(10)]
+        del tensors
+        print(mebibytes("VmRSS") - mebibytes("LazyFree", "smaps_rollup") - before)
+        assert all(each.min() == 1 for each in [fill(40) for _ in range(10)])
+    """
+    assert 70 < int(run_script(tmp_path, MEMORY + script).stdout) <= 100
+
+
 def test_onednn_and_shared_memory_give_the_same_results(host_tracked):
     convolution, image = torch.nn.Conv2d(16, 16, 3), torch.randn(4, 16, 32, 32)
     expected, older = convolution(image), image.to_mkldnn()

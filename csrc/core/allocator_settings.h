@@ -16,6 +16,7 @@ struct AllocatorSettings {
   size_t collect_above = SIZE_MAX;  // reserved bytes past which idle segments go before another is taken
   size_t spare = size_t{64} << 20;
   bool huge_pages = true;
+  size_t offer_above = SIZE_MAX;  // idle bytes past which the system may reclaim pages; never less than the spare
 };
 
 }  // namespace inductor_mem

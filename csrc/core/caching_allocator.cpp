@@ -7,6 +7,7 @@ namespace inductor_mem {
 namespace {
 
 static_assert(CachingAllocator::kSmallSegment == size_t{1} << TinySizes::kSegmentBits);
+static_assert(CachingAllocator::kSmallSegment == PageSource::kHugePageSize);
 static_assert(CachingAllocator::kAlignment == size_t{1} << TinySizes::kSlotBits);
 
 // Far above any address space, and low enough that rounding up cannot overflow.
@@ -123,7 +124,7 @@ void CachingAllocator::configure(const AllocatorSettings& settings) {
   settings_ = settings;
   threads_may_cache_ = caching_ && settings_.roundup_divisions[0] <= 1;
   collect_from_all_threads();
-  release_idle_segments(settings_.limit);
+  shrink_to(settings_.limit);
 }
 
 void CachingAllocator::set_caching(bool on) {
@@ -132,16 +133,22 @@ void CachingAllocator::set_caching(bool on) {
   threads_may_cache_ = caching_ && settings_.roundup_divisions[0] <= 1;
   if (!on) {
     collect_from_all_threads();
-    release_idle_segments(0);
+    shrink_to(0);
     most_in_use_ = statistics_.allocated_bytes.all.current;
+    freed_sizes_ = 0;
   }
 }
 
 void CachingAllocator::empty_cache() {
   std::lock_guard lock(mutex_);
   collect_from_all_threads();
-  release_idle_segments(0);
+  // A segment that is partly in use stays whole if it can, because the pieces of one that was cut never join again.
+  const bool must_unmap = pages_.limits_mappings();
+  for (Block* block : idle_pages_.oldest_first()) {
+    must_unmap || block->is_whole_segment() ? release_pages(block) : idle_pages_.discard(block, pages_);
+  }
   most_in_use_ = statistics_.allocated_bytes.all.current;
+  freed_sizes_ = 0;
 }
 
 Statistics CachingAllocator::statistics() {
@@ -217,6 +224,16 @@ size_t CachingAllocator::requested_size_of(const Block& block) const {
   return tiny_size != 0 ? tiny_size : block.requested_size;
 }
 
+void CachingAllocator::add_to_pool(Block* block) {
+  pool_of(block->small).insert(block);
+  idle_pages_.add(block);
+}
+
+void CachingAllocator::remove_from_pool(Block* block) {
+  pool_of(block->small).erase(block);
+  idle_pages_.remove(block);
+}
+
 CachingAllocator::Block* CachingAllocator::take_best_fit(size_t size, bool small) {
   Pool& pool = pool_of(small);
   Block wanted{0, size, small};
@@ -224,6 +241,7 @@ CachingAllocator::Block* CachingAllocator::take_best_fit(size_t size, bool small
   if (best == pool.end()) return nullptr;
   const size_t found = (*best)->size, oversize = settings_.max_split_size;
   if (size < oversize ? found >= oversize : found - size >= settings_.max_non_split_rounding) return nullptr;
+  idle_pages_.remove(*best);
   return pool.extract(best).value();
 }
 
@@ -234,13 +252,13 @@ CachingAllocator::Block* CachingAllocator::find_room(size_t size, bool small, La
   const size_t usual = !small && size < kOwnSegmentFrom ? kSharedLargeSegment : least;
   const size_t peak = std::max<size_t>(most_in_use_, statistics_.allocated_bytes.all.current + size);
   const size_t bound = std::min(peak + peak / 4 + settings_.spare, settings_.collect_above);
-  release_idle_segments(minus_or_zero(bound, usual));
+  shrink_to(minus_or_zero(bound, usual));
   if (Block* block = add_segment(usual, small, label)) return block;
 
   ++statistics_.num_alloc_retries;
   collect_from_all_threads();
   if (Block* block = take_best_fit(size, small)) return block;
-  release_idle_segments(0);
+  shrink_to(0);
   return add_segment(least, small, label);
 }
 
@@ -274,7 +292,8 @@ void CachingAllocator::split(Block* block, size_t size) {
     if (block->next != nullptr) block->next->previous = rest;
     block->next = rest;
     block->size = size;
-    pool_of(rest->small).insert(rest);
+    rest->written = block->written.within(rest->range());
+    add_to_pool(rest);
   }
   statistics_.inactive_split.change(block->small, splits - was_split);
   statistics_.inactive_split_bytes.change(block->small, splits * rest_size - was_split * whole_size);
@@ -292,53 +311,74 @@ void CachingAllocator::return_to_pool(Block* block) {
   in_use_.erase(block->address);
   if (TinySizes::Slot* slot = block->small ? tiny_sizes_.find(block->address) : nullptr) slot->store(0, kRelaxed);
   block->requested_size = 0;
+  block->written = block->range();
 
-  Pool& pool = pool_of(block->small);
   const int64_t own_size = block->size;
   int64_t neighbours = 0;
   if (block->next != nullptr && block->next->is_free()) {
-    pool.erase(block->next);
+    remove_from_pool(block->next);
     absorb_next(block);
     ++neighbours;
   }
   if (block->previous != nullptr && block->previous->is_free()) {
     block = block->previous;
-    pool.erase(block);
+    remove_from_pool(block);
     absorb_next(block);
     ++neighbours;
   }
   const bool is_split = !block->is_whole_segment();
   statistics_.inactive_split.change(block->small, is_split - neighbours);
   statistics_.inactive_split_bytes.change(block->small, own_size - (is_split ? 0 : static_cast<int64_t>(block->size)));
-  block->freed_at = ++frees_;
-  pool.insert(block);
-  if (!caching_ && !is_split) release_segment(block);
+  add_to_pool(block);
+  if (idle_pages_.bytes_of(*block) != 0) limit_idle_pages(block, own_size);
 }
 
 // Neither block may be in a pool, whose order depends on their sizes.
 void CachingAllocator::absorb_next(Block* block) {
   Block* next = block->next;
   block->size += next->size;
+  block->written = block->written.joined(next->written);
   block->next = next->next;
   if (block->next != nullptr) block->next->previous = block;
   delete next;
 }
 
-void CachingAllocator::release_idle_segments(size_t reserved_target) {
-  if (reserved_bytes() <= reserved_target) return;
-  std::vector<Block*> idle;
-  for (const auto& [address, segment] : segments_) {
-    if (segment.first->is_free() && segment.first->is_whole_segment()) idle.push_back(segment.first);
+// A block of `own_size` bytes has just been freed, and is now part of `freed`, which has idle pages.
+void CachingAllocator::limit_idle_pages(Block* freed, size_t own_size) {
+  if (!caching_) return release_pages(freed);
+  if (own_size > settings_.spare && (freed_sizes_ & std::bit_floor(own_size)) == 0) {
+    freed_sizes_ |= std::bit_floor(own_size);
+    idle_pages_.discard(freed, pages_);
   }
-  std::sort(idle.begin(), idle.end(), [](const Block* a, const Block* b) { return a->freed_at < b->freed_at; });
+  if (idle_pages_.bytes() <= settings_.spare) return;
+
+  // Asking for the limits takes system calls, which a loop over one small tensor should not pay each time.
+  const bool is_repeat = freed->small && idle_pages_.bytes() == idle_bytes_at_last_check_;
+  if (!is_repeat && pages_.limits_mappings()) {
+    if (idle_pages_.bytes_of(*freed) > settings_.spare) release_pages(freed);
+    while (idle_pages_.bytes() > settings_.spare) release_pages(idle_pages_.oldest());
+  }
+  idle_bytes_at_last_check_ = idle_pages_.bytes();
+  idle_pages_.offer_all_but(std::max(settings_.spare, settings_.offer_above), pages_);
+}
+
+// Whole segments go first, so that as few as possible are cut.
+void CachingAllocator::shrink_to(size_t reserved_target) {
+  if (reserved_bytes() <= reserved_target) return;
+  std::vector<Block*> idle = idle_pages_.oldest_first();
+  std::stable_partition(idle.begin(), idle.end(), [](const Block* block) { return block->is_whole_segment(); });
   for (Block* block : idle) {
     if (reserved_bytes() <= reserved_target) break;
-    release_segment(block);
+    release_pages(block);
   }
 }
 
+void CachingAllocator::release_pages(Block* block) {
+  block->is_whole_segment() ? release_segment(block) : cut_out_pages(block);
+}
+
 void CachingAllocator::release_segment(Block* block) {
-  pool_of(block->small).erase(block);
+  remove_from_pool(block);
   if (block->small) tiny_sizes_.remove_segment(block->address);
   statistics_.oversize_segments.change(-int64_t{segments_.extract(block->address).mapped().oversize});
   statistics_.segment.change(block->small, -1);
@@ -346,6 +386,49 @@ void CachingAllocator::release_segment(Block* block) {
   report(Action::kSegmentFree, block->address, block->size);
   pages_.unmap(reinterpret_cast<void*>(block->address), block->size);
   delete block;
+}
+
+// Unmaps the idle pages of a free block in a large segment. What lies before and after them become segments of their
+// own, each with at least one block in use.
+void CachingAllocator::cut_out_pages(Block* block) {
+  remove_from_pool(block);
+  const AddressRange whole = block->range(), cut = whole.pages_inside();
+  Block *const before = block->previous, *const after = block->next;
+  statistics_.inactive_split.change(false, -1);
+  statistics_.inactive_split_bytes.change(false, -static_cast<int64_t>(block->size));
+  delete block;
+
+  const auto entry = std::prev(segments_.upper_bound(whole.begin));
+  const uint64_t start = entry->first;
+  const Segment segment = segments_.extract(entry).mapped();
+  if (before != nullptr) {
+    before->next = add_leftover({whole.begin, cut.begin}, before, nullptr);
+    segments_[start] = {cut.begin - start, segment.first, segment.oversize};
+  }
+  if (after != nullptr) {
+    after->previous = add_leftover({cut.end, whole.end}, nullptr, after);
+    Block* first = after->previous != nullptr ? after->previous : after;
+    segments_[cut.end] = {start + segment.size - cut.end, first, segment.oversize && before == nullptr};
+  }
+  if (before != nullptr && after != nullptr) statistics_.segment.change(false, 1);
+  statistics_.reserved_bytes.change(false, -static_cast<int64_t>(cut.size()));
+  report(Action::kSegmentUnmap, cut.begin, cut.size());
+  pages_.unmap_part(reinterpret_cast<void*>(cut.begin), cut.size(), before == nullptr, after == nullptr);
+}
+
+// Makes a free block of what a cut has left beside a block in use. Returns null if it has left nothing.
+CachingAllocator::Block* CachingAllocator::add_leftover(AddressRange range, Block* previous, Block* next) {
+  if (range.size() == 0) return nullptr;
+  auto* block = new Block{.address = range.begin,
+                          .size = range.size(),
+                          .small = false,
+                          .previous = previous,
+                          .next = next,
+                          .written = range};
+  statistics_.inactive_split.change(false, 1);
+  statistics_.inactive_split_bytes.change(false, block->size);
+  add_to_pool(block);
+  return block;
 }
 
 void CachingAllocator::report(Action action, uint64_t address, size_t size, Label label) {

@@ -5,6 +5,7 @@
 //   pool            the free blocks of the small segments, or those of the large ones
 //   requested size  what the caller asked for; a block may be larger
 //   idle segment    one that is a single free block
+//   idle pages      the whole 2 MiB pages inside free blocks, also in a segment that is partly in use
 //   oversize        of max_split_size or more
 //   tiny            of 32 KiB or less
 //
@@ -15,8 +16,12 @@
 //   too small for its pool ever to hand out. An oversize block is never split, and serves only a request near its size.
 // - A freed block joins its free neighbours.
 // - The cache is bounded: before growing past 1.25 times the most that was ever in use, plus the spare, idle segments
-//   go back, the longest idle first. At the limit, or when the page source fails, they all go and it tries again, with
-//   the smallest segment that will do.
+//   go back, the longest idle first. If that is not enough, idle pages are cut out of the other segments. At the limit,
+//   or when the page source fails, they all go and it tries again, with the smallest segment that will do.
+// - The rest of the job cannot ask us for memory back, so three rules keep the cache out of its way:
+//   - A block larger than the spare loses its pages when it is freed, unless one of about its size was freed before.
+//   - Idle pages past `offer_above` are offered to the system, which reclaims them before it would kill the job.
+//   - Where a limit counts mappings, as RLIMIT_AS and RLIMIT_DATA do, idle pages past the spare are unmapped.
 // - While no ledger is tracking, each thread keeps up to 1 MiB of the tiny blocks that it frees. Statistics count those
 //   as free. With several threads, a peak can be off by what their caches hold.
 //
@@ -31,6 +36,7 @@
 
 #include "core/address_map.h"
 #include "core/allocator_settings.h"
+#include "core/idle_pages.h"
 #include "core/ledger.h"
 #include "core/page_source.h"
 #include "core/statistics.h"
@@ -73,8 +79,9 @@ class CachingAllocator {
   void remove_thread(ThreadCache* cache);
 
   void configure(const AllocatorSettings& settings);
-  // With caching off no idle segment is kept.
+  // With caching off no idle page is kept.
   void set_caching(bool on);
+  // Unmaps idle segments, and frees the idle pages of the others.
   void empty_cache();
 
   Statistics statistics();
@@ -97,16 +104,18 @@ class CachingAllocator {
     bool small;
     bool oversize = false;  // as it was counted: the setting may change while it is in use
     size_t requested_size = 0;
-    uint64_t freed_at = 0;
     Block* previous = nullptr;
     Block* next = nullptr;
+    AddressRange written{};               // of a free block, the part that the system cannot reclaim
+    std::list<Block*>::iterator place{};  // in `idle_pages_`
 
+    AddressRange range() const { return {address, address + size}; }
     bool is_free() const { return requested_size == 0; }
     bool is_whole_segment() const { return previous == nullptr && next == nullptr; }
   };
   struct Segment {
     size_t size;
-    Block* first;  // merging keeps the lower block, so this never changes
+    Block* first;  // merging keeps the lower block, so only cutting the segment changes this
     bool oversize;
   };
   struct BySizeThenAddress {
@@ -124,6 +133,8 @@ class CachingAllocator {
   size_t rounded(size_t size) const;
   size_t requested_size_of(const Block& block) const;
   Pool& pool_of(bool small) { return small ? small_pool_ : large_pool_; }
+  void add_to_pool(Block* block);
+  void remove_from_pool(Block* block);
   Block* take_best_fit(size_t size, bool small);
   Block* find_room(size_t size, bool small, Label label);
   Block* add_segment(size_t size, bool small, Label label);
@@ -131,8 +142,12 @@ class CachingAllocator {
   void count_use(const Block& block, int64_t sign, size_t requested_size);
   void return_to_pool(Block* block);
   void absorb_next(Block* block);
-  void release_idle_segments(size_t reserved_target);
+  void limit_idle_pages(Block* freed, size_t own_size);
+  void shrink_to(size_t reserved_target);
+  void release_pages(Block* block);
   void release_segment(Block* block);
+  void cut_out_pages(Block* block);
+  Block* add_leftover(AddressRange range, Block* previous, Block* next);
   size_t reserved_bytes() const { return statistics_.reserved_bytes.all.current; }
   void report(Action action, uint64_t address, size_t size, Label label = {});
 
@@ -144,12 +159,14 @@ class CachingAllocator {
   alignas(64) SpinLock mutex_;  // a mutex would put threads to sleep for the sake of a hundred nanoseconds
   AllocatorSettings settings_;
   Pool small_pool_, large_pool_;
+  IdlePages<Block> idle_pages_;
   AddressMap<Block*> in_use_;  // or in a thread cache
   std::map<uint64_t, Segment> segments_;
   std::set<ThreadCache*> threads_;
   Statistics statistics_;
-  size_t most_in_use_ = 0;  // which users cannot reset, as they can the peak
-  uint64_t frees_ = 0;
+  size_t most_in_use_ = 0;    // which users cannot reset, as they can the peak
+  uint64_t freed_sizes_ = 0;  // a bit for each power of two at which a block larger than the spare has been freed
+  size_t idle_bytes_at_last_check_ = 0;
   bool caching_ = true;
 };
 

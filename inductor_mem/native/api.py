@@ -26,6 +26,7 @@ class Native(Protocol):
         collect_above: int,
         spare: int,
         huge_pages: bool,
+        offer_above: int,
         /,
     ) -> None:
         """The fields of csrc/core/allocator_settings.h."""

@@ -56,7 +56,8 @@ def max_split_size() -> int | None:
 
 def send(native: Native) -> None:
     settings = current()
-    allowed = int(fraction() * host_memory.total_bytes())
+    total = host_memory.total_bytes()
+    allowed = int(fraction() * total)
     threshold = settings.get("garbage_collection_threshold")
     native.configure_cpu_allocator(
         max_split_size() or _UNLIMITED,
@@ -66,6 +67,7 @@ def send(native: Native) -> None:
         _UNLIMITED if threshold is None else int(threshold * allowed),
         _bytes(settings.get("cpu_spare_mb", 64)),
         settings.get("cpu_huge_pages", True),
+        total // 32,  # The system may reclaim what the cache holds beyond this.
     )
 
 

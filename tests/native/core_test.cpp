@@ -1,13 +1,16 @@
 // Checks of csrc/core alone. tests/test_core.py builds this under sanitizers and runs each check by name.
 #include <fcntl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
-
-#include <filesystem>
-#include <fstream>
 
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <functional>
+#include <future>
 #include <random>
 #include <string>
 #include <thread>
@@ -24,6 +27,20 @@ using namespace inductor_mem;
     std::abort();                                                                \
   }
 
+// The two functions below take the place of the C library's, so that a check can make the folder slow or make it fail.
+// The hook gets the function's name, and returns an errno value to fail with, or 0 to let the call go ahead.
+std::function<int(std::string_view)> file_hook;
+
+extern "C" int renameat(int from_folder, const char* from, int to_folder, const char* to) noexcept {
+  if (file_hook && (errno = file_hook("renameat")) != 0) return -1;
+  return syscall(SYS_renameat2, from_folder, from, to_folder, to, 0);
+}
+
+extern "C" int posix_fallocate(int file, off_t offset, off_t size) {
+  if (const int error = file_hook ? file_hook("posix_fallocate") : 0) return error;
+  return syscall(SYS_ftruncate, file, offset + size) == 0 ? 0 : errno;
+}
+
 namespace {
 
 constexpr size_t kMiB = CachingAllocator::kMiB;
@@ -37,8 +54,13 @@ struct PretendPages : PageSource {
     return reinterpret_cast<void*>(next += uint64_t{1} << 36);
   }
   void unmap(void*, size_t size) override { mapped -= size; }
+  void unmap_part(void*, size_t size, bool, bool) override { mapped -= size; }
+  void discard(void*, size_t size) override { discarded += size; }
+  void offer(void*, size_t size) override { offered += size; }
+  bool limits_mappings() override { return is_limited; }
 
-  size_t limit = SIZE_MAX, mapped = 0, maps = 0;
+  size_t limit = SIZE_MAX, mapped = 0, maps = 0, discarded = 0, offered = 0;
+  bool is_limited = false;
   uint64_t next = 0;
 };
 
@@ -104,6 +126,66 @@ void cache_is_bounded_while_sizes_keep_growing() {
   }
   f.allocator.set_caching(false);
   CHECK(f.pages.mapped == 0);
+}
+
+void cache_is_bounded_while_small_blocks_pin_large_segments() {
+  Fixture f;
+  for (size_t kept = 0; kept < 30 * kMiB; kept += 3 * kMiB) {
+    char* large = f.allocate(300 * kMiB);
+    CHECK(f.pages.mapped <= (300 * kMiB + kept) * 5 / 4 + 64 * kMiB);
+    f.release(large);
+    f.allocate(3 * kMiB);
+  }
+}
+
+void cut_leaves_a_segment_on_each_side() {
+  Fixture f;
+  f.release(f.allocate(60 * kMiB));
+  char *head = f.allocate(3 * kMiB), *middle = f.allocate(52 * kMiB), *tail = f.allocate(5 * kMiB);
+  f.release(middle);
+  f.allocator.configure({.limit = 10 * kMiB});
+  const auto segments = f.allocator.segments();
+  CHECK(segments.size() == 2 && segments[0].size == 4 * kMiB && segments[1].size == 6 * kMiB);
+  const Event cut = f.ledger.recent().back();
+  CHECK(cut.action == Action::kSegmentUnmap && cut.address == segments[0].address + 4 * kMiB && cut.size == 50 * kMiB);
+  f.release(head);
+  f.release(tail);
+  f.allocator.empty_cache();
+  CHECK(f.pages.mapped == 0 && f.ledger.live().empty());
+}
+
+void very_large_block_keeps_its_pages_only_once_its_size_recurs() {
+  Fixture f;
+  f.release(f.allocate(64 * kMiB));
+  CHECK(f.pages.discarded == 0);
+  for (size_t size : {200 * kMiB, 200 * kMiB, 180 * kMiB}) f.release(f.allocate(size));
+  CHECK(f.pages.discarded == 200 * kMiB);
+  f.release(f.allocate(600 * kMiB));
+  CHECK(f.pages.discarded == 800 * kMiB);
+}
+
+void idle_pages_past_a_share_are_offered_once() {
+  Fixture f;
+  f.allocator.configure({.offer_above = 100 * kMiB});
+  std::vector<char*> held;
+  for (int count = 0; count < 5; ++count) held.push_back(f.allocate(40 * kMiB));
+  for (char* pointer : held) f.release(pointer);
+  CHECK(f.pages.offered == 120 * kMiB && f.pages.mapped == 200 * kMiB);
+  for (int count = 0; count < 100; ++count) f.release(f.allocate(4 * kMiB));
+  CHECK(f.pages.offered == 120 * kMiB);
+}
+
+void limit_on_mappings_leaves_only_the_spare() {
+  for (size_t size : {kMiB / 2, 3 * kMiB, 300 * kMiB}) {
+    Fixture f;
+    for (bool is_limited : {false, false, true}) {
+      f.pages.is_limited = is_limited;
+      std::vector<char*> held;
+      while (held.size() * size < 300 * kMiB) held.push_back(f.allocate(size));
+      for (char* pointer : held) f.release(pointer);
+      CHECK(is_limited ? f.pages.mapped <= 64 * kMiB : f.pages.mapped >= 300 * kMiB);
+    }
+  }
 }
 
 void repeated_step_stops_mapping() {
@@ -203,10 +285,18 @@ void visit_ends(char* block, size_t size, bool write) {
 
 size_t any_size(std::mt19937& random, unsigned bits) { return 1 + random() % (size_t{1} << random() % bits); }
 
+// Real memory, from a system that reclaims whatever it is offered at once.
+struct HarshPages : AnonymousPages {
+  void offer(void* address, size_t size) override { discard(address, size); }
+  bool limits_mappings() override { return is_limited; }
+
+  bool is_limited = false;
+};
+
 void random_use_matches_a_model() {
   for (unsigned seed = 0; seed < 3; ++seed) {
     std::mt19937 random(seed);
-    AnonymousPages pages;
+    HarshPages pages;
     Ledger ledger;
     CachingAllocator allocator(pages, ledger);
     ThreadCache* cache = allocator.add_thread();
@@ -220,6 +310,9 @@ void random_use_matches_a_model() {
         settings.roundup_divisions.fill(random() % 3 ? 0 : 4);
         settings.limit = random() % 2 ? allocator.usage().reserved + 30 * kMiB : SIZE_MAX;
         settings.collect_above = random() % 2 ? 50 * kMiB : SIZE_MAX;
+        settings.spare = random() % 2 ? 4 * kMiB : 64 * kMiB;
+        settings.offer_above = random() % 2 ? 0 : SIZE_MAX;
+        pages.is_limited = random() % 3 == 0;
         allocator.configure(settings);
       } else if (choice < 6) {
         ledger.set_tracking(!ledger.tracking());
@@ -371,6 +464,171 @@ void capped_recording_keeps_the_peak_and_the_latest_while_threads_write() {
   std::filesystem::remove_all(folder);
 }
 
+// A recording of numbered events, in a folder of its own.
+struct Recording {
+  static constexpr size_t kChunkEvents = 1000;
+
+  Recording() {
+    std::filesystem::create_directory(folder);
+    ledger.set_tracking(true);
+  }
+  ~Recording() { std::filesystem::remove_all(folder); }
+
+  void start() {
+    const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY);
+    CHECK(ledger.start_recording(1, descriptor, UINT64_MAX, kChunkEvents) == 0);
+    close(descriptor);
+  }
+
+  void add(uint64_t count) {
+    while (count-- > 0) ledger.observe({.size = added++, .action = Action::kStep});
+  }
+
+  // Returns how many events the files hold, having checked that they are the first ones, in order.
+  uint64_t count_in_files() const {
+    uint64_t count = 0;
+    for (unsigned chunk = 0;; ++chunk) {
+      char name[32];
+      std::snprintf(name, sizeof name, "events-%06u.npy", chunk);
+      std::ifstream file(folder / name, std::ios::binary);
+      if (!file.seekg(ChunkFiles::kHeaderBytes)) return count;
+      for (Event event; file.read(reinterpret_cast<char*>(&event), sizeof event) && event.action != Action{};) {
+        CHECK(event.size == count++);
+      }
+    }
+  }
+
+  void expect_end(uint64_t events, int error) {
+    const Ledger::RecordingResult result = ledger.stop_recording(1);
+    CHECK(result.events == events && result.error == error && count_in_files() == events);
+  }
+
+  const std::filesystem::path folder = std::filesystem::temp_directory_path() / ("events-" + std::to_string(getpid()));
+  Ledger ledger;
+  uint64_t added = 0;
+};
+
+// Holds up the next call of a file function until `resume`. If the check itself waits for that call, it never ends,
+// and the alarm in main() fails it.
+struct Stall {
+  explicit Stall(std::string_view function) {
+    file_hook = [this, function](std::string_view called) {
+      if (called != function || has_begun.exchange(true)) return 0;
+      begun.set_value();
+      return outcome.get_future().get();
+    };
+  }
+  void wait_until_begun() { begun.get_future().wait(); }
+  void resume(int error = 0) { outcome.set_value(error); }
+
+  std::atomic<bool> has_begun = false;
+  std::promise<void> begun;
+  std::promise<int> outcome;
+};
+
+void stalled_folder_holds_up_no_event_and_loses_none() {
+  for (const char* function : {"posix_fallocate", "renameat"}) {
+    file_hook = nullptr;
+    Recording recording;
+    recording.start();
+    Stall stall(function);
+    recording.add(7300);
+    stall.wait_until_begun();
+    CHECK(recording.count_in_files() == 1000 && recording.ledger.progress(1).error == 0);
+    stall.resume();
+    // Nothing more is appended, and yet the files catch up. They are counted by name, since their rows are changing.
+    while (!std::filesystem::exists(recording.folder / "events-000007.npy")) std::this_thread::yield();
+    recording.add(20'000);
+    recording.expect_end(27'300, 0);
+  }
+}
+
+void folder_is_never_used_under_the_ledgers_lock() {
+  Recording recording;
+  for (uint64_t block = 1; block <= 2500; ++block) {
+    recording.ledger.observe({.address = block, .size = recording.added++, .action = Action::kAlloc});
+  }
+  std::atomic<int> calls = 0;
+  file_hook = [&](std::string_view) {
+    recording.ledger.find(1);  // This never returns if the lock's holder is making the call, or is waiting for it.
+    ++calls;
+    return 0;
+  };
+  recording.start();
+  recording.add(2500);
+  CHECK(recording.ledger.stop_recording(1).events == 5000 && calls >= 10);
+}
+
+void folder_that_stays_stalled_ends_the_recording_with_an_error() {
+  Recording recording;
+  recording.start();
+  Stall stall("renameat");
+  recording.add(1000 + EventFile::kMostWaiting);
+  CHECK(recording.ledger.progress(1).error == 0);
+  recording.add(5);
+  CHECK(recording.ledger.progress(1).error == ENOBUFS);
+  stall.resume();
+  recording.add(5);
+  recording.expect_end(1000 + EventFile::kMostWaiting, ENOBUFS);
+}
+
+void failed_chunk_is_an_error_only_if_it_was_needed() {
+  for (const uint64_t events : {1000, 1001, 5000}) {
+    file_hook = nullptr;
+    Recording recording;
+    recording.start();
+    Stall stall("posix_fallocate");
+    recording.add(events);
+    stall.resume(ENOSPC);
+    recording.expect_end(1000, events == 1000 ? 0 : ENOSPC);
+  }
+}
+
+void fork_does_not_wait_for_a_stalled_folder() {
+  Recording recording;
+  recording.start();
+  Stall stall("renameat");
+  recording.add(600);
+  stall.wait_until_begun();
+  recording.ledger.before_fork();
+  const pid_t child = fork();
+  if (child == 0) {
+    recording.ledger.after_fork_in_child();
+    recording.add(3000);
+    _exit(recording.ledger.stop_recording(1).events != 0);
+  }
+  recording.ledger.after_fork_in_parent();
+  int status = -1;
+  CHECK(waitpid(child, &status, 0) == child && status == 0 && recording.count_in_files() == 600);
+  stall.resume();
+  recording.expect_end(600, 0);
+}
+
+void descriptors_taken_over_while_a_chunk_is_made_are_left_alone() {
+  Recording recording;
+  recording.start();
+  const std::filesystem::path jobs_file = recording.folder / "the job's";
+  std::vector<int> taken;
+  std::atomic<int> calls = 0;
+  // Between two calls on the folder, a file of the job's takes over every number that the recording has open.
+  file_hook = [&](std::string_view) {
+    if (calls++ != 0) return 0;
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+      if (std::filesystem::read_symlink(entry).string().starts_with(
+              std::filesystem::canonical(recording.folder).string())) {
+        taken.push_back(std::stoi(entry.path().filename()));
+      }
+    }
+    const int file = open(jobs_file.c_str(), O_RDWR | O_CREAT, 0666);
+    for (const int number : taken) CHECK(number > 256 && dup2(file, number) == number);
+    return EBADF;
+  };
+  recording.add(3300);
+  recording.expect_end(3300, 0);
+  CHECK(taken.size() == 2 && std::filesystem::file_size(jobs_file) == 0);
+  for (const int number : taken) CHECK(close(number) == 0);
+}
+
 // For the Python side to read back: every field differs, and the chunks are small.
 void write_events(const char* folder) {
   EventFile file(open(folder, O_RDONLY | O_DIRECTORY), UINT64_MAX, 4);
@@ -391,6 +649,11 @@ int main(int count, char** arguments) {
       NAMED(best_fit_splits_and_coalesces),
       NAMED(small_and_large_blocks_keep_to_their_pools),
       NAMED(cache_is_bounded_while_sizes_keep_growing),
+      NAMED(cache_is_bounded_while_small_blocks_pin_large_segments),
+      NAMED(cut_leaves_a_segment_on_each_side),
+      NAMED(very_large_block_keeps_its_pages_only_once_its_size_recurs),
+      NAMED(idle_pages_past_a_share_are_offered_once),
+      NAMED(limit_on_mappings_leaves_only_the_spare),
       NAMED(repeated_step_stops_mapping),
       NAMED(failure_empties_the_cache_and_retries),
       NAMED(limit_empties_the_cache_then_takes_the_smallest_segment_then_fails),
@@ -400,9 +663,16 @@ int main(int count, char** arguments) {
       NAMED(clock_follows_the_real_one_from_any_counter),
       NAMED(id_table_finds_what_was_defined),
       NAMED(capped_recording_keeps_the_peak_and_the_latest_while_threads_write),
+      NAMED(stalled_folder_holds_up_no_event_and_loses_none),
+      NAMED(folder_is_never_used_under_the_ledgers_lock),
+      NAMED(folder_that_stays_stalled_ends_the_recording_with_an_error),
+      NAMED(failed_chunk_is_an_error_only_if_it_was_needed),
+      NAMED(fork_does_not_wait_for_a_stalled_folder),
+      NAMED(descriptors_taken_over_while_a_chunk_is_made_are_left_alone),
       NAMED(ledger_unmaps_parts_of_segments),
       NAMED(ledger_drops_a_reading_that_events_overtook),
   };
+  alarm(600);  // A check that deadlocks fails, instead of holding up the suite for ever.
   if (count == 3) {
     write_events(arguments[2]);
   } else {
