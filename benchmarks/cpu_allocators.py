@@ -31,21 +31,24 @@ LIBRARIES = {"glibc": None, "tcmalloc": "tcmalloc_minimal", "jemalloc": "jemallo
 LENGTHS = range(16, 257)
 
 
-def gpt2() -> torch.nn.Module:
-    sizes = {"n_layer": 2, "n_embd": 128, "n_head": 4, "vocab_size": 16384}
+def gpt2(layers: int, width: int, vocabulary: int) -> torch.nn.Module:
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": 4, "vocab_size": vocabulary}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
     model = transformers.GPT2LMHeadModel(config).train()
     model.loss_type = "ForCausalLM"
     return model
 
 
-def training(backend: str, changes_shape: bool) -> Callable[[], None]:
-    model, lengths = gpt2(), random.Random(0)
+def training(
+    backend: str, layers: int, width: int, vocabulary: int, batch: tuple[int, int] | None
+) -> Callable[[], None]:
+    """Without a batch shape, each step has four sequences of a new length."""
+    model, lengths = gpt2(layers, width, vocabulary), random.Random(0)
     compiled = torch.compile(model, backend=backend, fullgraph=True)
 
     def step() -> None:
-        tokens = torch.randint(16384, (4, lengths.choice(LENGTHS)) if changes_shape else (8, 128))
-        if changes_shape:
+        tokens = torch.randint(vocabulary, batch or (4, lengths.choice(LENGTHS)))
+        if batch is None:
             torch._dynamo.mark_dynamic(tokens, 1)
         compiled(input_ids=tokens, labels=tokens).loss.backward()
         model.zero_grad()
@@ -61,9 +64,10 @@ def resnet_inference(backend: str) -> Callable[[], None]:
 
 
 WORKLOADS = {
-    "gpt2": functools.partial(training, changes_shape=False),
+    "gpt2": functools.partial(training, layers=2, width=128, vocabulary=16384, batch=(8, 128)),
+    "narrow": functools.partial(training, layers=3, width=96, vocabulary=20000, batch=(6, 160)),
     "resnet": resnet_inference,
-    "shapes": functools.partial(training, changes_shape=True),
+    "shapes": functools.partial(training, layers=2, width=128, vocabulary=16384, batch=None),
 }
 
 
