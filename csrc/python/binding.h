@@ -62,11 +62,15 @@ PyObject* list_of(const Items& items, Convert convert) {
   return list.release();
 }
 
-// Another thread may hold an allocator's lock while it waits for the GIL.
-struct WithoutGil {
-  PyThreadState* const saved = PyEval_SaveThread();
-  ~WithoutGil() { PyEval_RestoreThread(saved); }
-};
+// For a call that may wait: on a slow folder, or on an allocator's lock whose holder waits for the GIL.
+template <typename Function>
+auto without_gil(Function function) {
+  struct Released {
+    PyThreadState* const thread = PyEval_SaveThread();
+    ~Released() { PyEval_RestoreThread(thread); }
+  } released;
+  return function();
+}
 
 template <PyObject* (*function)(PyObject*, Arguments), Py_ssize_t arity>
 PyObject* guarded(PyObject* self, PyObject* const* args, Py_ssize_t count) {

@@ -16,10 +16,7 @@ PyObject* set_tracking(PyObject*, Arguments args) {
 }
 
 PyObject* follow_cuda_allocator(PyObject*, Arguments) {
-  {
-    WithoutGil without_gil;
-    cuda::follow_allocator();
-  }
+  without_gil(cuda::follow_allocator);
   Py_RETURN_NONE;
 }
 
@@ -32,8 +29,8 @@ PyObject* recent_events(PyObject*, Arguments) { return as_bytes(ledger().recent(
 
 PyObject* start_recording(PyObject*, Arguments args) {
   cpu::sweep_foreign_storages();
-  return PyLong_FromLong(
-      ledger().start_recording(as_integer(args[0]), static_cast<int>(as_integer(args[1])), as_integer(args[2])));
+  const uint64_t key = as_integer(args[0]), folder = as_integer(args[1]), most_bytes = as_integer(args[2]);
+  return PyLong_FromLong(without_gil([&] { return ledger().start_recording(key, folder, most_bytes); }));
 }
 
 PyObject* recording_progress(PyObject*, Arguments args) {
@@ -43,7 +40,8 @@ PyObject* recording_progress(PyObject*, Arguments args) {
 
 PyObject* stop_recording(PyObject*, Arguments args) {
   cpu::sweep_foreign_storages();
-  const Ledger::RecordingResult outcome = ledger().stop_recording(as_integer(args[0]));
+  const uint64_t key = as_integer(args[0]);
+  const Ledger::RecordingResult outcome = without_gil([&] { return ledger().stop_recording(key); });
   return Py_BuildValue("ki", outcome.events, outcome.error);
 }
 

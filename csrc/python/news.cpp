@@ -69,8 +69,9 @@ void start(PyObject* reader) {
 
 void stop() {
   is_open = false;
-  WithoutGil without_gil;
-  while (running_helpers != 0) usleep(200);
+  without_gil([] {
+    while (running_helpers != 0) usleep(200);
+  });
 }
 
 void after_fork_in_child() {

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from inductor_mem.analysis.distinct import kinds_of
 from inductor_mem.analysis.holders import Peak, highest_among, peak_at
 from inductor_mem.analysis.timeline import Level, Rows, Timeline
 from inductor_mem.recording.labels import LabelIds
@@ -49,11 +50,12 @@ def _pool(timeline: Timeline, number: int, reserved: Level) -> Pool:
 
 
 def _moments_by_graph(timeline: Timeline) -> Iterator[Rows]:
-    moments = timeline.spans.start[timeline.spans.action == Action.ALLOC]
-    events = timeline.log.events
-    # To restore a checkpoint, graph trees briefly allocate the whole pool. That is no graph's need, and has no site.
-    if (has_site := events["site"][moments] != 0).any():
-        moments = moments[has_site]
+    allocations = timeline.spans[timeline.spans.action == Action.ALLOC]
+    kinds, labels = kinds_of(allocations, timeline.labels)
+    # To restore a checkpoint, graph trees briefly allocate the whole pool. That is no graph's need. In a snapshot and
+    # in older recordings it has no site.
+    is_need = (allocations.site != 0) & np.array([label.role != "graph_pool" for label in labels], bool)[kinds]
+    moments, events = allocations.start[is_need] if is_need.any() else allocations.start, timeline.log.events
     contexts = events["context"][moments]
     graphs: dict[str | None, list[int]] = {}  # a graph has a context for each module instance
     for context in np.unique(contexts).tolist():

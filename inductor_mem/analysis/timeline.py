@@ -99,7 +99,7 @@ class Timeline:
 
     @functools.cached_property
     def has_expandable_segments(self) -> bool:
-        return len(self.rows_with(Action.SEGMENT_MAP, Action.SEGMENT_UNMAP)) > 0
+        return not self.is_cpu and len(self.rows_with(Action.SEGMENT_MAP, Action.SEGMENT_UNMAP)) > 0
 
     def only(self, which: Rows | Mask) -> "Timeline":
         """With just these spans."""

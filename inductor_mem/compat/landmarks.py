@@ -45,6 +45,13 @@ LANDMARKS = [
     Landmark(f"{TORCH}/_inductor/utils.py", "copy_misaligned_inputs", Mark.GIVES_ROLE, b"input", b"aligned copy"),
     Landmark(f"{TORCH}/_inductor/runtime/benchmarking.py", "", Mark.GIVES_ROLE, b"compile", b"autotuning"),
     Landmark(f"{TORCH}/cuda/graphs.py", "capture_begin", Mark.GIVES_ROLE, b"workspace", b"CUDA graph's seed"),
+    Landmark(
+        f"{TORCH}/_inductor/cudagraph_trees.py",
+        "apply_checkpoint_execution_state_in_allocator",
+        Mark.GIVES_ROLE,
+        b"graph_pool",
+        b"restoring the pool",
+    ),
     Landmark(f"{PACKAGE}/launch/program.py", "run", Mark.JOB_ENTRY),
 ]
 

@@ -32,6 +32,7 @@ _ROLE_HEADINGS = {
     "user_tensor": "user",
     "communication": "comm",
     "workspace": "work",
+    "graph_pool": "pool",
     "compile": "compile",
     "unknown": "unknown",
 }

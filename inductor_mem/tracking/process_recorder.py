@@ -1,5 +1,6 @@
 """Writes the event log, the definitions and CUDA graph decisions to one process's folder, as they happen."""
 
+import errno
 import os
 import platform
 import shutil
@@ -18,6 +19,10 @@ from inductor_mem.recording import folders, schema, writer
 from inductor_mem.tracking.tracker import tracker
 
 _LABELS_SHARE = 8  # an eighth of the cap
+
+
+def _native_error(number: int) -> OSError:
+    return OSError(number, "the folder was too slow" if number == errno.ENOBUFS else os.strerror(number))
 
 
 class Recorder:
@@ -78,7 +83,7 @@ class Recorder:
         if self._native is not None and (
             error := self._native.start_recording(id(self), self._metadata.folder_descriptor, for_events)
         ):
-            raise OSError(error, os.strerror(error))
+            raise _native_error(error)
 
     def _events_so_far(self) -> int:
         return 0 if self._native is None else self._native.recording_progress(id(self))[0]
@@ -87,7 +92,7 @@ class Recorder:
         events, error = (0, 0) if self._native is None else self._native.stop_recording(id(self))
         self._events += events
         if error:
-            self._failure = OSError(error, os.strerror(error))
+            self._failure = _native_error(error)
 
     def write(self, records: Sequence[schema.Record]) -> None:
         if self._failure is not None or not self.is_writing():
@@ -102,7 +107,7 @@ class Recorder:
             self._metadata.write(self._new_notes())
             self._metadata.write(records)
             if self._native is not None and (number := self._native.recording_progress(id(self))[1]):
-                raise OSError(number, os.strerror(number))
+                raise _native_error(number)
         except OSError as error:
             self._stop_events()  # later ones would use ids that the file does not define
             self._failure = error
