@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from inductor_mem._config import config
 from inductor_mem._problems import InductorMemError, InductorMemWarning
 from inductor_mem._version import __version__
+from inductor_mem.compat.untraced import untraced
 
 if TYPE_CHECKING:
     from inductor_mem import allocator_settings, annotations, results
@@ -100,6 +101,8 @@ for _moved in ("_replacing", "tracking.models", "tracking.recorder", "tracking.s
 
 def _load(name: str) -> Any:
     value = globals()[name] = getattr(importlib.import_module(f"inductor_mem.{_LOADED_LATE[name]}"), name)
+    if name in ("analyze", "diff", "export"):  # reading knows nothing of torch, so these are marked here
+        untraced(value)
     return value
 
 

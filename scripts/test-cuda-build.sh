@@ -6,4 +6,4 @@ source "$(dirname "$0")/setup.sh" ""
 pip install --quiet --disable-pip-version-check expecttest pytest
 python -c 'import sys, torch; sys.exit(None if torch.version.cuda else "this torch is no CUDA build")'
 inductor-mem build
-pytest tests/test_compat.py "$@"
+pytest tests/runtime/test_compat.py tests/runtime/test_patches.py tests/runtime/test_eager.py "$@"

@@ -31,6 +31,7 @@ class Frame {
   static Frame innermost(PyThreadState* thread) { return Frame(thread->frame); }
   Frame caller() const { return Frame(frame_->f_back); }
   PyCodeObject* code() const { return frame_->f_code; }
+  bool has_begun() const { return frame_->f_lasti >= 0; }
   int offset() const { return frame_->f_lasti * sizeof(_Py_CODEUNIT); }
   PyObject* slot(int index) const { return frame_->f_localsplus[index]; }
 
@@ -63,6 +64,7 @@ class Frame {
   }
 #endif
   Frame caller() const { return Frame(frame_->previous); }
+  bool has_begun() const { return !_PyFrame_IsIncomplete(frame_); }
   int offset() const { return _PyInterpreterFrame_LASTI(frame_) * sizeof(_Py_CODEUNIT); }
 
   static PyObject* argument_name(PyCodeObject* code, int place) {
@@ -72,9 +74,9 @@ class Frame {
 
  private:
   using Raw = _PyInterpreterFrame;
-  // The interpreter's own entry frames, and frames that have not begun to run, are passed over.
+  // The interpreter's own entry frames, which 3.12 brought, have no code or variables.
   explicit Frame(Raw* frame) : frame_(frame) {
-    while (frame_ != nullptr && _PyFrame_IsIncomplete(frame_)) frame_ = frame_->previous;
+    while (frame_ != nullptr && frame_->owner > FRAME_OWNED_BY_FRAME_OBJECT) frame_ = frame_->previous;
   }
 #endif
 
@@ -92,17 +94,26 @@ class Frame {
   Raw* frame_;
 };
 
-// Tells a dict from an earlier one at the same address. Python 3.14 has no such number, and this is then always 0.
-inline uint64_t version_of([[maybe_unused]] PyObject* dict) {
+// A number that tells a dict from an earlier one at the same address, once give_version() has been called for it.
 #if PY_VERSION_HEX < 0x030E0000
+inline void give_version(PyObject*) {}
+inline uint64_t version_of(PyObject* dict) {
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
   return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
 #pragma GCC diagnostic pop
-#else
-  return 0;
-#endif
 }
+#else
+// Python 3.14 has dropped the version. Bits 12 to 31 of the field in its place are unused, and start as zeros.
+inline uint64_t version_of(PyObject* dict) {
+  return static_cast<uint32_t>(reinterpret_cast<PyDictObject*>(dict)->_ma_watcher_tag) >> 12;
+}
+// Only for a dict that no other thread has.
+inline void give_version(PyObject* dict) {
+  thread_local uint32_t count = 0;
+  if (version_of(dict) == 0) reinterpret_cast<PyDictObject*>(dict)->_ma_watcher_tag |= (1 + count++ % 0xFFFFF) << 12;
+}
+#endif
 
 // Visits the objects that gc.freeze() has hidden from gc.get_objects(). Needs the GIL.
 template <typename Visit>

@@ -45,7 +45,7 @@ class ObjectTable {
 
   void forget(uintptr_t address) {
     std::lock_guard lock(mutex_);
-    names_.erase(address);
+    if (const auto known = names_.extract(address)) called_contexts_.erase(known.mapped().context);
     cache_.erase(address);
   }
 
@@ -74,6 +74,16 @@ class ObjectTable {
     has_moved_state_ = true;
   }
 
+  // A model may be named while it is still being loaded, so its state is looked at again when it is first called.
+  void note_call(uint32_t context) {
+    if (context == 0 || called_cache_.find(context)) return;
+    called_cache_.put(context, 0);
+    std::unique_lock lock(mutex_);
+    const bool is_first = called_contexts_.insert(context).second;
+    lock.unlock();
+    if (is_first) note_moved_state(context);
+  }
+
   bool has_strangers() const { return has_strangers_.load(std::memory_order_relaxed); }
   bool has_moved_state() const { return has_moved_state_.load(std::memory_order_relaxed); }
 
@@ -96,10 +106,11 @@ class ObjectTable {
   SpinLock& mutex_;
   std::atomic<bool> has_strangers_ = false, has_moved_state_ = false;
   SharedCache<13> cache_;
+  SharedCache<8> called_cache_;
   std::unordered_map<uintptr_t, Name> names_;
   std::map<std::pair<uintptr_t, std::string>, Stranger> strangers_;
   std::unordered_set<std::string> passed_over_;
-  std::unordered_set<uint32_t> moved_contexts_;
+  std::unordered_set<uint32_t> moved_contexts_, called_contexts_;
 };
 
 }  // namespace inductor_mem::stack_reader

@@ -42,12 +42,13 @@ PyObject* self_of(Frame frame, Code code) { return code.self_slot < 0 ? nullptr 
 PyThreadState* this_thread() { return is_started() ? PyGILState_GetThisThreadState() : nullptr; }
 
 // A loop's calls all get the same frame address. Each has a new dict for its keywords, which tells them apart.
-Call call_at(Frame frame, Code code) {
+Call call_at(Frame frame, Code code, bool is_own_thread = true) {
   PyObject* const self = self_of(frame, code);
   Call call{frame.address(), mix(mix(frame.address(), code.serial), address_of(self)), code.mark == Mark::kStep, self};
   if (code.mark != Mark::kModuleCall) return call;
   PyObject *args = frame.variable(1), *keywords = frame.variable(2);
   if (args == nullptr || keywords == nullptr || !PyTuple_CheckExact(args) || !PyDict_CheckExact(keywords)) return call;
+  if (is_own_thread) python::give_version(keywords);
   call.id = mix(mix(call.id, address_of(keywords) ^ python::version_of(keywords)), address_of(args));
   call.args = args;
   call.keywords = keywords;
@@ -102,6 +103,7 @@ class Walk {
 
   void visit_line(Frame frame, Code code) {
     if (users_.code != nullptr || (code.author != Author::kUser && own_.code != nullptr)) return;
+    if (code.author == Author::kHidden ? innermost_.code != nullptr : !frame.has_begun()) return;
     const Instruction instruction{frame.code(), code.serial, frame.offset()};
     if (innermost_.code == nullptr) innermost_ = instruction;
     if (code.author != Author::kHidden && own_.code == nullptr) own_ = instruction;
@@ -112,6 +114,7 @@ class Walk {
     reading_.has_own_line = own_.code != nullptr;
     reading_.place = place();
     if (stranger_ != nullptr) module_ = meet(stranger_, "");
+    if (stranger_ != nullptr && has_stranger_called_checkpoint_) reading_.checkpoint_context = module_.context;
     reading_.context = module_.context;
     reading_.op = module_.op;
     if (function_context_ != nullptr) reading_.function_op = reader->ids.text(Py_TYPE(function_context_)->tp_name);
@@ -143,6 +146,7 @@ class Walk {
     if (is_in_use && module_.context == 0 && stranger_ == nullptr &&
         !reader->objects.is_passed_over(Py_TYPE(self)->tp_name)) {
       stranger_ = self;
+      has_stranger_called_checkpoint_ = reading_.is_in_checkpoint;
     }
   }
 
@@ -176,6 +180,7 @@ class Walk {
   }
 
   const bool needs_gradients_;
+  bool has_stranger_called_checkpoint_ = false;
   Reading reading_;
   Instruction innermost_, own_, users_;
   Name module_;
@@ -240,8 +245,11 @@ Reading read(bool is_in_backward, bool needs_gradients) {
   return walk.finish();
 }
 
-uint32_t context_of(const Call& call) {
-  if (const auto name = reader->objects.find(address_of(call.module))) return name->context;
+uint32_t begin(const Call& call) {
+  if (const auto name = reader->objects.find(address_of(call.module))) {
+    reader->objects.note_call(name->context);
+    return name->context;
+  }
   const char* class_name = Py_TYPE(call.module)->tp_name;
   return reader->objects.is_passed_over(class_name) ? 0 : reader->objects.meet(address_of(call.module), class_name, 0);
 }
@@ -309,7 +317,7 @@ std::vector<std::vector<PyObject*>> running_objects() {
 std::unordered_set<uint64_t> running_calls() {
   std::unordered_set<uint64_t> calls;
   for_each_thread([&](PyThreadState* thread) {
-    for_each_frame(thread, [&](Frame frame, Code code) { calls.insert(call_at(frame, code).id); });
+    for_each_frame(thread, [&](Frame frame, Code code) { calls.insert(call_at(frame, code, false).id); });
   });
   return calls;
 }
@@ -330,7 +338,7 @@ bool start(Settings, LabelIds&) { return false; }
 void stop() {}
 bool is_started() { return false; }
 Reading read(bool, bool) { return {}; }
-uint32_t context_of(const Call&) { return 0; }
+uint32_t begin(const Call&) { return 0; }
 bool is_running(const Call&) { return false; }
 std::optional<uint32_t> calling_context() { return std::nullopt; }
 void name_object(PyObject*, uint32_t, uint32_t) {}

@@ -81,8 +81,8 @@ bool is_started();
 
 // In backward the reading ends at the start of the pass. `needs_gradients` is torch's grad mode.
 Reading read(bool is_in_backward, bool needs_gradients);
-// For a call that is running.
-uint32_t context_of(const Call& call);
+// For a call that has just been noticed. Returns the context of its module.
+uint32_t begin(const Call& call);
 bool is_running(const Call& call);
 // That of the innermost module whose __call__ is running, or 0. Nothing if Python has yet to name that module.
 std::optional<uint32_t> calling_context();
@@ -95,7 +95,7 @@ void pass_over_class(const std::string& name);
 
 bool has_strangers();
 std::vector<Stranger> take_strangers();
-// The contexts of the modules whose tensors have been replaced.
+// The contexts of the modules whose tensors may have been replaced.
 bool has_moved_state();
 std::unordered_set<uint32_t> take_moved_contexts();
 

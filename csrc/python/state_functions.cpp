@@ -30,18 +30,6 @@ PyObject* claim_shared_storage(PyObject*, Arguments args) {
   Py_RETURN_NONE;
 }
 
-// Whether nothing is left for Python to do. A gradient in a flat storage is, once that storage has been claimed.
-bool claim_gradient_of(const c10::TensorImpl& parameter) {
-  const c10::TensorImpl* gradient = tensors::gradient_of(parameter);
-  if (gradient == nullptr) return true;
-  const uint64_t address = tensors::storage_address(*gradient);
-  const auto block = address == 0 ? std::nullopt : ledger().find(address);
-  if (block && block->claim.rank >= Rank::kGradient) return true;
-  if (address != 0 && !block && !tensors::is_tracked(*gradient)) return true;
-  const uint32_t owner = tensors::gradient_owner_of(parameter);
-  return owner != 0 && tensors::claim_whole(*gradient, {owner, Rank::kGradient});
-}
-
 template <typename Predicate>
 PyObject* tensors_where(PyObject* items, Predicate predicate) {
   Owned found(checked(PyList_New(0)));
@@ -53,7 +41,12 @@ PyObject* tensors_where(PyObject* items, Predicate predicate) {
 }
 
 PyObject* claim_gradients_of(PyObject*, Arguments args) {
-  return tensors_where(args[0], [](const c10::TensorImpl& parameter) { return !claim_gradient_of(parameter); });
+  return tensors_where(args[0],
+                       [](const c10::TensorImpl& parameter) { return !tensors::claim_gradient_of(parameter); });
+}
+
+PyObject* passes_with_claimed_gradients(PyObject*, Arguments) {
+  return PyLong_FromUnsignedLong(attribution::passes_with_claimed_gradients());
 }
 
 PyObject* unclaimed(PyObject*, Arguments args) {
@@ -110,6 +103,7 @@ PyMethodDef methods[] = {
     method<claim_gradient, 2>("claim_gradient"),
     method<claim_shared_storage, 3>("claim_shared_storage"),
     method<claim_gradients_of, 1>("claim_gradients_of"),
+    method<passes_with_claimed_gradients, 0>("passes_with_claimed_gradients"),
     method<unclaimed, 1>("unclaimed"),
     method<end_step, 0>("end_step"),
     method<mark_step, 2>("mark_step"),

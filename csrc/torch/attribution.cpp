@@ -22,6 +22,7 @@ using stack_reader::Reading;
 struct Shared {
   std::atomic<uint32_t> run = 0;  // counts the starts
   std::atomic<NewsListener> news_listener = nullptr;
+  std::atomic<uint32_t> latest_pass = 0, latest_unfinished_pass = 0;  // the second left a gradient unclaimed
   Owners owners{};
   const uint32_t temporary = label_ids().text("temporary"), user_tensor = label_ids().text("user_tensor"),
                  compile = label_ids().text("compile");
@@ -141,7 +142,7 @@ void open_call(Thread& thread, const Location& location) {
   if (call.id == 0 || thread.find_call(call.id) != nullptr) return;
   thread.calls.push_back({call, {}});
   if (call.is_step || location.is_in_backward) return;
-  const uint32_t context = stack_reader::context_of(call);
+  const uint32_t context = stack_reader::begin(call);
   python::for_each_tensor_in(call.args, call.keywords, [&](const c10::TensorImpl& tensor) {
     tensors::claim_with_shape(tensor, shared().owners.argument, context, Rank::kArgument);
   });
@@ -182,17 +183,19 @@ void on_saved(const c10::TensorImpl& tensor, bool is_computed, bool is_packed) n
   const auto made = std::span(thread.made_for_node).first(std::min(thread.made_count, thread.made_for_node.size()));
   if (!is_computed && thread.find_call(block->origin.call) == nullptr && std::ranges::count(made, address) == 0) return;
   const uint32_t owner = tensors::shaped_owner(tensor, shared().owners.saved, 0);
-  is_packed ? ledger().claim_if_kept(address, owner)
-            : ledger().claim(address, block->size, {owner, Rank::kSavedOrGraphInput});
-  tell_news(false);
+  // A checkpoint's hook drops what is saved in forward, and keeps what is saved as it recomputes.
+  if (is_packed && !autograd::running_node()) {
+    ledger().claim_if_kept(address, owner);
+  } else {
+    ledger().claim(address, block->size, {owner, Rank::kSavedOrGraphInput});
+  }
+  if (label_ids().has_news()) tell_news(autograd::running_node().has_value());
 } catch (const std::bad_alloc&) {
 }
 
-bool wants_gradient(const c10::TensorImpl& leaf) noexcept { return tensors::gradient_owner_of(leaf) != 0; }
-
-void on_gradient(const c10::TensorImpl& leaf) noexcept try {
-  const c10::TensorImpl* gradient = tensors::gradient_of(leaf);
-  if (gradient != nullptr) tensors::claim_whole(*gradient, {tensors::gradient_owner_of(leaf), Rank::kGradient});
+void on_gradient(const c10::TensorImpl& leaf, int pass) noexcept try {
+  shared().latest_pass = pass + 1;
+  if (!tensors::claim_gradient_of(leaf)) shared().latest_unfinished_pass = pass + 1;
 } catch (const std::bad_alloc&) {
 }
 
@@ -213,7 +216,7 @@ void label_within_graph(Label& label) {
 bool start(const Owners& owners) {
   shared().owners = owners;
   ++shared().run;
-  return autograd::start_observing({on_operator, on_saved, wants_gradient, on_gradient});
+  return autograd::start_observing({on_operator, on_saved, on_gradient});
 }
 
 void stop() { autograd::stop_observing(); }
@@ -243,7 +246,7 @@ Origin before_allocation() {
   origin.label.context = location.context;
   origin.is_eager = giver == nullptr;
   origin.call = location.call.id;
-  origin.owner_if_kept = location.call.is_step ? 0 : shared().owners.output;
+  origin.owner_if_kept = location.call.is_step || location.is_in_backward ? 0 : shared().owners.output;
   tell_news(location.is_in_backward);
   return origin;
 }
@@ -278,6 +281,11 @@ bool end_step() {
   Thread& thread = this_thread();
   thread.end_finished_calls();
   return std::exchange(thread.step_left_blocks, false);
+}
+
+uint32_t passes_with_claimed_gradients() {
+  const uint32_t latest = shared().latest_pass;
+  return latest == shared().latest_unfinished_pass || autograd::running_node() ? 0 : latest;
 }
 
 void before_compiled_call() {

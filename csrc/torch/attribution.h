@@ -38,6 +38,9 @@ uint32_t site_here(const char* role, const char* op);
 // Returns whether any optimizer's step on this thread has left blocks behind since the last call.
 bool end_step();
 
+// Grows with each backward pass. It is 0 within one, and if the last has left a gradient unclaimed.
+uint32_t passes_with_claimed_gradients();
+
 // Before a compiled graph runs, and after its inputs have been claimed.
 void before_compiled_call();
 // The nodes that this thread has made since that sequence number are those of a compiled graph. `binding` is Python's

@@ -53,12 +53,18 @@ std::atomic<bool> is_observing = false;
 const void* saving_addresses[2];
 thread_local const void** address_being_learnt = nullptr;
 
-// The leaves that one thread has met in one backward pass. The pass owns the list, and drops it however it ends.
-struct Leaves {
+// The leaf that one thread has met last in one backward pass. It has its gradient by the time that the thread meets the
+// next, while it is still in the processor's cache, or when the pass ends. The pass owns this, however it ends.
+struct LatestLeaf {
   int pass;
-  std::vector<at::TensorBase> tensors;
+  at::TensorBase tensor;
+
+  void replace(at::TensorBase next) {
+    if (tensor.defined()) listeners.on_gradient(*tensor.unsafeGetTensorImpl(), pass);
+    tensor = std::move(next);
+  }
 };
-thread_local std::weak_ptr<Leaves> latest_leaves;
+thread_local std::weak_ptr<LatestLeaf> latest_leaf;
 
 bool is_accumulating() {
   const auto node = torch::autograd::get_current_node();
@@ -67,24 +73,21 @@ bool is_accumulating() {
 
 void note_leaf(const at::TensorBase& leaf) {
   const int pass = torch::autograd::get_current_graph_task_id();
-  if (pass == -1 || !is_accumulating() || !listeners.wants_gradient(*leaf.unsafeGetTensorImpl())) return;
-  std::shared_ptr<Leaves> leaves = latest_leaves.lock();
-  if (leaves == nullptr || leaves->pass != pass) {
-    latest_leaves = leaves = std::make_shared<Leaves>(Leaves{pass, {}});
-    torch::autograd::Engine::get_default_engine().queue_callback([leaves] {
-      for (const at::TensorBase& each : std::exchange(leaves->tensors, {})) {
-        listeners.on_gradient(*each.unsafeGetTensorImpl());
-      }
-    });
+  if (pass == -1 || !is_accumulating()) return;
+  std::shared_ptr<LatestLeaf> latest = latest_leaf.lock();
+  if (latest == nullptr || latest->pass != pass) {
+    latest_leaf = latest = std::make_shared<LatestLeaf>(LatestLeaf{pass, {}});
+    torch::autograd::Engine::get_default_engine().queue_callback([latest] { latest->replace({}); });
   }
-  if (leaves->tensors.empty() || !leaves->tensors.back().is_same(leaf)) leaves->tensors.push_back(leaf);
+  if (!latest->tensor.is_same(leaf)) latest->replace(leaf);
 }
 
 GradFn observed_grad_fn(const Hooks*, const at::TensorBase& tensor) {
   if (!is_observing.load(std::memory_order_relaxed)) return stock->grad_fn(tensor);
   GradFn node = stock->grad_fn(tensor);  // first, because a stale view gets a new node here
-  if (!tensor.unsafeGetTensorImpl()->is_python_dispatch()) listeners.on_operator();  // not for a tracer's fakes
-  if (!node) note_leaf(tensor);
+  // No node is made without grad mode, and those of a tracer's fake tensors never run.
+  if (c10::GradMode::is_enabled() && !tensor.unsafeGetTensorImpl()->is_python_dispatch()) listeners.on_operator();
+  if (!node && tensor.requires_grad()) note_leaf(tensor);
   return node;
 }
 

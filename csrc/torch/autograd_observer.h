@@ -36,9 +36,8 @@ struct Listeners {
   // `is_computed`: autograd made the tensor, or the one that it is a view of. `is_packed`: a saved-tensor hook decides
   // whether it is really kept.
   void (*on_saved)(const c10::TensorImpl& tensor, bool is_computed, bool is_packed) noexcept;
-  // Whether on_gradient should be called for this leaf, once the running backward pass has ended.
-  bool (*wants_gradient)(const c10::TensorImpl& leaf) noexcept;
-  void (*on_gradient)(const c10::TensorImpl& leaf) noexcept;
+  // The leaf has its gradient from this backward pass.
+  void (*on_gradient)(const c10::TensorImpl& leaf, int pass) noexcept;
 };
 
 // Returns false, and changes nothing, if this torch does not save tensors in the way described above.

@@ -33,7 +33,7 @@ bool fills_storage(const c10::TensorImpl& tensor);
 uint64_t storage_address(const c10::TensorImpl& tensor);
 
 const c10::TensorImpl* gradient_of(const c10::TensorImpl& tensor);
-// 0 unless the tensor has been claimed as a parameter.
-uint32_t gradient_owner_of(const c10::TensorImpl& tensor);
+// Returns false if that is left for Python to do.
+bool claim_gradient_of(const c10::TensorImpl& parameter);
 
 }  // namespace inductor_mem::tensors

@@ -14,7 +14,6 @@ from inductor_mem.compat import runtime
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import out_of_memory, switch
 from inductor_mem.native.api import Native
-from inductor_mem.tracking import cpu_settings
 from inductor_mem.tracking.tracker import tracker
 
 Device = torch.device | str | int | None
@@ -29,7 +28,7 @@ def memory_stats(device: Device = None) -> dict[str, Any]:
         return torch.cuda.memory_stats(gpu)
     switch.apply_config()
     counters = None if tracker.native is None else tracker.native.cpu_statistics()
-    return statistics.named(counters, cpu_settings.max_split_size())
+    return statistics.named(counters, tracker.cpu_settings.max_split_size())
 
 
 @untraced
@@ -75,7 +74,7 @@ def set_memory_fraction(fraction: float, device: Device = None) -> None:
         return
     if fraction < 1:
         _needed_for("a limit")
-    cpu_settings.set_fraction(fraction)
+    tracker.cpu_settings.set_fraction(fraction)
     _send_settings()
 
 
@@ -95,7 +94,7 @@ def set_allocator_settings(settings: str, device: Device = None) -> None:
             raise SettingsError(settings, place, "only the environment can choose the backend")
         runtime.set_accelerator_settings(theirs)
     if for_cpu:
-        cpu_settings.replace(values)
+        tracker.cpu_settings.replace(values)
         _send_settings()
 
 
@@ -188,5 +187,5 @@ def _needed_for(what: str) -> Native:
 def _send_settings() -> None:
     with tracker.lock:
         if tracker.native is not None:
-            cpu_settings.send(tracker.native)
+            tracker.cpu_settings.send(tracker.native)
     switch.apply_config()

@@ -14,6 +14,7 @@ import torch
 from inductor_mem._problems import contained, report_problem
 from inductor_mem.annotations import capture, driver, ids, replays
 from inductor_mem.compat import runtime
+from inductor_mem.compat.untraced import untraced
 from inductor_mem.recording.graphs import Graph, Surroundings
 from inductor_mem.recording.traces import TraceError
 from inductor_mem.report.annotated_trace import annotate_file
@@ -34,11 +35,13 @@ class _Resolved(NamedTuple):
 _unmapped: dict[int, _Resolved] = {}
 
 
+@untraced
 def is_available() -> bool:
     """Whether there is an NVIDIA GPU, and a way to the ids that profilers give its graph nodes."""
     return runtime.is_nvidia_build() and torch.cuda.device_count() > 0 and ids.source() is not None
 
 
+@untraced
 def enable_annotations() -> None:
     """Let mark_kernels() mark nodes in your own captures, from now on."""
     if torch.cuda.device_count() > 0 and not is_available():
@@ -46,10 +49,12 @@ def enable_annotations() -> None:
     capture.is_enabled = is_available()
 
 
+@untraced
 def disable_annotations() -> None:
     capture.is_enabled = False
 
 
+@untraced
 def clear_kernel_annotations() -> None:
     """Forget all annotations, and pending scopes. A recording keeps what it has."""
     capture.forget_users_scopes()
@@ -57,6 +62,7 @@ def clear_kernel_annotations() -> None:
     _unmapped.clear()
 
 
+@untraced
 def get_kernel_annotations() -> dict[int, list[dict[str, Any]]]:
     """A copy of each annotated node's merged annotation, by node id."""
     if ids.source() is None and any(record.exec_id is None for record in tracker.graphs.everything()):
@@ -73,6 +79,7 @@ def get_kernel_annotations() -> dict[int, list[dict[str, Any]]]:
     return found
 
 
+@untraced
 def resolve_pending_annotations() -> None:
     """Turn the scopes so far into annotations. Call it inside the capture, after its last kernel."""
     with contained("resolving annotations"):
@@ -92,6 +99,7 @@ def resolve_pending_annotations() -> None:
             tracker.graphs.publish(record)
 
 
+@untraced
 def remap_to_exec_graph(graph: torch.cuda.CUDAGraph) -> None:
     """Key this graph's annotations by its executable graph's id, as profilers report it. Call it after the capture."""
     if not _unmapped:
@@ -137,6 +145,7 @@ def graph(
 _enable = enable_annotations
 
 
+@untraced
 def annotate_trace(
     profile: torch.profiler.profile | str | os.PathLike[str], output: str | os.PathLike[str] | None = None
 ) -> KernelTimes:

@@ -67,6 +67,11 @@ class Models:
     def known_modules(self) -> list[tuple[nn.Module, KnownModule]]:
         return [(module, known) for known in list(self._by_id.values()) if (module := known.module()) is not None]
 
+    def within(self, known: KnownModule | None) -> list[KnownModule | None]:
+        """The module, and all that are inside it now."""
+        module = None if known is None else known.module()
+        return [] if module is None else [self.lookup(each) for _, each, _ in _walk(module, "", None, set())]
+
     def members(self, model: Model) -> list[tuple[nn.Module, KnownModule]]:
         """The modules of a model, after taking in those that it has gained. None are left once its root has gone."""
         root = None if model.is_absorbed else model.root()

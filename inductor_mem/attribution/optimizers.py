@@ -28,6 +28,7 @@ _STEPS_BETWEEN_WRITES = 64
 class _Progress:
     has_nested_steps: bool  # its step() may call that of its base class, which runs the hook too
     steps: int = 0
+    passes: int = 0  # backward passes before its latest step
     claimed_at: tuple[int, int] | None = None  # the version of the models, and the count of changes
 
 
@@ -41,9 +42,10 @@ class Optimizers:
         owner_ids, contexts = native.take_changed_state()
         owners = [owner for each in owner_ids if (owner := tracker.labels.find(Owner, each))]
         self._changes += any(owner.role == "optimizer_state" for owner in owners)
-        labels = {owner.module for owner in owners if owner.role != "optimizer_state"}
-        labels.update(map(tracker.labels.module_of_context, contexts))
-        model_state.claim_changed(native, filter(None, (models.by_label.get(label or 0) for label in labels)))
+        changed = {models.by_label.get(owner.module or 0) for owner in owners if owner.role != "optimizer_state"}
+        for label in map(tracker.labels.module_of_context, contexts):
+            changed.update(models.within(models.by_label.get(label or 0)))
+        model_state.claim_changed(native, filter(None, changed))
 
     def end_step(self, native: Native, optimizer: Optimizer) -> None:
         if (progress := self._progress.get(optimizer)) is None:
@@ -53,8 +55,11 @@ class Optimizers:
         if has_changed or progress.claimed_at != (models.version, self._changes):
             claim(native, optimizer)
             progress.claimed_at = (models.version, self._changes)
-        for group in optimizer.param_groups:
-            model_state.claim_gradients(native, group["params"])
+        # Backward has claimed them, unless they were set by hand, are DTensors, or the step is within backward.
+        progress.passes, earlier_passes = native.passes_with_claimed_gradients(), progress.passes
+        if progress.passes in (0, earlier_passes):
+            for group in optimizer.param_groups:
+                model_state.claim_gradients(native, group["params"])
         if progress.has_nested_steps and runtime.is_in_nested_step(optimizer):
             return
         progress.steps += 1

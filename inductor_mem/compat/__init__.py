@@ -1,1 +1,1 @@
-"""The only package that touches torch's private names. tests/test_compat.py has a check for each."""
+"""The only package that touches torch's private names. tests/runtime/test_compat.py has a check for each."""

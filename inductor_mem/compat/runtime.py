@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ _Value = TypeVar("_Value")
 
 _LONGEST_DEMANGLED = 1024  # the profiler leaves longer symbols as they are
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(abs).__code__
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _TRACERS = ("torch._", "torch.export", "torch.fx", "torch.onnx", "torch.jit._trace")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -132,13 +134,13 @@ def call_after_optimizer_steps(hook: Callable[..., None]) -> None:
 
 def overrides_step(optimizer: torch.optim.Optimizer) -> bool:
     """Whether more than one of its classes has a step() of its own, apart from Optimizer's empty one."""
-    return sum("step" in vars(kind) for kind in type(optimizer).__mro__ if kind is not torch.optim.Optimizer) > 1
+    kinds = (kind for kind in type(optimizer).__mro__ if kind is not torch.optim.Optimizer and "step" in vars(kind))
+    return len({inspect.unwrap(vars(kind)["step"]) for kind in kinds}) > 1  # torch wraps an inherited one in each class
 
 
 def is_in_nested_step(optimizer: torch.optim.Optimizer) -> bool:
     """Whether the step whose hook is running was called by another step of the same optimizer."""
-    wrapper = torch.optim.Optimizer.profile_hook_step(abs).__code__
-    return sum(frame.f_locals.get("self") is optimizer for frame in _frames_running(wrapper)) > 1
+    return sum(frame.f_locals.get("self") is optimizer for frame in _frames_running(_HOOKED_STEP)) > 1
 
 
 def _frames_running(code: CodeType | None) -> Iterator[FrameType]:

@@ -1,8 +1,10 @@
-"""Keeps Dynamo out of our functions, which a job may call from code that is being compiled. Imports no Dynamo."""
+"""Keeps Dynamo out of our functions, which a job may call from code that is being compiled. Imports no torch."""
 
-import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
+
+from inductor_mem._import_hook import after_import
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -12,10 +14,13 @@ def never_compiled(function: _Function) -> _Function:
 
     Dynamo may still inline it into a caller, so it must ask torch.compiler.is_dynamo_compiling().
     """
-    if (torch := sys.modules.get("torch")) is not None:  # without torch, nothing is being compiled
+
+    def skip_frames(torch: ModuleType) -> None:
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+    after_import("torch", skip_frames)  # reading needs no torch, and the job may import it later
     return function
 
 

@@ -20,7 +20,7 @@ from inductor_mem.native.api import Native
 from inductor_mem.recording.labels import Labels
 from inductor_mem.recording.schema import CPU_DEVICE, Capacity, device_name
 from inductor_mem.report.text import printable
-from inductor_mem.tracking import cpu_settings, host_memory
+from inductor_mem.tracking import host_memory
 from inductor_mem.tracking.tracker import tracker
 
 _HOLDERS_SHOWN = 8
@@ -108,7 +108,7 @@ def _explain(device: int, failure: OutOfMemory) -> None:
 
 def _capacity(device: int) -> Capacity:
     if device == CPU_DEVICE:
-        total, fraction = host_memory.total_bytes(), cpu_settings.fraction()
+        total, fraction = host_memory.total_bytes(), tracker.cpu_settings.fraction()
     else:
         total = torch.cuda.get_device_properties(device).total_memory
         fraction = torch.cuda.get_per_process_memory_fraction(device)

@@ -18,7 +18,7 @@ from inductor_mem.native import build
 from inductor_mem.native.api import Native
 from inductor_mem.native.toolchain import BuildError, find_cuda_includes
 from inductor_mem.recording.reasons import CACHING_SWITCHES
-from inductor_mem.tracking import cpu_settings, metadata
+from inductor_mem.tracking import metadata
 from inductor_mem.tracking.tracker import tracker
 
 _while_tagging = contextlib.ExitStack()
@@ -82,7 +82,7 @@ def load() -> Native | None:
 
 def _set_up(native: Native) -> None:
     native.observe_cpu_failures(out_of_memory.on_cpu_failure)
-    cpu_settings.send(native)
+    tracker.cpu_settings.send(native)
     metadata.guard_scopes_against_interrupts(native)
     atexit.register(native.stop_reading_stacks)
     atexit.register(_while_tagging.close)
@@ -128,7 +128,7 @@ def _on_news(at_call_start: bool) -> None:
 
 
 def _is_cpu_allocator_asked_for() -> bool:
-    return settings.cpu_allocator == "always" or (settings.cpu_allocator == "auto" and cpu_settings.has_limit())
+    return settings.cpu_allocator == "always" or (settings.cpu_allocator == "auto" and tracker.cpu_settings.has_limit())
 
 
 def _apply_cpu_allocator(native: Native, has_tracking_changed: bool) -> None:

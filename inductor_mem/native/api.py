@@ -153,6 +153,9 @@ class Native(Protocol):
     def claim_gradients_of(self, parameters: Items, /) -> list[Any]:
         """Return the parameters whose gradients it could not claim."""
 
+    def passes_with_claimed_gradients(self) -> int:
+        """Grows with each backward pass. It is 0 within one, and if the last has left a gradient unclaimed."""
+
     def unclaimed(self, tensors: Items, /) -> list[Any]:
         """Those whose memory is on a tracked device, was made by eager code, and has not been claimed as state."""
 

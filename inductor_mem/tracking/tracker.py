@@ -5,6 +5,7 @@ import threading
 
 from inductor_mem.native.api import Native
 from inductor_mem.tracking.captured import CapturedGraphs
+from inductor_mem.tracking.cpu_settings import CpuSettings
 from inductor_mem.tracking.registry import Registry
 
 
@@ -18,6 +19,7 @@ class Tracker:
         """Guards every slow path: the registry, the known models and the open recordings."""
         self.labels = Registry(self.lock)
         self.graphs = CapturedGraphs(self.labels)
+        self.cpu_settings = CpuSettings()
 
         self.build_error: Exception | None = None
         self.open_recordings = 0  # each keeps tagging on, whatever the config says

@@ -1,4 +1,4 @@
-// Checks of csrc/core alone. tests/test_core.py builds this under sanitizers and runs each check by name.
+// Checks of csrc/core alone. test_core.py builds this under sanitizers and runs each check by name.
 #include <fcntl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>

@@ -1,14 +1,10 @@
-"""`diff`, and the eager labels of `run --eager`."""
+"""`diff`, also of a compiled run against one under `run --eager`."""
 
-import copy
 import json
 
-import pytest
 import torch
-from helpers import FIXTURES, bytes_by, cli, compile_ours, device_report, line_with, pick, write_script
+from helpers import FIXTURES, cli, compile_ours, pick, write_script
 from planted import MIB, Device, dump, snapshot_of
-from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import inductor_mem
 
@@ -88,101 +84,6 @@ def test_devices_without_a_partner_are_named(command, tmp_path):
         dump(snapshot_of(*(run_with(1, number=number) for number in numbers)), tmp_path / name)
     assert "cuda:2 is only in the second" in command("diff", "a", "b", status=0)
     assert "no device in common" in command("diff", "a", "c", status=2)
-
-
-class Block(nn.Module):
-    def __init__(self, checkpointed):
-        super().__init__()
-        self.up, self.norm, self.checkpointed = nn.Linear(64, 1000), nn.BatchNorm1d(1000), checkpointed
-        self.down = nn.Linear(1000, 64)
-
-    def widen(self, x):
-        return self.norm(self.up(x)).tanh()
-
-    def forward(self, x):
-        wide = checkpoint(self.widen, x, use_reentrant=False) if self.checkpointed else self.widen(x)
-        return {"hidden": x + self.down(wide)}
-
-
-class Model(nn.Module):
-    def __init__(self, checkpointed=False):
-        super().__init__()
-        self.blocks = nn.ModuleList(Block(checkpointed) for _ in range(2))
-
-    def forward(self, x):
-        for block in self.blocks:
-            x = block(x)["hidden"]
-        return x
-
-
-WIDE = 512 * 1000 * 4
-
-
-def train(model, device):
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.1), torch.ones(512, 64, device=device).cumsum(0).sin()
-    for _ in range(2):
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-
-
-def test_eager_peak_has_modules_and_roles(device, recording):
-    model = Model().to(device)
-    with inductor_mem.record(recording):
-        train(model, device)
-    wide = [row for row in device_report(recording, device)["at_peak"] if row["bytes"] == WIDE]
-    saved = bytes_by([row for row in wide if row["role"] == "saved_activation"], "module", "source")
-    line = line_with("self.up(x)", Block.widen)
-    assert saved["blocks.0.up", line] == saved["blocks.1.up", line] == saved["blocks.0", None] == WIDE
-    in_backward = {("blocks.1.down", "AddmmBackward0"), ("blocks.1", "TanhBackward0")}
-    in_backward |= {("blocks.1.norm", f"{library}BatchNormBackward0") for library in ("Native", "Cudnn")}
-    temporaries = {pick(row, "module", "op") for row in wide if row["role"] != "saved_activation"}
-    assert len(temporaries) == 2
-    assert temporaries <= in_backward
-
-
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_eager_labels_change_neither_results_nor_allocations(device, tagging, checkpointed):
-    def allocations(model):
-        before = inductor_mem.memory_stats(device)
-        inductor_mem.reset_peak_memory_stats(device)
-        train(model, device)
-        after = inductor_mem.memory_stats(device)
-        made = after["allocation.all.allocated"] - before["allocation.all.allocated"]
-        return made, after["requested_bytes.all.peak"] - before["requested_bytes.all.current"]
-
-    plain = Model(checkpointed).to(device)
-    labelled = copy.deepcopy(plain)
-    train(copy.deepcopy(plain), device)  # takes the workspaces
-    expected = allocations(plain)
-    with eager.labelling():
-        assert allocations(labelled) == expected
-    assert all(map(torch.equal, plain.state_dict().values(), labelled.state_dict().values()))
-
-
-def test_what_outlives_an_eager_call_is_its_output_and_an_error_leaves_no_label_behind(recording):
-    class Fails(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, gradient: 1 / 0)
-
-    model = Model()
-    with inductor_mem.record(recording):
-        with pytest.raises(RuntimeError, match="shapes"):
-            model(torch.ones(2, 3))
-        with pytest.raises(ZeroDivisionError):
-            model(Fails.apply(torch.ones(2, 64, requires_grad=True))).sum().backward()
-        with torch.no_grad():
-            kept = [torch.empty(777), model(torch.ones(77, 64))]
-    rows = {row["bytes"]: pick(row, "module", "role") for row in device_report(recording)["at_end"]}
-    assert [rows[each.nbytes] for each in kept] == [(None, "unknown"), ("blocks.1", "output")]
-
-
-def test_eager_labels_leave_function_transforms_alone(tagging):
-    layer, batch = nn.Linear(3, 3), torch.ones(2, 3)
-    jacobian = torch.func.vmap(torch.func.jacrev(layer))
-    expected = jacobian(batch)
-    with eager.labelling():
-        assert torch.equal(jacobian(batch), expected)
 
 
 def test_a_larger_batch_is_named_though_the_smaller_run_peaks_in_its_optimizer(tmp_path, host_tracked):

@@ -115,6 +115,7 @@ def from_zero():
 @settings(deadline=None, max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(PROGRAMS)
 def test_statistics_are_what_a_snapshots_events_add_up_to(ours, program):
+    inductor_mem.set_allocator_settings("cpu_spare_mb:100000", "cpu")  # so that no segment is ever cut in parts
     gc.disable()
     expected = defaultdict(int, from_zero())
     with inductor_mem.config.patch(tag_allocations=True):
@@ -327,10 +328,10 @@ def test_limit_from_the_environment_holds_from_the_first_compile(tmp_path):
 def test_first_variable_that_is_set_wins_and_a_bad_one_is_a_warning(tmp_path):
     script = """
         import os, torch, inductor_mem
-        from inductor_mem.tracking import cpu_settings
+        from inductor_mem.tracking.tracker import tracker
         names = ["PYTORCH_HIP_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "INDUCTOR_MEM_ALLOC_CONF"]
         for name, size in zip([*names, names[-1]], (21, 22, 23, 24, "=25")):
-            os.environ[name], cpu_settings._settings = f"max_split_size_mb:{size}", None
+            os.environ[name], tracker.cpu_settings._settings = f"max_split_size_mb:{size}", None
             print(inductor_mem.memory_stats("cpu")["max_split_size"] >> 20)
     """
     outcome = run_script(tmp_path, script, INDUCTOR_MEM_STRICT=0)

@@ -10,11 +10,11 @@ from inductor_mem.native import build, toolchain
 
 @pytest.fixture
 def counting_compiler(tmp_path, monkeypatch):
-    """Takes a moment, writes an empty library, and counts its runs."""
+    """Takes a moment, writes an empty library, and counts how often it links."""
     script = """
         #!/bin/sh
         [ "$1" = --version ] && exit 0
-        echo run >> "$0.runs"
+        case "$*" in *" -c "*) ;; *) echo run >> "$0.runs" ;; esac
         sleep 0.3
         while [ "$1" != -o ]; do shift; done
         : > "$2"
@@ -43,6 +43,14 @@ def test_another_torch_or_other_sources_get_another_library(counting_compiler, m
     monkeypatch.setattr(torch.version, "git_version", "another")
     libraries.append(build.build())
     assert len(set(libraries)) == counting_compiler() == 3
+
+
+@pytest.mark.parametrize("kept", [0, 10])
+def test_library_that_was_cut_short_is_built_again(counting_compiler, kept):
+    library = build.build()
+    whole = library.read_bytes()
+    library.write_bytes(whole[:kept])
+    assert (build.build().read_bytes(), counting_compiler()) == (whole, 2)
 
 
 def test_library_that_does_not_load_is_named(counting_compiler):

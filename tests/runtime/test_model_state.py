@@ -64,7 +64,7 @@ def test_closure_is_not_the_optimizers_memory(tagging):
     optimizer = torch.optim.SGD(model.parameters())
     optimizer.step(closure)
     optimizer.step(closure=closure)
-    assert [label_of(tensor)["role"] for tensor in kept] == ["unknown", "unknown"]
+    assert [label_of(tensor)["role"] for tensor in kept] == ["user_tensor", "user_tensor"]
 
 
 def test_step_that_raises_leaves_no_label_behind(tagging):
@@ -139,7 +139,7 @@ def test_what_an_eager_loss_uses_is_not_taken_for_the_models_activations(device,
     score.sum().backward()
     torch.optim.SGD([loose]).step()
     assert [pick(label_of(each), "role", "module") for each in (bank, score, loose, loose.grad)] == [
-        ("unknown", None),
+        ("user_tensor", None),
         ("saved_activation", None),
         ("parameter", None),
         ("gradient", None),

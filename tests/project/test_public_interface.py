@@ -4,16 +4,15 @@ import argparse
 import dataclasses
 import inspect
 import typing
-from pathlib import Path
 
-from helpers import FIXTURES, PROBLEMS
+from helpers import FIXTURES, PROBLEMS, PROJECT
 
 import inductor_mem
 from inductor_mem import cli, results, testing
 from inductor_mem.recording.reasons import CODES
 
 SHARDED = FIXTURES / "sharded.imem"
-PROMISED = Path(__file__).with_name("public_interface.txt")
+PROMISED = PROJECT / "tests" / "public_interface.txt"
 
 
 def parameters(name, function):

@@ -87,15 +87,16 @@ def test_layers_that_are_alike_share_a_row_and_an_odd_one_does_not(recording, co
     assert pick(rows, "layers.* (x11)", "layers.*.0", "layers.7") == ("88.0", "44.0", "12.0")
 
 
-def test_a_modules_own_memory_has_a_row_and_eager_memory_a_hint(recording, command):
+def test_a_modules_own_memory_has_a_row_and_older_memory_a_hint(recording, command):
     model = torch.nn.Sequential(torch.nn.Linear(1024, 1024, bias=False))
     model.table = torch.nn.Parameter(torch.empty(3 * MIB))
+    older = torch.empty(4 * MIB)
     with inductor_mem.record(recording), torch.no_grad():
-        kept = [compile_ours(model)(torch.ones(1024)), torch.empty(4 * MIB)]
-    del kept
+        compile_ours(model)(torch.ones(1024))
+    del older
     text = command("report", recording, "--device", "cpu", status=0)
     assert re.search(r"^  Sequential\S* itself +12\.0 ", text, re.M)
-    assert "50% is from eager code" in text
+    assert "50% has no label" in text
 
 
 def test_a_recording_knows_the_limit():

@@ -161,7 +161,7 @@ def test_no_label_outlives_a_return_or_an_exception(device, tagging, rows):
     except ValueError:
         assert rows == 1
     later = torch.empty(977, device=device)
-    assert pick(label_of(later), "role", "op", "module", "compile_context") == ("unknown", None, None, None)
+    assert pick(label_of(later), "role", "op", "module", "compile_context") == ("user_tensor", None, None, None)
 
 
 def test_dynamic_shapes_keep_one_graph_and_real_sizes(device, tagging):
@@ -171,8 +171,34 @@ def test_dynamic_shapes_keep_one_graph_and_real_sizes(device, tagging):
     for rows in (13, 17):
         (saved,) = (e for e in of_size(labels_made(device), size_of(211, rows)) if e["role"] == "saved_activation")
         assert pick(saved, "module", "compile_context") == ("stages.1.squash", "0/0 forward")
-        assert isinstance(saved["shape"][0], str)
-        assert saved["shape"][1] == 211
+        assert saved["shape"] == [rows, 211]
+
+
+def test_two_dynamic_sizes_stay_names_and_one_that_stands_twice_is_worked_out(device, tagging):
+    product = compile_ours(lambda a, b: (a @ b.T, a @ a.T), dynamic=True)
+    unequal, square = product(torch.ones(13, 8, device=device), torch.ones(17, 8, device=device))
+    assert ([type(each) for each in label_of(unequal)["shape"]], label_of(square)["shape"]) == ([str, str], [13, 13])
+
+
+def test_wrapper_that_overrides_getattr_keeps_its_modules(device, tagging):
+    class Forwarding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Stage(101)
+
+        def forward(self, x):
+            return self.inner(x)
+
+        def __getattr__(self, name):
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                return getattr(self.inner, name)
+
+    model = Forwarding().to(device)
+    (gradient,) = torch.autograd.grad(compile_ours(model)(torch.ones(ROWS, 8, device=device)).sum(), model.up.weight)
+    assert squash_modules(device) == ["inner.squash"] * 2
+    assert pick(label_of(gradient), "module", "tensor") == ("inner.up", "weight.grad")
 
 
 def test_checkpointed_activations_are_backward_temporaries(device, tagging):
@@ -275,28 +301,24 @@ def test_one_of_torchs_layers_that_is_compiled_as_a_frame_has_its_name(tagging):
     assert pick(label_of(output), "module", "op") == ("embed", "aten.embedding")
 
 
-@pytest.mark.parametrize("has_second_model", [False, True])
-def test_a_loss_outside_the_compiled_model_has_roles_and_changes_nothing(device, tmp_path, has_second_model):
-    """In a process of its own: other tests' models would make the root uncertain."""
+def test_a_loss_outside_the_compiled_model_has_roles_and_its_line_and_changes_nothing(device, tmp_path):
     script = """
         import sys, torch
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(8, 30011)).to(sys.argv[1])
-        other = torch.nn.Linear(1, 1) if sys.argv[2] == "True" else None
         compiled, target = torch.compile(model), torch.arange(500, device=sys.argv[1])
         for _ in range(2):
             torch.nn.functional.cross_entropy(compiled(torch.ones(500, 8, device=sys.argv[1])), target).backward()
         print(model[0].weight.grad.sum().item().hex())
     """
-    job = (write_script(tmp_path, script), device, has_second_model)
+    job = (write_script(tmp_path, script), device)
     ours = cli("run", *job, cwd=tmp_path)
-    assert has_second_model or ours.stdout == python(*job, cwd=tmp_path).stdout
+    assert ours.stdout == python(*job, cwd=tmp_path).stdout
     rows = of_size(device_report(tmp_path / "run.imem", device)["running"]["at_peak"], 500 * 30011 * 4)
-    root = None if has_second_model else ""
-    assert {(*pick(row, "role", "module"), row["op"] or row["tensor"]) for row in rows} == {
-        ("saved_activation", root, "saved by NllLossBackward0"),
-        ("temporary", root, "NllLossBackward0"),
-        ("temporary", root, "LogSoftmaxBackward0"),
+    assert {pick(row, "role", "module", "op", "source") for row in rows} == {
+        ("saved_activation", None, None, "job.py:6"),
+        ("temporary", None, "NllLossBackward0", "job.py:6"),
+        ("temporary", None, "LogSoftmaxBackward0", "job.py:6"),
     }
 
 
@@ -309,8 +331,8 @@ def test_inputs_have_the_names_that_the_code_gives_them(device, tagging, dynamic
     query, cache = torch.ones(ROWS, 8, device=device), {"layers": [None, torch.ones(3, 101, device=device).half()]}
     compile_ours(Attends(8, 8).to(device), dynamic=dynamic)(query, cache)
     assert [pick(label_of(each), "role", "tensor", "shape", "dtype") for each in (query, cache["layers"][1])] == [
-        ("input", "query", *([None] * 2 if dynamic else ([ROWS, 8], "float32"))),
-        ("input", "cache['layers'][1]", *([None] * 2 if dynamic else ([3, 101], "float16"))),
+        ("input", "query", [ROWS, 8], "float32"),
+        ("input", "cache['layers'][1]", [3, 101], "float16"),
     ]
 
 
@@ -417,13 +439,39 @@ def test_weight_copied_into_another_layout_belongs_to_its_layer(tagging):
     assert [pick(label, "module", "op") for label in copies] == [("1", "aten.convolution")]
 
 
-def test_zeros_for_an_unused_output_are_called_its_gradient(device, tagging):
-    class Head(nn.Linear):
-        def forward(self, x):
-            logits = super().forward(x)
-            return logits.square().sum(), logits
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 307)
 
-    compile_ours(Head(8, 307).to(device))(torch.randn(ROWS, 8, device=device))[0].backward()
+    def forward(self, x):
+        logits = self.project(x)
+        return logits.square().sum(), logits
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_zeros_for_an_unused_output_are_called_its_gradient_in_every_step(device, tagging, mode):
+    model = Head().to(device)
+    compiled = compile_ours(model, mode=mode)
+    for _ in range(4):
+        compiled(torch.randn(ROWS, 8, device=device))[0].backward()
+        model.zero_grad()
     labels = of_size(labels_made(device), size_of(307))
-    assert ("temporary", "", "grad_output") in {pick(label, "role", "module", "tensor") for label in labels}
+    zeros = [
+        pick(each, "role", "module", "output", "source", "shape") for each in labels if each["tensor"] == "grad_output"
+    ]
+    assert zeros == [("temporary", "project", "logits", line_with("self.project", Head.forward), [ROWS, 307])] * 4
     assert "unknown" not in {label["role"] for label in labels}
+
+
+@pytest.mark.gpu
+def test_all_that_cuda_graphs_allocate_for_themselves_has_a_role(tagging):
+    model = Head().cuda()
+    compiled = compile_ours(lambda x, scale: model(x)[0] * len(scale), mode="reduce-overhead")
+    for scale in ("a", "a", "a", "bb", "bb", "bb"):  # recording the second graph restores the pool
+        compiled(torch.randn(ROWS, 8, device="cuda"), scale).backward()
+        model.zero_grad()
+    made = labels_made("cuda")
+    assert [each for each in made if each["role"] == "unknown"] == []
+    assert ("input", "CUDA graph's copy", size_of(8)) in {pick(each, "role", "op", "bytes") for each in made}
+    assert "graph_pool" in {each["role"] for each in made}

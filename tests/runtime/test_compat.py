@@ -15,18 +15,16 @@ import torch
 from helpers import run_script
 from torch import nn
 from torch._inductor import cudagraph_utils
-from torch._inductor.graph import GraphLowering
 
 from inductor_mem.backend import paths, provenance
 from inductor_mem.compat import (
     aot_outputs,
     compiled_graphs,
-    distributed,
     dynamo,
     graph_trees,
     inductor,
     runtime,
-    wrapper,
+    untraced,
 )
 from inductor_mem.native import build
 
@@ -47,7 +45,7 @@ def test_wrappers_are_seen_through():
     assert runtime.wrapped_by(nn.DataParallel(layer)) is layer
 
 
-def test_backward_finds_the_number_of_its_forward_and_can_ask_for_a_callback():
+def test_backward_finds_the_number_of_its_forward():
     seen = []
 
     class Notes(torch.autograd.Function):
@@ -57,15 +55,13 @@ def test_backward_finds_the_number_of_its_forward_and_can_ask_for_a_callback():
 
         @staticmethod
         def backward(ctx, gradient):
-            seen.append((runtime.running_backward_sequence_number(), runtime.running_backward_pass() is not None))
-            runtime.call_after_backward(lambda: seen.append(x.grad.item()))
+            seen.append(runtime.running_backward_sequence_number())
             return gradient
 
     x = torch.ones((), requires_grad=True)
     number = runtime.next_sequence_number()
     Notes.apply(x).backward()
-    assert seen == [(number, True), 1.0]
-    assert (runtime.running_backward_sequence_number(), runtime.running_backward_pass()) == (None, None)
+    assert (seen, runtime.running_backward_sequence_number()) == ([number], None)
 
 
 def test_dynamo_gives_paths_that_lead_back_to_the_objects():
@@ -135,7 +131,7 @@ def test_never_compile():
     def reports():
         return torch.ones(1) * torch.compiler.is_dynamo_compiling()
 
-    dynamo.never_compile(reports)
+    untraced.never_compiled(reports)
     call_eagerly = torch.compiler.disable(lambda: reports(), recursive=False)
     assert torch.compile(lambda: call_eagerly(), backend="eager")() == 0
 
@@ -158,14 +154,6 @@ def test_outputs_are_described_and_the_joint_pass_runs():
     assert [use.kind for use in uses[0]] == ["result", "saved"]
     assert uses[1][1] == ("gradient", 1)
     assert len(joint_graphs) == 1
-
-
-def test_code_generator_is_put_back():
-    stock = GraphLowering.init_wrapper_code
-    with pytest.raises(KeyError), wrapper.editing(1, None), wrapper.editing(2, None):  # noqa: PT012
-        assert GraphLowering.init_wrapper_code is not stock
-        raise KeyError
-    assert GraphLowering.init_wrapper_code is stock
 
 
 def test_compiling_in_another_process_is_known_to_be_untaggable(monkeypatch):
@@ -192,24 +180,6 @@ def test_the_tracker_is_compiled_in():
     assert b"libc10_cuda" in build.build().read_bytes()
     assert b"built without CUDA" not in build.build().read_bytes()
     assert build.load().recent_events() is not None
-
-
-def test_fsdp_and_ddp_have_what_we_wrap():
-    from torch.distributed.fsdp._fully_shard import _fsdp_param_group
-
-    wrapped = []
-    for install in (distributed.wrap_data_parallel, lambda wrap: distributed.wrap_fsdp(wrap, _fsdp_param_group)):
-        install(lambda stock, *_: wrapped.append(stock) or stock)
-    assert len(wrapped) == 8
-
-
-def test_saved_tensors_are_read_without_unpacking_them():
-    result = torch.ones(3, requires_grad=True).exp()
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: "packed", lambda _: 1 / 0):
-        hidden = result.sin()
-    nodes = list(autograd.nodes_behind([hidden]))
-    assert [[each.data_ptr() for each in autograd.saved_by(node)] for node in nodes] == [[], [result.data_ptr()], []]
-    assert [autograd.leaf_of(node) is not None for node in nodes] == [False, False, True]
 
 
 def test_a_newer_torch_with_a_name_gone_is_two_warnings_and_stock_results(tmp_path):

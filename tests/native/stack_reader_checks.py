@@ -1,0 +1,129 @@
+"""Checks the stack reader against the interpreter's own view of its frames. It needs only the reader."""
+
+import asyncio
+import gc
+import sys
+import sysconfig
+import threading
+
+import reader
+
+FRAMEWORK = """
+class Module:
+    def __call__(self, *args, **kwargs):
+        return self.forward(*args, **kwargs)
+class Optimizer:
+    pass
+"""
+framework, lines, kept = {}, {}, []
+exec(compile(FRAMEWORK, "/framework.py", "exec"), framework)
+Module, Optimizer = framework["Module"], framework["Optimizer"]
+
+is_supported = (3, 10) <= sys.version_info[:2] <= (3, 14) and not sysconfig.get_config_var("Py_GIL_DISABLED")
+assert reader.start(Module, Optimizer, "/library/", "/framework.py") == is_supported
+if not is_supported:
+    assert reader.read()[1:] == (0, 0)
+    sys.exit()
+
+
+def named(module, context):
+    reader.name(module, context)
+    kept.append(module)  # a named object must be forgotten before it is freed
+    return module
+
+
+def here():
+    frame = sys._getframe(1)
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def lines_of(reading):
+    reader.take_sites(lines)
+    return lines[reading[0]]
+
+
+def check(reading, line, context):
+    assert (lines_of(reading)[0], reading[1]) == (line, context), (lines_of(reading), reading, line, context)
+
+
+class Leaf(Module):
+    def forward(self):
+        return reader.read(), here()
+
+    def captures_self(self):
+        return reader.read(), here(), lambda: self
+
+    def deletes_self(self):
+        del self
+        return reader.read(), here()
+
+    def generates(self):
+        yield reader.read(), here()
+
+    async def awaits(self):
+        await asyncio.sleep(0)
+        return reader.read(), here()
+
+    def resumes(stack, self):  # as the functions do that Dynamo makes after a graph break
+        return reader.read(), here()
+
+
+class Parent(Module):
+    def __init__(self):
+        self.first, self.second = named(Leaf(), 1001), named(Leaf(), 1003)
+
+    def forward(self):
+        return self.first(), self.second(), next((reader.read(), here()) for _ in "x")
+
+
+class Made:
+    def __init__(self):
+        self.found = reader.read(), here()
+
+
+class Descent(Optimizer):
+    def step(self):
+        return reader.read(), here()
+
+
+def check_everything():
+    parent = named(Parent(), 1005)
+    first, second, own = parent()
+    check(*first, 1001), check(*second, 1003), check(*own, 1005)
+    assert first[0][2] == second[0][2] == own[0][2] != 0
+    check(*parent.first.captures_self()[:2], 1001)
+    check(*parent.first.deletes_self(), 0)
+    check(*next(parent.second.generates()), 1003)
+    check(*Leaf.resumes(None, parent.first), 1001)
+    check(*Made().found, 0)
+    check(*named(Descent(), 1007).step(), 1007)
+    return parent
+
+
+for _ in range(300):  # often enough for the interpreter to specialise the code
+    parent = check_everything()
+check(*asyncio.run(parent.second.awaits()), 1003)
+
+calls = [parent()[0][0][2] for _ in range(5)]
+assert len(set(calls)) == 5, calls
+
+library = {"reader": reader}
+exec(compile("def read():\n    return reader.read()", "/library/\N{SNOWMAN}.py", "exec"), library)
+assert lines_of(library["read"]()) == (("/library/\N{SNOWMAN}.py", 2), here())
+
+for number in range(2000):  # each of these code objects is freed, and most take the address of an earlier one
+    reading = eval(compile("\n" * (number % 7) + "reader.read()", f"file{number}.py", "eval"))
+    check(reading, (f"file{number}.py", number % 7 + 1), 0)
+
+failures = []
+threading.excepthook = failures.append
+sys.setswitchinterval(1e-5)
+threads = [threading.Thread(target=lambda: [check_everything() for _ in range(300)]) for _ in range(4)]
+for thread in threads:
+    thread.start()
+while any(thread.is_alive() for thread in threads):
+    eval(compile("gc.collect(0)", "garbage.py", "eval"))
+assert not failures, failures
+
+gc.freeze()
+assert reader.count_frozen() == gc.get_freeze_count() > 1000

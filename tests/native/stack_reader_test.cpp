@@ -1,0 +1,63 @@
+// The stack reader as a Python module of its own, without torch. test_stack_reader.py builds it for each Python.
+#include "python/stack_reader.cpp"
+// That file asks to come first.
+#include "core/label_ids.cpp"
+
+using namespace inductor_mem;
+
+namespace {
+
+LabelIds ids;
+
+// start(module class, optimizer class, library folder, file of the landmarks)
+PyObject* start(PyObject*, PyObject* args) {
+  const auto text = [&](int place) { return stack_reader::characters_of(PyTuple_GET_ITEM(args, place)); };
+  const stack_reader::Settings settings{Py_NewRef(PyTuple_GET_ITEM(args, 0)),
+                                        Py_NewRef(PyTuple_GET_ITEM(args, 1)),
+                                        {text(3)},
+                                        {text(2)},
+                                        {{text(3), U"__call__", stack_reader::Mark::kModuleCall}}};
+  return PyBool_FromLong(stack_reader::start(settings, ids));
+}
+
+PyObject* name(PyObject*, PyObject* args) {
+  stack_reader::name_object(PyTuple_GET_ITEM(args, 0), PyLong_AsLong(PyTuple_GET_ITEM(args, 1)), 0);
+  Py_RETURN_NONE;
+}
+
+// Reads without the GIL, as an operator does. Returns the site, the context and the call.
+PyObject* read_here(PyObject*, PyObject*) {
+  PyThreadState* const thread = PyEval_SaveThread();
+  const stack_reader::Reading reading = stack_reader::read(false, true);
+  const uint32_t site = ids.site(reading.place, 0, 0);
+  const bool is_running = reading.call.id == 0 || stack_reader::is_running(reading.call);
+  PyEval_RestoreThread(thread);
+  return is_running ? Py_BuildValue("IIk", site, reading.context, reading.call.id) : PyErr_NoMemory();
+}
+
+// Adds the lines of the new sites to the given dict.
+PyObject* take_sites(PyObject*, PyObject* lines) {
+  const auto file = [](const LabelIds::Line& line) {
+    return PyUnicode_FromKindAndData(PyUnicode_4BYTE_KIND, line.file.data(), line.file.size());
+  };
+  for (const auto& [id, place, op, role] : ids.take_news().sites) {
+    const auto& [line, users] = place;
+    PyDict_SetItem(lines, PyLong_FromLong(id),
+                   Py_BuildValue("(Ni)(Ni)", file(line), line.number, file(users), users.number));
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* count_frozen(PyObject*, PyObject*) { return PyLong_FromSize_t(stack_reader::frozen_objects().size()); }
+
+PyMethodDef methods[] = {{"start", start, METH_VARARGS},
+                         {"name", name, METH_VARARGS},
+                         {"read", read_here, METH_NOARGS},
+                         {"take_sites", take_sites, METH_O},
+                         {"count_frozen", count_frozen, METH_NOARGS},
+                         {}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "reader", nullptr, -1, methods};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit_reader() { return PyModule_Create(&definition); }
