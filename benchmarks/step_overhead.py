@@ -69,6 +69,7 @@ def serving_step(case: str) -> Callable[[], None]:
 
 def work(case: str) -> None:
     """Answers each line on standard input with the median time of a few steps."""
+    transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     torch.set_num_threads(1)
     step = training_step(case) if case in TRAINING else serving_step(case)

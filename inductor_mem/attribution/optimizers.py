@@ -76,7 +76,7 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
     if torch.compiler.is_dynamo_compiling() or (native := tracker.tagging) is None:
         return
     try:
-        if tracker.has_waiting_metadata:
+        if tracker.threads_with_waiting_metadata:
             metadata.hand_over()
         with tracker.lock:
             optimizers.end_step(native, optimizer)

@@ -89,8 +89,8 @@ class Labels:
         shape, dtype = _real_shape(site, size), site.dtype
         if owner is not None:
             role = owner.role
-            # What is passed on stays with the module whose line made it, if there is one.
-            has_maker = role in ("input", "temporary") and module_id is not None and site.source is not None
+            # What is passed on stays with the line that made it. An input from outside any model goes to its taker.
+            has_maker = site.source is not None and (role == "temporary" or (role == "input" and module_id is not None))
             module_id = module_id if has_maker or owner.module is None else owner.module
             if owner.shape is not None and owner.size == size:
                 shape, dtype = list(owner.shape), owner.dtype

@@ -101,7 +101,7 @@ def _print_device(console: Console, title: str, device: DeviceReport, grouping: 
 def _print_unnamed(console: Console, holders: Sequence[Holder]) -> None:
     unnamed = sum(each.bytes for each in holders if each.label.role == "unknown" and not each.label.stack)
     share = unnamed / max(sum(each.bytes for each in holders), 1)
-    if share >= _UNNAMED_WORTH_A_HINT and any(each.label.buffer for each in holders):
+    if share >= _UNNAMED_WORTH_A_HINT and any(each.label.module is not None for each in holders):
         say(
             console,
             f"{share:.0%} has no label. Memory that is older than the recording has none: start it earlier.",

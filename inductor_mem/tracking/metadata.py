@@ -170,9 +170,10 @@ def hand_over() -> None:
 def _store(text: str) -> None:
     if tracker.native is None:
         _thread.waiting = text
-        tracker.has_waiting_metadata = True
         if _thread.scopes:
             _inherited.set(text)
     else:
         _thread.waiting = ""
         tracker.native.set_metadata(tracker.labels.tag_id(text), as_native_text(text))
+    waiting = tracker.threads_with_waiting_metadata
+    (waiting.add if _thread.waiting else waiting.discard)(threading.get_ident())

@@ -25,7 +25,7 @@ class Tracker:
         self.open_recordings = 0  # each keeps tagging on, whatever the config says
         self.has_seen_cpu_work = False
         self.is_cpu_allocator_on = False
-        self.has_waiting_metadata = False  # some thread set its metadata before the library was loaded
+        self.threads_with_waiting_metadata: set[int] = set()  # which they set before the library was loaded
 
     def _after_fork_in_child(self) -> None:
         self.lock.release()

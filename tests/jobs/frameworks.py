@@ -86,7 +86,7 @@ def replayed():
 
 
 def eager_decoder():
-    shape = {"d_model": 128, "d_ff": 512, "d_kv": 32, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
+    shape = {"d_model": 128, "d_ff": 512, "d_kv": 32, "num_layers": 1, "num_heads": 4, "dropout_rate": 0.0}
     config = transformers.T5Config(vocab_size=8192, decoder_start_token_id=0, use_cache=False, **shape)
     model, tokens = transformers.T5ForConditionalGeneration(config).to(DEVICE), torch.randint(512, (8, 128))
     model.encoder.compile()
@@ -96,7 +96,7 @@ def eager_decoder():
 def lora(checkpointing=False, batch=4):
     import peft
 
-    model = small_llama(2)
+    model = small_llama(1)
     model.config.use_cache = False
     adapters = peft.LoraConfig(r=8, lora_dropout=0.05, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
     model = peft.get_peft_model(model, adapters)

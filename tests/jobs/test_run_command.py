@@ -81,7 +81,7 @@ def test_unchanged_script_is_compiled_by_us_unless_it_chose_another_backend(tmp_
     rows = json.loads(cli("report", tmp_path / "my run", "--json").stdout)["devices"][0]["at_peak"]
     assert set(bytes_by([row for row in rows if row["bytes"] == 6000 * 37 * 4], "module", "role")) == {
         *((name, "output") for name in ("call", "named", "method")),
-        (None, "unknown"),
+        ("eager", "output"),
     }
 
 

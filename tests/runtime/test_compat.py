@@ -186,12 +186,13 @@ def test_a_newer_torch_with_a_name_gone_is_two_warnings_and_stock_results(tmp_pa
     script = """
         import torch, inductor_mem
         import torch._inductor.compile_fx
+        inductor_mem.config.tag_allocations = True  # first, or the new version would need a build of its own
         torch.__version__ = "2.99.0"
         from inductor_mem.compat import buffers
         buffers.ir = None  # as if what it reads there had been renamed
         with inductor_mem.record("run.imem"):
             print(torch.compile(lambda x: x @ x, backend="inductor_mem")(torch.ones(2, 2)).sum().item())
     """
-    outcome = run_script(tmp_path, script, INDUCTOR_MEM_STRICT=0, INDUCTOR_MEM_CACHE_DIR=tmp_path)
+    outcome = run_script(tmp_path, script, INDUCTOR_MEM_STRICT=0)
     assert outcome.stdout == "8.0\n"
     assert outcome.stderr.count("torch 2.99.0 is newer than 2.16") == outcome.stderr.count("The job goes on") == 1

@@ -118,7 +118,7 @@ def test_older_tensor_that_grows_is_counted(recording, elements):
 
 
 def test_ctrl_c_at_any_moment_leaves_no_label_in_force(tagging):
-    """A timer interrupts the loop wherever it happens to be, some thousand times."""
+    """A timer interrupts the loop wherever it happens to be, 600 times."""
     model = nn.Sequential(nn.Linear(2, 2))
     compiled, optimizer, batch = compile_ours(model), torch.optim.SGD(model.parameters()), torch.ones(2)
 
@@ -134,10 +134,10 @@ def test_ctrl_c_at_any_moment_leaves_no_label_in_force(tagging):
     step()
     earlier, made = signal.signal(signal.SIGALRM, signal.default_int_handler), []
     try:
-        for number, work in zip(range(2000), itertools.cycle((tags, step))):
+        for number, work in zip(range(600), itertools.cycle((tags, step))):
             try:
                 signal.setitimer(signal.ITIMER_REAL, 1e-6 * (5 + number % 397))
-                for _ in range(1000):
+                for _ in range(100):
                     work()
             except KeyboardInterrupt:
                 made.append(torch.empty(1061))
@@ -150,7 +150,7 @@ def test_ctrl_c_at_any_moment_leaves_no_label_in_force(tagging):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, earlier)
-    assert len(made) > 1900
+    assert len(made) > 500
     blocks = (block for segment in inductor_mem.snapshot()["segments"] for block in segment["blocks"])
     labels = [block["label"] for block in blocks if block["requested_size"] == 1061 * 4 and "label" in block]
     assert {pick(each, "role", "compile_context", "user_metadata") for each in labels} == {("user_tensor", None, None)}

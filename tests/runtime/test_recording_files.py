@@ -84,13 +84,16 @@ def test_recording_follows_a_renamed_folder_and_finds_it_again_after_a_close(tmp
 
 def test_folder_that_took_our_path_after_a_close_is_left_alone(tmp_path):
     script = """
+        def allocate(count):
+            for _ in range(count):
+                torch.empty(11)
         with inductor_mem.record("run.imem"):
+            allocate(1)  # defines its line, so that the event files are the first to miss the folder
             close_everything()
             os.rename("run.imem", "moved.imem")
             os.makedirs("run.imem/rank-0")
             open("run.imem/rank-0/metadata.jsonl", "w").close()
-            for _ in range(40_000):
-                torch.empty(11)
+            allocate(40_000)
             work("lost")
     """
     assert run_script(tmp_path, JOB + script, INDUCTOR_MEM_STRICT=0).stderr.count("ends after 65536 events") == 1

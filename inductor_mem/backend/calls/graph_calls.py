@@ -110,7 +110,7 @@ class GraphCalls:
                 return self._run_shared(compiled, args) if self._is_shared else compiled(*args)
             if task_tags.current.get():
                 return self._run_for_task(compiled, args)
-            if tracker.has_waiting_metadata:
+            if tracker.threads_with_waiting_metadata:
                 metadata.hand_over()
             plans = self._forward_plans
             return native.call_forward(compiled, args, plans, telling_place, models.version, self.plan_forward)

@@ -19,7 +19,7 @@ PICKLE_PROTOCOL = 4  # the newest that the viewer's unpickler reads
 
 _SMALL_SEGMENT = 2 << 20
 _ACTION_NAMES = {action: name for name, action in TRACE_ACTIONS.items()}
-_ACTION_NAMES |= {Action.EXISTING_BLOCK: "alloc", Action.EXISTING_SEGMENT: "segment_alloc"}  # if found late
+_FOUND_LATE = {Action.EXISTING_BLOCK: "alloc", Action.EXISTING_SEGMENT: "segment_alloc"}
 
 
 def write_snapshot(views: Sequence[View], unix_offset_ns: int, file: BinaryIO) -> None:
@@ -33,7 +33,7 @@ def write_snapshot(views: Sequence[View], unix_offset_ns: int, file: BinaryIO) -
     segments: list[Entry] = []
     traces: list[list[Entry]] = [[] for _ in names]
     for number, view in numbered.items():
-        traces[number] = writer.trace(view.whole, view.window)
+        traces[number] = writer.trace(view.whole, view.window, with_late_finds=True)
         segments += _final_segments(view, writer, number)
     is_cut = any(view.whole.log.history in ("cut", "capped") for view in views)
     pickle.dump(writer.assemble(names, segments, traces, is_cut), file, protocol=PICKLE_PROTOCOL)
@@ -62,8 +62,12 @@ class SnapshotWriter:
             "is_cut": is_cut,
         }
 
-    def trace(self, timeline: Timeline, window: range) -> list[Entry]:
-        """An alloc entry describes the block's first contents, and its `reused_as` lists the later ones."""
+    def trace(self, timeline: Timeline, window: range, with_late_finds: bool) -> list[Entry]:
+        """An alloc entry describes the block's first contents, and its `reused_as` lists the later ones.
+
+        `with_late_finds` shows memory that is older than the tagging as allocated at the moment when it was found.
+        """
+        names = _ACTION_NAMES | _FOUND_LATE if with_late_finds else _ACTION_NAMES
         window = range(max(window.start, timeline.first_news), window.stop)
         spans = timeline.spans[(timeline.spans.start < window.stop) & (timeline.spans.end >= window.start)]
         beginning = dict(zip(spans.start.tolist(), _ids(spans), strict=True))
@@ -80,7 +84,7 @@ class SnapshotWriter:
             elif action == Action.RELABEL and address in allocations:
                 later = {**time, "position": len(trace), **self.describe(ids, size)}
                 allocations[address].setdefault("reused_as", []).append(later)
-            elif name := _ACTION_NAMES.get(action):
+            elif name := names.get(action):
                 entry = {"action": name, "size": size, "stream": stream, **time, **self.describe(ids, size)}
                 if address != UNKNOWN_ROOM:
                     entry["device_free" if name == "oom" else "addr"] = address
