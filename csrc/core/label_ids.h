@@ -83,7 +83,7 @@ class LabelIds {
 
   std::atomic<uint32_t> next_site_ = 1, next_context_ = 1, next_owner_ = 1;
   std::atomic<bool> has_news_ = false;
-  SharedCache<12> site_cache_, owner_cache_;
+  SharedCache<11> site_cache_, owner_cache_;
 
   SpinLock mutex_;
   std::map<std::string, uint32_t, std::less<>> text_ids_{{"", 0}};

@@ -277,7 +277,7 @@ void Ledger::log(Event event) {
   event.time_ns = clock_.latest();
   recent_[logged_++ % kRecentEvents] = event;
   // Otherwise the next unlock waits for this cache line to come from memory.
-  __builtin_prefetch(&recent_[(logged_ + 3) % kRecentEvents], /*for writing=*/1);
+  __builtin_prefetch(&recent_[(logged_ + 3) % kRecentEvents], /*for writing=*/0, /*to keep=*/0);
   for (const auto& [key, file] : files_) {
     file->append(event);
     if (file->wants_state()) [[unlikely]]

@@ -93,7 +93,7 @@ class CodeTable {
 
   const Settings& settings_;
   SpinLock& mutex_;
-  SharedCache<12> cache_;
+  SharedCache<10> cache_;
   std::unordered_map<const void*, Code> codes_;
   uint32_t serial_ = 0;
 };

@@ -105,7 +105,7 @@ class ObjectTable {
   LabelIds& ids_;
   SpinLock& mutex_;
   std::atomic<bool> has_strangers_ = false, has_moved_state_ = false;
-  SharedCache<13> cache_;
+  SharedCache<11> cache_;
   SharedCache<8> called_cache_;
   std::unordered_map<uintptr_t, Name> names_;
   std::map<std::pair<uintptr_t, std::string>, Stranger> strangers_;

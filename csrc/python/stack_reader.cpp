@@ -21,7 +21,7 @@ struct Reader {
   LabelIds& ids;
   CodeTable codes{settings, lock_for_fork()};
   ObjectTable objects{ids, lock_for_fork()};
-  SharedCache<13> places;  // by the instructions that give their lines
+  SharedCache<11> places;  // by the instructions that give their lines
   destructor free_code = nullptr;
 
   bool is_module(PyObject* object) const { return is_instance(object, settings.module_type); }
@@ -233,7 +233,7 @@ bool is_started() { return started.load(std::memory_order_acquire); }
 
 Reading read(bool is_in_backward, bool needs_gradients) {
   PyThreadState* thread = this_thread();
-  if (thread == nullptr) return {};
+  if (thread == nullptr || !Frame::innermost(thread)) return {};
   Walk walk(needs_gradients);
   bool wants_more = true;
   for (Frame frame = Frame::innermost(thread); frame; frame = frame.caller()) {

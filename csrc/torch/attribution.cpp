@@ -30,7 +30,7 @@ struct Shared {
   SharedCache<18, true> forwards;
   // By node, for few of them: a compiled graph's binding, or the context of the module that called a checkpoint.
   SharedCache<16> bindings, checkpoints;
-  SharedCache<10> node_names;  // by type
+  SharedCache<8> node_names;  // by type
 };
 
 Shared& shared() {

@@ -73,21 +73,29 @@ bool is_accumulating() {
 
 void note_leaf(const at::TensorBase& leaf) {
   const int pass = torch::autograd::get_current_graph_task_id();
-  if (pass == -1 || !is_accumulating()) return;
+  if (pass == -1 || !leaf.requires_grad()) return;
   std::shared_ptr<LatestLeaf> latest = latest_leaf.lock();
-  if (latest == nullptr || latest->pass != pass) {
+  const bool is_same_pass = latest != nullptr && latest->pass == pass;
+  if ((is_same_pass && latest->tensor.is_same(leaf)) || !is_accumulating()) return;
+  if (!is_same_pass) {
     latest_leaf = latest = std::make_shared<LatestLeaf>(LatestLeaf{pass, {}});
     torch::autograd::Engine::get_default_engine().queue_callback([latest] { latest->replace({}); });
   }
-  if (!latest->tensor.is_same(leaf)) latest->replace(leaf);
+  latest->replace(leaf);
 }
+
+thread_local uint64_t told_up_to = 0;  // an operator asks several tensors, and the first is enough
 
 GradFn observed_grad_fn(const Hooks*, const at::TensorBase& tensor) {
   if (!is_observing.load(std::memory_order_relaxed)) return stock->grad_fn(tensor);
   GradFn node = stock->grad_fn(tensor);  // first, because a stale view gets a new node here
   // No node is made without grad mode, and those of a tracer's fake tensors never run.
-  if (c10::GradMode::is_enabled() && !tensor.unsafeGetTensorImpl()->is_python_dispatch()) listeners.on_operator();
-  if (!node && tensor.requires_grad()) note_leaf(tensor);
+  const uint64_t sequence_number = next_sequence_number();
+  if (sequence_number != told_up_to && !tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
+    told_up_to = sequence_number;
+    if (c10::GradMode::is_enabled()) listeners.on_operator();
+  }
+  if (!node) note_leaf(tensor);
   return node;
 }
 

@@ -41,7 +41,7 @@ inline bool is_below_workspace_function() {
 
 inline bool is_workspace(uint32_t site, uint64_t size, uint64_t stream) {
   constexpr uint64_t kLooks = 8;
-  static SharedCache<14> looks;
+  static SharedCache<12> looks;
   static SharedCache<6> workspace_sizes;
   // By default it has 1 MiB or more. For determinism, CUBLAS_WORKSPACE_CONFIG may also be :16:8.
   if (size != 16 * 1024 * 8 && (size < (1 << 20) || size % 1024 != 0)) return false;
