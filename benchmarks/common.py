@@ -25,17 +25,13 @@ def training_step(
     model: torch.nn.Module,
     backend: str,
     optimizer: torch.optim.Optimizer | None = None,
-    eager_loss: bool = False,
     **arguments: Any,
 ) -> Callable[[], None]:
     compiled = torch.compile(model, backend=backend, fullgraph=True, **arguments)
     tokens = torch.randint(50257, (2, 64), device=DEVICE)
 
     def step() -> None:
-        if eager_loss:
-            torch.nn.functional.cross_entropy(compiled(tokens).logits.flatten(0, 1), tokens.flatten()).backward()
-        else:
-            compiled(input_ids=tokens, labels=tokens).loss.backward()
+        compiled(input_ids=tokens, labels=tokens).loss.backward()
         if optimizer is not None:
             optimizer.step()
         model.zero_grad()

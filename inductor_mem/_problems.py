@@ -50,7 +50,7 @@ def report_fault(activity: str, error: Exception) -> None:
         raise error
     report_problem(
         activity,
-        f"{activity} failed ({type(error).__name__}: {error}). The job goes on, with that unobserved. "
+        f"{activity} failed ({summary_of(error)}). The job goes on, with that unobserved. "
         "Set INDUCTOR_MEM_STRICT=1 for the traceback.",
         error,
     )

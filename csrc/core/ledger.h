@@ -29,7 +29,7 @@ class Ledger {
   static constexpr size_t kRecentEvents = 1 << 17;
 
   // A claim replaces those of a lower rank. The last two ranks also replace a compiled site's role, and their like.
-  enum class Rank : uint8_t { kNone, kOutput, kArgument, kSavedOrGraphInput, kGradient, kState };
+  enum class Rank : uint8_t { kNone, kArgument, kOutput, kSavedOrGraphInput, kGradient, kState };
 
   struct Claim {
     uint32_t owner = 0;

@@ -20,7 +20,7 @@ struct Code {
   Author author;
   Mark mark;
   uint8_t landmark;  // its place in the settings
-  int8_t self_slot;  // -1 if it has no argument called `self`
+  int8_t self_slot;  // -1 if it is no method
 };
 
 class CodeTable {
@@ -56,6 +56,11 @@ class CodeTable {
         described.self_slot = slot;
       }
     }
+    // A method may call it something else.
+    if (described.self_slot < 0 && code->co_argcount > 0 && (described.mark != Mark::kNone || is_in_class(code))) {
+      const int slot = python::Frame::argument_slot(code, 0);
+      if (slot <= INT8_MAX) described.self_slot = slot;
+    }
     const auto& landmarks = settings_.landmarks;
     const auto landmark = std::find_if(landmarks.begin(), landmarks.end(), [&](const Landmark& each) {
       return each.file == file && (each.function.empty() || each.function == name);
@@ -69,6 +74,16 @@ class CodeTable {
         code->co_argcount + code->co_kwonlyargcount == 1 && (code->co_flags & both) == both;
     if (described.mark == Mark::kModuleCall && !takes_any_arguments) described.mark = Mark::kForward;
     return described;
+  }
+
+  static bool is_in_class([[maybe_unused]] PyCodeObject* code) {
+#if PY_VERSION_HEX >= 0x030B0000
+    const std::u32string name = characters_of(code->co_qualname);
+    const size_t dot = name.rfind(U'.');
+    return dot != name.npos && dot > 0 && name[dot - 1] != U'>';  // as in outer.<locals>.inner
+#else
+    return false;
+#endif
   }
 
   static Mark mark_by_name(const std::u32string& name) {

@@ -144,6 +144,8 @@ void open_call(Thread& thread, const Location& location) {
   if (call.is_step || location.is_in_backward) return;
   const uint32_t context = stack_reader::begin(call);
   python::for_each_tensor_in(call.args, call.keywords, [&](const c10::TensorImpl& tensor) {
+    // A slice of a data set does not make all of it an input. Asking a subclass for its size could run Python.
+    if (tensor.is_python_dispatch() || !tensors::fills_storage(tensor)) return;
     tensors::claim_with_shape(tensor, shared().owners.argument, context, Rank::kArgument);
   });
   tell_news(false, /*at_call_start=*/true);
@@ -241,8 +243,9 @@ Origin before_allocation() {
 
   const bool is_temporary = location.call.id != 0 || location.is_in_backward;
   const uint32_t role = is_temporary ? shared().temporary : shared().user_tensor;
+  const uint32_t op = is_temporary ? location.op : 0;
   const auto* giver = location.role_giver;
-  origin.label.site = label_ids().site(location.place, giver ? giver->op : location.op, giver ? giver->role : role);
+  origin.label.site = label_ids().site(location.place, giver ? giver->op : op, giver ? giver->role : role);
   origin.label.context = location.context;
   origin.is_eager = giver == nullptr;
   origin.call = location.call.id;

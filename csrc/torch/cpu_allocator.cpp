@@ -4,6 +4,9 @@
 #include <c10/core/alignment.h>
 #include <pthread.h>
 
+#include <cstring>
+#include <new>
+
 #include "torch/attribution.h"
 #include "torch/process.h"
 
@@ -109,6 +112,17 @@ struct TorchAllocator final : c10::Allocator {
   }
 };
 
+// Storages that Python makes, as copy.deepcopy and pickle do for a tensor, go to torch's default allocator whichever
+// one is set. Like ours, that object is nothing but a pointer to its virtual table. So it is given ours, and a copy
+// of it as it was takes the requests that we pass on.
+void redirect_default_allocator() {
+  static const void* stock_table;
+  c10::Allocator* const stock = state().previous;
+  std::memcpy(&stock_table, static_cast<void*>(stock), sizeof stock_table);
+  state().previous = std::launder(reinterpret_cast<c10::Allocator*>(&stock_table));
+  std::memcpy(static_cast<void*>(stock), static_cast<void*>(state().ours), sizeof stock_table);
+}
+
 bool install() {
   c10::Allocator* previous = c10::GetCPUAllocator();
   if (previous->raw_deleter() == nullptr) return false;
@@ -117,9 +131,12 @@ bool install() {
   state().previous = previous;
   state().ours = ours;
   c10::SetCPUAllocator(ours);
-  if (c10::GetCPUAllocator() == ours) return true;
-  state().previous = nullptr;
-  return false;
+  if (c10::GetCPUAllocator() != ours) {
+    state().previous = nullptr;
+    return false;
+  }
+  if (previous == c10::GetDefaultCPUAllocator()) redirect_default_allocator();
+  return true;
 }
 
 }  // namespace

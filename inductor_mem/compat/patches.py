@@ -6,7 +6,7 @@ Three things are registered with torch rather than replaced. They stay, and are 
 - Dynamo's handlers for tag() and its like, in dynamo_metadata.py.
 - The CUDA allocator's tracker and out-of-memory observer, which torch cannot take off again.
 
-The native library also replaces torch's CPU allocator and, while tagging, its VariableHooks.
+The native library also takes the place of torch's CPU allocator, and of its VariableHooks while tagging.
 """
 
 import contextlib

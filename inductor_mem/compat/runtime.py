@@ -1,5 +1,6 @@
 """Private corners of eager torch. Importing this does not import Dynamo."""
 
+import contextlib
 import ctypes
 import functools
 import inspect
@@ -168,9 +169,23 @@ def store_with(module: nn.Module, name: str, tensor: object) -> str | None:
     return next((store for store, each in stores.items() if isinstance(each, dict) and each.get(name) is tensor), None)
 
 
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """We may read a tensor between any two of the job's instructions. Its modes and its JIT trace must not see that."""
+    trace = torch._C._get_tracing_state()
+    try:
+        if trace is not None:
+            torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        with without_torch_function():
+            yield
+    finally:
+        if trace is not None:
+            torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+
+
 def outline_of(tensor: torch.Tensor) -> dict[str, Any]:
     """Its shape, dtype and size in bytes, or nothing if it has no plain shape."""
-    with without_torch_function():
+    with _unobserved():
         is_plain = tensor.layout == torch.strided and not tensor.is_nested and not nn.parameter.is_lazy(tensor)
         if not is_plain or not all(type(size) is int for size in tensor.shape):
             return {}
@@ -179,13 +194,13 @@ def outline_of(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
-    with without_torch_function():
+    with _unobserved():
         return parameter.grad if parameter.is_leaf else None
 
 
 def is_on_cpu(module: nn.Module) -> bool:
     """Whether it has parameters, and all of them are there."""
-    with without_torch_function():
+    with _unobserved():
         return {each.device.type for each in nn.Module.parameters(module)} == {"cpu"}
 
 

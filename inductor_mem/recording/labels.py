@@ -12,6 +12,7 @@ from inductor_mem.recording.schema import FRAME_SCOPE, Context, Definition, Modu
 from inductor_mem.recording.tags import join_metadata
 
 _NO_SITE = Site(0, "unknown")
+_STATE_ROLES = ("parameter", "buffer", "gradient", "optimizer_state")
 
 
 class LabelIds(NamedTuple):
@@ -91,7 +92,9 @@ class Labels:
             role = owner.role
             # What is passed on stays with the line that made it. An input from outside any model goes to its taker.
             has_maker = site.source is not None and (role == "temporary" or (role == "input" and module_id is not None))
-            module_id = module_id if has_maker or owner.module is None else owner.module
+            is_loose_state = site.is_eager and role in _STATE_ROLES  # which the layer that first used it does not own
+            if not has_maker and (owner.module is not None or is_loose_state):
+                module_id = owner.module
             if owner.shape is not None and owner.size == size:
                 shape, dtype = list(owner.shape), owner.dtype
         module = self._modules.get(module_id or 0)

@@ -5,6 +5,7 @@ import copy
 import importlib.util
 import io
 import os
+import pickle
 import sysconfig
 import types
 
@@ -216,6 +217,43 @@ def test_data_outside_any_model_has_its_line(device, tagging):
         line_with("DataLoader", load),
         [5, 307],
     )
+
+
+def test_copies_that_python_makes_of_a_storage_have_their_line(tagging):
+    def duplicate(tensor):
+        copied = copy.deepcopy(tensor)
+        return copied, pickle.loads(pickle.dumps(tensor))
+
+    assert [pick(label_of(each), "role", "source") for each in duplicate(torch.ones(1069))] == [
+        ("user_tensor", line_with(text, duplicate)) for text in ("deepcopy", "loads")
+    ]
+
+
+def test_being_passed_to_a_module_makes_no_input_of_an_output_or_a_data_set(device, tagging):
+    data = torch.ones(100, 3, device=device)
+    logits = nn.Sequential(nn.Linear(3, 5)).to(device)(data[:4])
+    nn.CrossEntropyLoss()(logits, torch.zeros(4, dtype=torch.long, device=device))
+    assert [pick(label_of(each), "role", "module") for each in (data, logits)] == [
+        ("user_tensor", None),
+        ("output", "0"),
+    ]
+
+
+def test_gradient_of_a_parameter_outside_the_model_is_no_layers(device, tagging):
+    model, prompt = nn.Sequential(nn.Linear(3, 5)).to(device), nn.Parameter(torch.ones(2, 3, device=device))
+    model(prompt).sum().backward()
+    torch.optim.SGD([prompt]).step()
+    assert pick(label_of(prompt.grad), "role", "module") == ("gradient", None)
+
+
+def test_forward_that_is_called_directly_is_a_call_of_its_model(device, tagging):
+    class Scales(nn.Sequential):
+        def forward(this, x):  # any name will do
+            return super().forward(x) * 2
+
+    assert pick(
+        label_of(Scales(nn.Linear(3, 5)).to(device).forward(torch.ones(3, device=device))), "module", "role"
+    ) == ("", "output")
 
 
 def test_a_librarys_line_comes_with_the_users(tagging):

@@ -24,6 +24,18 @@ def test_optimizer_gets_the_very_arguments_of_its_step(tagging):
     assert (type(kwargs), kwargs["closure"]) == (dict, print)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no JIT tracer")
+def test_model_that_is_first_met_while_it_is_traced_gets_the_same_trace(host_tracked):
+    def kinds():
+        traced = torch.jit.trace(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval(), torch.ones(2, 3))
+        return [node.kind() for node in traced.inlined_graph.nodes()]
+
+    expected = kinds()
+    with inductor_mem.config.patch(tag_allocations=True):
+        assert kinds() == expected
+
+
 def enter_and_leave(scope):
     with scope:
         pass
