@@ -65,9 +65,13 @@ def test_results_are_stocks_and_the_peak_is_named(tmp_path, device, name):
     inductor_mem.export(tmp_path / "run.imem", tmp_path / "out", "snapshot", device=device)
     traces = pickle.loads((tmp_path / "out").read_bytes())["device_traces"]
     labels = [entry["label"] for trace in traces for entry in trace if entry["label"]["module"]]
-    for part, is_compiled in zip(PARTS[name], (True, False), strict=True):
-        made = (each for each in labels if bool(each["buffer"]) == is_compiled and each["module"].startswith(part))
-        assert part is None or {each["role"] for each in made} & {"saved_activation", "temporary", "output"}
+    # Whether Dynamo compiles a checkpointed layer or gives up on it differs between releases.
+    for part, is_compiled in zip(PARTS[name], (True, None if name == "lora_checkpointed" else False), strict=True):
+        made = (each for each in labels if is_compiled in (None, bool(each["buffer"])))
+        roles = {each["role"] for each in made if part is not None and each["module"].startswith(part)}
+        assert part is None or roles & (
+            {"saved_activation"} if "lora" in name else {"saved_activation", "temporary", "output"}
+        )
 
 
 def test_in_place_of_inductor_holds_for_its_block_and_leaves_other_backends():
