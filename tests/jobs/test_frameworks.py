@@ -31,6 +31,7 @@ PARTS = {
     "vit": ("vit.", None),
 }
 FULL_SIZE = ("distilgpt2", "t5", "vit")
+SLOW_ON_THE_CPU = ("eager_decoder", "generate_dynamic")  # test_eager_against_oracle.py has such models there
 
 
 def has_owner(row):
@@ -44,7 +45,8 @@ def has_owner(row):
 def test_results_are_stocks_and_the_peak_is_named(tmp_path, device, name):
     if importlib.util.find_spec(NEEDS.get(name, "transformers")) is None:
         pytest.skip(f"needs {NEEDS.get(name, 'transformers')}")
-    if name in FULL_SIZE and not os.environ.get("INDUCTOR_MEM_TEST_FULL_SIZE"):
+    is_slow = name in FULL_SIZE or (device == "cpu" and name in SLOW_ON_THE_CPU)
+    if is_slow and not os.environ.get("INDUCTOR_MEM_TEST_FULL_SIZE"):
         pytest.skip("takes minutes; set INDUCTOR_MEM_TEST_FULL_SIZE=1")
     if (name, device) == ("replayed", "cpu"):
         pytest.skip("the CPU has no CUDA graphs")
@@ -70,7 +72,7 @@ def test_results_are_stocks_and_the_peak_is_named(tmp_path, device, name):
         made = (each for each in labels if is_compiled in (None, bool(each["buffer"])))
         roles = {each["role"] for each in made if part is not None and each["module"].startswith(part)}
         assert part is None or roles & (
-            {"saved_activation"} if "lora" in name else {"saved_activation", "temporary", "output"}
+            {"saved_activation"} if name == "lora" else {"saved_activation", "temporary", "output"}
         )
 
 

@@ -1,5 +1,6 @@
 """Recordings of format 1, which every later release must open whole. Never record these files again."""
 
+import json
 import tarfile
 
 import pytest
@@ -25,6 +26,20 @@ def test_recording_gives_its_answers(name):
     report = report_of(FIXTURES / name)
     device = report["devices"][0]
     assert (*pick(device, "peak_bytes", "final_bytes"), len(device["ooms"]), len(report["cudagraphs"])) == ANSWERS[name]
+
+
+def test_eager_job_on_a_gpu_has_the_allocators_peak_and_its_owners():
+    (device,) = report_of(FIXTURES / "eager.imem")["devices"]
+    assert device["peak_bytes"] == json.loads((FIXTURES / "eager.imem" / "counts.json").read_text())["peak"]
+    large = [row for row in device["at_peak"] if row["bytes"] == 2048 * 4096 * 4]
+    assert sorted(pick(row, "module", "role", "op") for row in large) == [
+        ("0", "saved_activation", "Linear"),
+        ("0", "workspace", "cuBLAS"),
+        ("1", "saved_activation", "GELU"),
+        ("2", "temporary", "AddmmBackward0"),
+        ("2", "workspace", "cuBLAS"),
+    ]
+    assert {row["source"] for row in large} == {"record_eager_fixture.py:18"}
 
 
 def test_capped_recording_has_what_was_planted(tmp_path):
