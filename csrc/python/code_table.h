@@ -57,7 +57,7 @@ class CodeTable {
       }
     }
     // A method may call it something else.
-    if (described.self_slot < 0 && code->co_argcount > 0 && (described.mark != Mark::kNone || is_in_class(code))) {
+    if (described.self_slot < 0 && code->co_argcount > 0 && (described.mark == Mark::kForward || is_in_class(code))) {
       const int slot = python::Frame::argument_slot(code, 0);
       if (slot <= INT8_MAX) described.self_slot = slot;
     }

@@ -117,14 +117,17 @@ def _on_news(at_call_start: bool) -> None:
     # The interrupted code may be our own, halfway through changing a table.
     if (native := tracker.tagging) is None or tracker.lock._is_owned():  # type: ignore[attr-defined]
         return
-    if tracker.lock.acquire(blocking=False):
-        try:
-            if looks.take_news(native, at_call_start) and not tracker.is_cpu_allocator_on:
-                with contained("labelling eager code"):
-                    if any(map(runtime.is_on_cpu, list(runtime.modules_being_called())[-1:])):
-                        note_cpu_work()
-        finally:
-            tracker.lock.release()
+    try:
+        has_met_strangers = tracker.lock.acquire(blocking=False) and looks.take_news(native, at_call_start)
+        if has_met_strangers and not tracker.is_cpu_allocator_on:
+            with contained("labelling eager code"):
+                if any(map(runtime.is_on_cpu, list(runtime.modules_being_called())[-1:])):
+                    note_cpu_work()
+    finally:
+        try:  # noqa: SIM105
+            tracker.lock.release()  # first of all, so that Ctrl-C cannot come between
+        except RuntimeError:  # another thread has it
+            pass
 
 
 def _is_cpu_allocator_asked_for() -> bool:

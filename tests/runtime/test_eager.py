@@ -256,6 +256,37 @@ def test_forward_that_is_called_directly_is_a_call_of_its_model(device, tagging)
     ) == ("", "output")
 
 
+def test_function_that_takes_an_optimizer_or_a_model_is_not_their_method(tagging):
+    def step(first):
+        return torch.empty(1087)
+
+    model = nn.Linear(1, 1)
+    made = [step(model), step(torch.optim.SGD(model.parameters()))]
+    assert [pick(label_of(each), "role", "module", "op") for each in made] == [("user_tensor", None, None)] * 2
+
+
+def test_python_whose_frames_cannot_be_read_gets_one_warning_and_keeps_its_other_labels(tmp_path):
+    script = """
+        import sys, torch, inductor_mem
+        sys.hexversion += 1  # as if the library had been built with the headers of another release
+        inductor_mem.config.cpu_allocator = "always"
+        model = torch.nn.Sequential(torch.nn.Linear(3, 1091, bias=False))
+        for _ in range(2):
+            with inductor_mem.record("run.imem"):
+                kept = model(torch.ones(2, 3))
+                kept.sum().backward()
+    """
+    assert (
+        run_script(tmp_path, script, INDUCTOR_MEM_STRICT=0).stderr.count("InductorMemWarning: eager code has no") == 1
+    )
+    rows = device_report(tmp_path / "run.imem")["at_end"]
+    assert sorted(pick(row, "role", "module") for row in rows if row["bytes"] >= 2 * 1091 * 4) == [
+        ("gradient", "0"),
+        ("parameter", "0"),
+        ("unknown", None),
+    ]
+
+
 def test_a_librarys_line_comes_with_the_users(tagging):
     library = types.ModuleType("library")
     path = os.path.join(sysconfig.get_path("purelib"), "library", "making.py")
