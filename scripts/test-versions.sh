@@ -4,6 +4,6 @@ set -uo pipefail
 failed=()
 for version in ${VERSIONS:-2.11 2.13 2.14 2.16}; do
   echo "== torch $version"
-  TORCH="torch==$version.*" VENV="${VENV_PREFIX:-.venv-}$version" "$(dirname "$0")/test.sh" "$@" || failed+=("$version")
+  TORCH="torch==$version.*" VENV="${VENV_PREFIX:-.venv-}$version" "$(dirname "$0")/test.sh" -m "" "$@" || failed+=("$version")
 done
 [ ${#failed[@]} = 0 ] || { echo "Failed on torch ${failed[*]}"; exit 1; }
