@@ -1,10 +1,12 @@
 // A hash map from non-zero addresses to small values. Unlike std::unordered_map it does not call malloc for each
-// entry, which would double the cost of an allocation. Not thread-safe.
+// entry, which would double the cost of an allocation. Not thread-safe, apart from prefetch().
 #pragma once
 
+#include <atomic>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace inductor_mem {
@@ -12,6 +14,19 @@ namespace inductor_mem {
 template <typename Value>
 class AddressMap {
  public:
+  AddressMap() { clear(); }
+
+  void clear() {
+    replace_slots(256);
+    size_ = 0;
+  }
+
+  // While another thread grows the map this may fetch the wrong line, which does no harm.
+  void prefetch(uint64_t address) const {
+    const uintptr_t slot = first_slot_.load(std::memory_order_relaxed) + home(address) * sizeof(Slot);
+    __builtin_prefetch(reinterpret_cast<const void*>(slot), /*for writing=*/1);
+  }
+
   // The pointer is valid until the next insert or erase.
   Value* find(uint64_t address) {
     Slot& slot = slots_[probe(address)];
@@ -49,7 +64,7 @@ class AddressMap {
   size_t size() const { return size_; }
 
  private:
-  struct Slot {
+  struct alignas(std::bit_ceil(sizeof(uint64_t) + sizeof(Value))) Slot {
     uint64_t address = 0;
     Value value{};
   };
@@ -58,7 +73,9 @@ class AddressMap {
   size_t next(size_t index) const { return (index + 1) & mask(); }
 
   // Fibonacci hashing: aligned addresses differ only in their middle bits.
-  size_t home(uint64_t address) const { return (address * 0x9E3779B97F4A7C15ULL) >> std::countl_zero(mask()); }
+  size_t home(uint64_t address) const {
+    return (address * 0x9E3779B97F4A7C15ULL) >> shift_.load(std::memory_order_relaxed);
+  }
 
   size_t probe(uint64_t address) const {
     size_t index = home(address);
@@ -66,16 +83,24 @@ class AddressMap {
     return index;
   }
 
-  void grow() {
-    std::vector<Slot> old(2 * slots_.size());
-    old.swap(slots_);
-    for (const Slot& slot : old) {
+  // Returns the old ones.
+  std::vector<Slot> replace_slots(size_t count) {
+    std::vector<Slot> old = std::exchange(slots_, std::vector<Slot>(count));
+    first_slot_.store(reinterpret_cast<uintptr_t>(slots_.data()), std::memory_order_relaxed);
+    shift_.store(std::countl_zero(mask()), std::memory_order_relaxed);
+    return old;
+  }
+
+  [[gnu::cold]] void grow() {
+    for (const Slot& slot : replace_slots(2 * slots_.size())) {
       if (slot.address != 0) slots_[probe(slot.address)] = slot;
     }
   }
 
-  std::vector<Slot> slots_ = std::vector<Slot>(256);
+  std::vector<Slot> slots_;
   size_t size_ = 0;
+  std::atomic<uintptr_t> first_slot_;
+  std::atomic<int> shift_;
 };
 
 }  // namespace inductor_mem

@@ -41,9 +41,9 @@ struct Label {
 struct Origin {
   Label label;
   // Whether the label says no more than where the block was made, so that its later use decides its role.
-  bool is_eager = true;
+  bool is_eager : 1 = true;
   // The eager call that the block is made in, if any, and the owner that it gets if it outlives that call.
-  uint32_t owner_if_kept = 0;
+  uint32_t owner_if_kept : 31 = 0;
   uint64_t call = 0;
 };
 

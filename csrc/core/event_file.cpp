@@ -23,7 +23,7 @@ void EventFile::append(const Event& event) {
   }
   if (!rows_.empty()) [[likely]] {
     write_row(rows_.front(), event);
-    __builtin_prefetch(rows_.data() + 4, /*for writing=*/0, /*to keep=*/0);
+    __builtin_prefetch(rows_.data() + 4, /*for writing=*/1);
     rows_ = rows_.subspan(1);
   }
   ++appended_;

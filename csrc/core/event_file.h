@@ -43,14 +43,15 @@ class EventFile {
   int error() const { return supply_.error(); }  // an errno value, or 0
 
  private:
+  // What each event needs comes first, to share a cache line.
   const size_t chunk_events_;
+  std::span<Event> rows_;  // the empty ones that we may fill
+  size_t used_ = 0;        // events given to the current chunk
+  uint64_t appended_ = 0;
+  size_t most_waiting_ = kMostWaiting;
   ChunkSupply supply_;
   Retention retention_;
   std::optional<std::vector<Event>> unwritten_state_;
-  std::span<Event> rows_;  // the empty ones that we may fill
-  size_t used_ = 0;        // events given to the current chunk
-  size_t most_waiting_ = kMostWaiting;
-  uint64_t appended_ = 0;
 };
 
 }  // namespace inductor_mem

@@ -21,7 +21,11 @@ uint32_t LabelIds::place(const Place& place) {
 
 uint32_t LabelIds::site(uint32_t place, uint32_t op, uint32_t role) {
   const uint64_t key = mix(mix(1, place), uint64_t{op} << 32 | role);
-  if (const auto known = site_cache_.find(key)) return *known;
+  const auto known = site_cache_.find(key);
+  return known ? *known : find_or_add_site(key, place, op, role);
+}
+
+[[gnu::cold]] uint32_t LabelIds::find_or_add_site(uint64_t key, uint32_t place, uint32_t op, uint32_t role) {
   std::lock_guard lock(mutex_);
   uint32_t& id = sites_[key];
   if (id == 0) {

@@ -78,6 +78,7 @@ class LabelIds {
   SpinLock& lock_for_fork() { return mutex_; }
 
  private:
+  uint32_t find_or_add_site(uint64_t key, uint32_t place, uint32_t op, uint32_t role);
   uint32_t find_owner(uint64_t key);
   uint32_t add_owner(uint64_t key, NewOwner owner);
 

@@ -22,7 +22,7 @@ uint32_t this_thread() {
 void Ledger::set_tracking(bool on) {
   std::lock_guard lock(mutex_);
   if (on == tracking()) return;
-  blocks_ = {};
+  blocks_.clear();
   segments_.clear();
   if (on) {
     recent_.resize(kRecentEvents);
@@ -35,57 +35,64 @@ void Ledger::observe(const Event& event, const Origin& origin, uint64_t ticks) {
   std::lock_guard lock(mutex_);
   if (!tracking()) return;
   ticks == 0 ? clock_.read() : clock_.at(ticks);
-  if (touched_while_catching_up_) [[unlikely]] {
-    if (event.action == Action::kExistingBlock || event.action == Action::kExistingSegment) {
-      // A block and its segment may start at one address; the low bit keeps them apart.
-      if (touched_while_catching_up_->contains(event.address | (event.action == Action::kExistingSegment))) return;
-    } else if (event.action != Action::kFreeRequested) {
-      const bool is_block = event.action == Action::kAlloc || event.action == Action::kFree;
-      touched_while_catching_up_->insert(event.address | !is_block);
-    }
+  if (touched_while_catching_up_ && is_outdated(event)) return;
+  if (event.action == Action::kAlloc) {
+    apply_alloc(event, origin);
+  } else if (event.action != Action::kFree) {
+    apply_rare(event);
+  } else if (Block* block = blocks_.find(event.address)) {
+    // The end of a foreign storage is noticed late, when its address may already be one of our blocks.
+    if (event.device != kCpuDevice || event.pool == block->pool) apply_free(event, *block);
   }
-  if (apply(event, origin)) log(event);
 }
 
-// Returns whether the event belongs in the log.
-bool Ledger::apply(const Event& event, const Origin& origin) {
+// While catching up. A block and its segment may start at one address; the low bit keeps them apart.
+[[gnu::cold]] bool Ledger::is_outdated(const Event& event) {
+  if (event.action == Action::kExistingBlock || event.action == Action::kExistingSegment) {
+    return touched_while_catching_up_->contains(event.address | (event.action == Action::kExistingSegment));
+  }
+  const bool is_block = event.action == Action::kAlloc || event.action == Action::kFree;
+  if (event.action != Action::kFreeRequested) touched_while_catching_up_->insert(event.address | !is_block);
+  return false;
+}
+
+void Ledger::apply_alloc(const Event& event, const Origin& origin) {
+  if (Block* stale = blocks_.find(event.address)) [[unlikely]]
+    apply_free(event_of(Action::kFree, event.address, *stale), *stale);
+  blocks_.insert_or_assign(event.address,
+                           {event.size, event.stream, origin, {}, this_thread(), event.pool, event.device});
+  log(event);
+}
+
+[[gnu::cold]] void Ledger::apply_rare(const Event& event) {
   const uint64_t end = event.address + event.size;
   switch (event.action) {
     case Action::kExistingBlock:
-    case Action::kAlloc:
-      if (Block* stale = blocks_.find(event.address)) {
-        if (event.action == Action::kExistingBlock) return false;
-        apply_free(event_of(Action::kFree, event.address, *stale), *stale);
-      }
-      blocks_.insert_or_assign(event.address,
-                               {event.size, event.stream, origin, {}, this_thread(), event.pool, event.device});
-      return true;
-    case Action::kFreeRequested: return blocks_.find(event.address) != nullptr;
-    case Action::kFree:
-      if (Block* block = blocks_.find(event.address)) {
-        // The end of a foreign storage is noticed late, when its address may already be one of our blocks.
-        if (event.device != kCpuDevice || event.pool == block->pool) apply_free(event, *block);
-      }
-      return false;
+      if (blocks_.find(event.address) == nullptr) apply_alloc(event, {});
+      return;
+    case Action::kFreeRequested:
+      if (blocks_.find(event.address) == nullptr) return;
+      break;
     case Action::kExistingSegment:
     case Action::kSegmentAlloc:
     case Action::kSegmentMap:
-      if (overlaps_segment(event.address, end)) return false;
+      if (overlaps_segment(event.address, end)) return;
       segments_[event.address] = event;
-      return true;
+      break;
     case Action::kSegmentFree:
     case Action::kSegmentUnmap:
-      if (!overlaps_segment(event.address, end)) return false;
+      if (!overlaps_segment(event.address, end)) return;
       remove_segments(event.address, end);
-      return true;
-    default: return true;
+      break;
+    default: break;
   }
+  log(event);
 }
 
 void Ledger::apply_free(Event event, Block& block) {
   // A block that has reached another thread has left its call, whether or not its own thread has noticed the end.
   if (block.origin.call != 0 && block.thread != this_thread()) leave_call(event.address, block);
-  if (block.claim.rank == Rank::kState) {
+  if (block.claim.rank == Rank::kState) [[unlikely]] {
     freed_state_.insert(block.claim.owner);
     has_freed_state_ = true;
   }
@@ -238,26 +245,33 @@ std::vector<Event> Ledger::recent() {
 int Ledger::start_recording(uint64_t key, int folder_fd, uint64_t most_bytes, size_t chunk_events) {
   auto file = std::make_unique<EventFile>(folder_fd, most_bytes, chunk_events);
   if (file->error() != 0) return file->error();
+  const auto earlier = take_file(key);  // It is closed after the lock is released.
   std::lock_guard lock(mutex_);
   file->append_existing(live_locked());
-  files_[key].swap(file);  // An earlier file under this key is closed after the lock is released.
+  files_.push_back({key, std::move(file)});
   return 0;
 }
 
 Ledger::RecordingResult Ledger::progress(uint64_t key) {
   std::lock_guard lock(mutex_);
-  const auto entry = files_.find(key);
-  return entry == files_.end() ? RecordingResult{} : RecordingResult{entry->second->written(), entry->second->error()};
+  const auto open = std::ranges::find(files_, key, &OpenFile::key);
+  return open == files_.end() ? RecordingResult{} : RecordingResult{open->file->written(), open->file->error()};
 }
 
 Ledger::RecordingResult Ledger::stop_recording(uint64_t key) {
-  std::unique_lock lock(mutex_);
-  const auto entry = files_.extract(key);
-  lock.unlock();
-  if (entry.empty()) return {};
-  EventFile& file = *entry.mapped();
-  file.finish();
-  return {file.written(), file.error()};
+  const auto file = take_file(key);
+  if (file == nullptr) return {};
+  file->finish();
+  return {file->written(), file->error()};
+}
+
+std::unique_ptr<EventFile> Ledger::take_file(uint64_t key) {
+  std::lock_guard lock(mutex_);
+  const auto open = std::ranges::find(files_, key, &OpenFile::key);
+  if (open == files_.end()) return nullptr;
+  auto file = std::move(open->file);
+  files_.erase(open);
+  return file;
 }
 
 void Ledger::before_fork() { mutex_.lock(); }
@@ -277,7 +291,7 @@ void Ledger::log(Event event) {
   event.time_ns = clock_.latest();
   recent_[logged_++ % kRecentEvents] = event;
   // Otherwise the next unlock waits for this cache line to come from memory.
-  __builtin_prefetch(&recent_[(logged_ + 3) % kRecentEvents], /*for writing=*/0, /*to keep=*/0);
+  __builtin_prefetch(&recent_[(logged_ + 3) % kRecentEvents], /*for writing=*/1);
   for (const auto& [key, file] : files_) {
     file->append(event);
     if (file->wants_state()) [[unlikely]]

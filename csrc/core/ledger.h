@@ -32,9 +32,12 @@ class Ledger {
   enum class Rank : uint8_t { kNone, kArgument, kOutput, kSavedOrGraphInput, kGradient, kState };
 
   struct Claim {
-    uint32_t owner = 0;
-    Rank rank = Rank::kNone;
-    uint32_t gradient_owner = 0;  // for a parameter
+    Claim(uint32_t owner = 0, Rank rank = Rank::kNone, uint32_t gradient_owner = 0)
+        : owner(owner), rank(rank), gradient_owner(gradient_owner) {}
+
+    uint32_t owner;
+    Rank rank : 3;
+    uint32_t gradient_owner : 29;  // for a parameter
   };
 
   struct Block {
@@ -51,6 +54,8 @@ class Ledger {
     }
   };
 
+  static_assert(sizeof(Block) + sizeof(uint64_t) == 64, "with its address, a block fills one cache line");
+
   struct RecordingResult {
     uint64_t events = 0;
     int error = 0;
@@ -60,6 +65,9 @@ class Ledger {
 
   // Switching either way forgets the live blocks. Switching on also forgets the recent events.
   void set_tracking(bool on);
+
+  // Starts to fetch the block's entry from memory, for a call that will follow soon. It takes no lock.
+  void expect(uint64_t address) const { blocks_.prefetch(address); }
 
   // Takes what an allocator did, or a kExisting* event for what it had before. `ticks` is for EventClock::at.
   void observe(const Event& event, const Origin& origin = {}, uint64_t ticks = 0);
@@ -109,7 +117,15 @@ class Ledger {
   void after_fork_in_child();
 
  private:
-  bool apply(const Event& event, const Origin& origin);
+  struct OpenFile {
+    uint64_t key;
+    std::unique_ptr<EventFile> file;
+  };
+
+  std::unique_ptr<EventFile> take_file(uint64_t key);
+  void apply_alloc(const Event& event, const Origin& origin);
+  void apply_rare(const Event& event);
+  bool is_outdated(const Event& event);
   void apply_free(Event event, Block& block);
   void apply_claim(uint64_t address, Block& block, Claim claim);
   void leave_call(uint64_t address, Block& block);
@@ -122,13 +138,13 @@ class Ledger {
   std::atomic<bool> has_freed_state_ = false;
   alignas(64) SpinLock mutex_;  // apart from the flags above, which every allocation reads
   EventClock clock_;
+  std::vector<Event> recent_;  // a ring
+  uint64_t logged_ = 0;
+  std::vector<OpenFile> files_;
   AddressMap<Block> blocks_;
   std::unordered_set<uint32_t> freed_state_;
   std::map<uint64_t, Event> segments_;
   std::optional<std::unordered_set<uint64_t>> touched_while_catching_up_;
-  std::vector<Event> recent_;  // a ring
-  uint64_t logged_ = 0;
-  std::map<uint64_t, std::unique_ptr<EventFile>> files_;
 };
 
 }  // namespace inductor_mem

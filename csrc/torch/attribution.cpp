@@ -33,10 +33,8 @@ struct Shared {
   SharedCache<8> node_names;  // by type
 };
 
-Shared& shared() {
-  static auto* const instance = new Shared;
-  return *instance;
-}
+Lasting<Shared> the_shared;
+Shared& shared() { return the_shared.value; }
 
 // Threads start at different slots, and from there each takes consecutive ones.
 uint64_t key_of(autograd::NodeId node) { return (mix(1, node.thread) | uint64_t{1} << 62) + node.sequence; }
@@ -89,15 +87,13 @@ Thread& this_thread() {
   return *current_thread;
 }
 
+// A backward pass meets no new model, so its news can wait until its caller goes on.
+Urgency urgency_of(bool is_in_backward) { return is_in_backward ? Urgency::kAfterBackward : Urgency::kAfterOperator; }
+
 void tell_news(Urgency urgency, bool at_call_start = false) {
   at_call_start = at_call_start && (ledger().has_freed_state() || stack_reader::has_moved_state());
   if (!at_call_start && !label_ids().has_news() && !stack_reader::has_strangers()) return;
   if (const NewsListener listener = shared().news_listener) listener(urgency, at_call_start);
-}
-
-// A backward pass meets no new model, so its news can wait until its caller goes on.
-void tell_news(bool is_in_backward, bool at_call_start = false) {
-  tell_news(is_in_backward ? Urgency::kAfterBackward : Urgency::kAfterOperator, at_call_start);
 }
 
 uint32_t name_of(const autograd::RunningNode& node) {
@@ -148,7 +144,7 @@ void open_call(Thread& thread, const Location& location) {
     if (tensor.is_python_dispatch() || !tensors::fills_storage(tensor)) return;
     tensors::claim_with_shape(tensor, shared().owners.argument, context, Rank::kArgument);
   });
-  tell_news(false, /*at_call_start=*/true);
+  tell_news(Urgency::kAfterOperator, /*at_call_start=*/true);
 }
 
 // A node is noted at the first sign of life after it was made, which its own operator gives.
@@ -171,7 +167,7 @@ void on_operator() noexcept try {
   const Location location = locate();
   open_call(thread, location);
   note_latest_node(thread, location);
-  tell_news(location.is_in_backward);
+  tell_news(urgency_of(location.is_in_backward));
 } catch (const std::bad_alloc&) {
 }
 
@@ -186,12 +182,13 @@ void on_saved(const c10::TensorImpl& tensor, bool is_computed, bool is_packed) n
   if (!is_computed && thread.find_call(block->origin.call) == nullptr && std::ranges::count(made, address) == 0) return;
   const uint32_t owner = tensors::shaped_owner(tensor, shared().owners.saved, 0);
   // A checkpoint's hook drops what is saved in forward, and keeps what is saved as it recomputes.
-  if (is_packed && !autograd::running_node()) {
+  const bool is_in_backward = (is_packed || label_ids().has_news()) && autograd::running_node();
+  if (is_packed && !is_in_backward) {
     ledger().claim_if_kept(address, owner);
   } else {
     ledger().claim(address, block->size, {owner, Rank::kSavedOrGraphInput});
   }
-  if (label_ids().has_news()) tell_news(autograd::running_node().has_value());
+  if (label_ids().has_news()) tell_news(urgency_of(is_in_backward));
 } catch (const std::bad_alloc&) {
 }
 
@@ -229,7 +226,7 @@ Origin before_allocation() {
   if (current_position.running_context != 0) {
     label_within_graph(origin.label);
     origin.is_eager = origin.label.site == 0;
-    tell_news(false);
+    tell_news(Urgency::kAfterOperator);
     return origin;
   }
 
@@ -250,7 +247,7 @@ Origin before_allocation() {
   origin.is_eager = giver == nullptr;
   origin.call = location.call.id;
   origin.owner_if_kept = location.call.is_step || location.is_in_backward ? 0 : shared().owners.output;
-  tell_news(location.is_in_backward);
+  tell_news(urgency_of(location.is_in_backward));
   return origin;
 }
 
@@ -275,7 +272,7 @@ void before_free() {
 uint32_t site_here(const char* role, const char* op) {
   const Location location = locate();
   const uint32_t site = label_ids().site(location.place, label_ids().text(op), label_ids().text(role));
-  tell_news(location.is_in_backward);
+  tell_news(urgency_of(location.is_in_backward));
   return site;
 }
 
@@ -294,7 +291,7 @@ uint32_t passes_with_claimed_gradients() {
 void before_compiled_call() {
   before_free();  // the graph's own frees do not look
   const bool is_in_backward = autograd::running_node().has_value();
-  tell_news(is_in_backward, /*at_call_start=*/!is_in_backward);
+  tell_news(urgency_of(is_in_backward), /*at_call_start=*/!is_in_backward);
 }
 
 void note_compiled_nodes(uint64_t first_sequence_number, uint32_t context, uint32_t binding) {

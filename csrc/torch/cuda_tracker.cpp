@@ -53,6 +53,7 @@ RequestedFree requested_frees[INT8_MAX + 1];
 // Runs under the allocator's lock: no GIL, no CUDA call, no exception.
 void on_trace(const TraceEntry& entry) noexcept try {
   if (!ledger().tracking()) return;
+  ledger().expect(entry.addr_);
   const RequestedFree waiting = std::exchange(requested_frees[entry.device_], {});
   if (waiting.address != 0 && (entry.action_ != TraceEntry::FREE_COMPLETED || entry.addr_ != waiting.address)) {
     ledger().observe(

@@ -96,11 +96,12 @@ void adopt(const c10::TensorImpl& tensor) {
 bool claim_gradient_of(const c10::TensorImpl& parameter) {
   const c10::TensorImpl* gradient = gradient_of(parameter);
   if (gradient == nullptr) return true;
+  const uint64_t address = storage_address(*gradient);
+  ledger().expect(address);
   const auto own = fills_storage(parameter) ? ledger().find(storage_address(parameter)) : std::nullopt;
   const uint32_t owner = own ? own->claim.gradient_owner : 0;
   if (owner != 0 && claim_whole(*gradient, {owner, Ledger::Rank::kGradient})) return true;
   // It is in a flat storage, or its parameter is unknown. That needs Python, but only once for each block.
-  const uint64_t address = storage_address(*gradient);
   const auto block = address == 0 ? std::nullopt : ledger().find(address);
   return block ? block->claim.rank >= Ledger::Rank::kGradient : address != 0 && !is_tracked(*gradient);
 }
