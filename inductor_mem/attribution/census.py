@@ -4,7 +4,9 @@ import gc
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from inductor_mem.attribution import model_state
 from inductor_mem.attribution.models import models
@@ -17,8 +19,7 @@ _SEARCHES_BETWEEN_COMPILES = 3
 
 
 class Census:
-    def __init__(self) -> None:
-        self.allow_searches()
+    searches_left = _SEARCHES_BETWEEN_COMPILES
 
     def allow_searches(self) -> None:
         self.searches_left = _SEARCHES_BETWEEN_COMPILES
@@ -27,7 +28,16 @@ class Census:
         """Does nothing once the searches are used up. Only the native library can go through all objects safely."""
         if native is not None and self.searches_left > 0:
             self.searches_left -= 1
-            register_all(native, *instances_of(native, nn.Module))
+            _register_all(native, *_instances_of(native, nn.Module))
+
+    def find_everything(self, native: Native) -> list[Optimizer]:
+        """Count the tensors and name the models that are there now, and return the optimizers."""
+        tensors, modules, optimizers = _instances_of(native, torch.Tensor, nn.Module, Optimizer)
+        native.adopt(tensors)
+        native.end_finished_calls()
+        _register_all(native, modules)
+        self.searches_left = 0  # none could find more
+        return optimizers
 
     def introduce(self, native: Native | None, module: nn.Module) -> None:
         """See that a module has a name: its name in a model if one holds it, and else as a model of its own."""
@@ -48,19 +58,20 @@ def name_modules(model: nn.Module) -> None:
     _register(tracker.tagging, model, is_named_by_user=True)
 
 
-def instances_of(native: Native, *kinds: type) -> list[list[Any]]:
+def _instances_of(native: Native, *kinds: type) -> list[list[Any]]:
     """One list for each kind. isinstance() would run the __class__ of proxies."""
     found = native.instances_of(gc.get_objects, kinds)
     return [[each for each in found if issubclass(type(each), kind)] for kind in kinds]
 
 
-def register_all(native: Native, modules: Iterable[nn.Module]) -> None:
+def _register_all(native: Native, modules: Iterable[nn.Module]) -> None:
     """Name the models among these modules, and claim the state of every known module."""
     with tracker.lock:
-        for root in models.roots_among(modules):
-            models.register(root)
+        roots = {id(root) for root in models.roots_among(modules) if models.register(root)}
+        # A model that is another's child is no root, yet may have gained modules.
         for model in {known.model for _, known in models.known_modules() if known.name == ""}:
-            models.members(model)  # a model that is another's child is no root, yet may have gained modules
+            if id(model.root()) not in roots:
+                models.members(model)
         model_state.claim_members(native, sorted(models.known_modules(), key=lambda member: member[1].label))
 
 

@@ -15,6 +15,7 @@ from inductor_mem.attribution.models import KnownModule, Model, common_ancestor,
 from inductor_mem.attribution.native_names import native_names
 from inductor_mem.compat import distributed, runtime
 from inductor_mem.native.api import Native
+from inductor_mem.recording.schema import Owner
 from inductor_mem.tracking.tracker import tracker
 
 Members = Sequence[tuple[nn.Module, KnownModule]]
@@ -69,14 +70,18 @@ def claim_members(native: Native, members: Members) -> None:
         claim_gradients(native, list(parameters))
 
 
-def claim_changed(native: Native, changed: Iterable[KnownModule]) -> None:
-    """Look at just these modules, unless their tensors turn out to share a storage with others of their models."""
-    members = [
-        (module, known) for known in sorted(changed, key=lambda k: k.label) if (module := known.module()) is not None
-    ]
-    with tracker.lock:
-        for model in {known.model for _, _, known in _claim_whole_tensors(native, members) if known}:
-            claim_model(native, model)
+def claim_changed(native: Native) -> None:
+    """Look at the modules whose tensors have been replaced, and at their models if those turn out to share storages."""
+    owner_ids, contexts = native.take_changed_state()
+    owners = [owner for each in owner_ids if (owner := tracker.labels.find(Owner, each))]
+    models.freed_optimizer_states += any(owner.role == "optimizer_state" for owner in owners)
+    changed = {models.by_label.get(owner.module or 0) for owner in owners if owner.role != "optimizer_state"}
+    for label in map(tracker.labels.module_of_context, contexts):
+        changed.update(models.within(models.by_label.get(label or 0)))
+    in_order = sorted(filter(None, changed), key=lambda known: known.label)
+    members = [(module, known) for known in in_order if (module := known.module()) is not None]
+    for model in {known.model for _, _, known in _claim_whole_tensors(native, members) if known}:
+        claim_model(native, model)
 
 
 def claim_loose_parameter(native: Native, parameter: torch.Tensor) -> None:

@@ -55,6 +55,7 @@ class Models:
     def __init__(self) -> None:
         self.version = 0
         """Changes whenever a module gains a label, changes it or goes."""
+        self.freed_optimizer_states = 0  # as by load_state_dict(); optimizers then look again after their next step
         self.by_label: dict[int, KnownModule] = {}
         self._by_id: dict[int, KnownModule] = {}
         self._titles = _Titles()

@@ -17,7 +17,6 @@ from inductor_mem.attribution.native_names import native_names
 from inductor_mem.compat import distributed, runtime
 from inductor_mem.compat.untraced import never_compiled
 from inductor_mem.native.api import Native
-from inductor_mem.recording.schema import Owner
 from inductor_mem.tracking import metadata
 from inductor_mem.tracking.tracker import tracker
 
@@ -29,46 +28,10 @@ class _Progress:
     has_nested_steps: bool  # its step() may call that of its base class, which runs the hook too
     steps: int = 0
     passes: int = 0  # backward passes before its latest step
-    claimed_at: tuple[int, int] | None = None  # the version of the models, and the count of changes
+    claimed_at: tuple[int, int] | None = None  # the version of the models, and their count of freed states
 
 
-class Optimizers:
-    def __init__(self) -> None:
-        self._progress: weakref.WeakKeyDictionary[Optimizer, _Progress] = weakref.WeakKeyDictionary()
-        self._changes = 0  # how often some optimizer's state has been freed, as by load_state_dict()
-
-    def claim_changed_state(self, native: Native) -> None:
-        """Look at the modules whose tensors have been replaced. Optimizers are looked at after their next step."""
-        owner_ids, contexts = native.take_changed_state()
-        owners = [owner for each in owner_ids if (owner := tracker.labels.find(Owner, each))]
-        self._changes += any(owner.role == "optimizer_state" for owner in owners)
-        changed = {models.by_label.get(owner.module or 0) for owner in owners if owner.role != "optimizer_state"}
-        for label in map(tracker.labels.module_of_context, contexts):
-            changed.update(models.within(models.by_label.get(label or 0)))
-        model_state.claim_changed(native, filter(None, changed))
-
-    def end_step(self, native: Native, optimizer: Optimizer) -> None:
-        if (progress := self._progress.get(optimizer)) is None:
-            progress = self._progress[optimizer] = _Progress(runtime.overrides_step(optimizer))
-        if has_changed := native.end_step():
-            self.claim_changed_state(native)
-        if has_changed or progress.claimed_at != (models.version, self._changes):
-            claim(native, optimizer)
-            progress.claimed_at = (models.version, self._changes)
-        # Backward has claimed them, unless they were set by hand, are DTensors, or the step is within backward.
-        progress.passes, earlier_passes = native.passes_with_claimed_gradients(), progress.passes
-        if progress.passes in (0, earlier_passes):
-            for group in optimizer.param_groups:
-                model_state.claim_gradients(native, group["params"])
-        if progress.has_nested_steps and runtime.is_in_nested_step(optimizer):
-            return
-        progress.steps += 1
-        native.mark_step(id(optimizer), progress.steps)
-        if progress.steps % _STEPS_BETWEEN_WRITES == 0:
-            tracker.labels.write([])  # a recording then notices that its disk is full
-
-
-optimizers = Optimizers()
+_progress: weakref.WeakKeyDictionary[Optimizer, _Progress] = weakref.WeakKeyDictionary()
 
 
 @never_compiled
@@ -79,9 +42,30 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
         if tracker.threads_with_waiting_metadata:
             metadata.hand_over()
         with tracker.lock:
-            optimizers.end_step(native, optimizer)
+            _end_step(native, optimizer)
     except Exception as error:
         report_fault("labelling optimizer state", error)
+
+
+def _end_step(native: Native, optimizer: Optimizer) -> None:
+    if (progress := _progress.get(optimizer)) is None:
+        progress = _progress[optimizer] = _Progress(runtime.overrides_step(optimizer))
+    if has_changed := native.end_step():
+        model_state.claim_changed(native)
+    if has_changed or progress.claimed_at != (models.version, models.freed_optimizer_states):
+        claim(native, optimizer)
+        progress.claimed_at = (models.version, models.freed_optimizer_states)
+    # Backward has claimed them, unless they were set by hand, are DTensors, or the step is within backward.
+    progress.passes, earlier_passes = native.passes_with_claimed_gradients(), progress.passes
+    if progress.passes in (0, earlier_passes):
+        for group in optimizer.param_groups:
+            model_state.claim_gradients(native, group["params"])
+    if progress.has_nested_steps and runtime.is_in_nested_step(optimizer):
+        return
+    progress.steps += 1
+    native.mark_step(id(optimizer), progress.steps)
+    if progress.steps % _STEPS_BETWEEN_WRITES == 0:
+        tracker.labels.write([])  # a recording then notices that its disk is full
 
 
 def among(values: Iterable[Any]) -> Callable[[], Optimizer | None]:

@@ -1,10 +1,10 @@
 """Brings the labels up to date: after news from the native library, and in full before anyone reads them."""
 
 import numpy as np
-import torch
 
 from inductor_mem._problems import contained
-from inductor_mem.attribution import census, optimizers, strangers
+from inductor_mem.attribution import model_state, optimizers, strangers
+from inductor_mem.attribution.census import census
 from inductor_mem.native.api import Native
 from inductor_mem.recording.labels import LabelIds
 from inductor_mem.recording.schema import EVENT, Action
@@ -24,7 +24,7 @@ def take_news(native: Native, is_state_in_place: bool = False) -> bool:
             tracker.labels.define_new_labels(sites, owners)
         if is_state_in_place:
             with contained("labelling model state"):
-                optimizers.optimizers.claim_changed_state(native)
+                model_state.claim_changed(native)
     return has_met_strangers
 
 
@@ -34,16 +34,10 @@ def look_at_everything() -> None:
         return
     with tracker.lock:
         with contained("finding existing tensors"):
-            kinds = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
-            tensors, modules, found_optimizers = census.instances_of(native, *kinds)
-            native.adopt(tensors)
-            native.end_finished_calls()
-            census.register_all(native, modules)
-            census.census.searches_left = 0  # none could find more
-            for optimizer in found_optimizers:
+            for optimizer in census.find_everything(native):
                 optimizers.claim(native, optimizer)
         take_news(native, is_state_in_place=True)
-        census.census.allow_searches()
+        census.allow_searches()
 
 
 def live_blocks(native: Native) -> dict[int, tuple[int, int, LabelIds]]:
