@@ -1,23 +1,25 @@
 """The time of a whole training step under `inductor-mem run`, against a process that has never loaded the package.
 
-Each case has three processes: stock, a second stock one as the control, and the recorded one. They all compile at
-once, and then take turns on the same cores, in shuffled order. The model is small, so that the host sets the pace.
+Each case has three groups of processes: stock, a second stock group as the control, and the recorded one. They take
+turns on the same cores, in shuffled order. The model is small, so that the host sets the pace. Two processes of one
+program differ by about 2%, which is why a group has several.
 """
 
 import argparse
 import concurrent.futures
 import contextlib
+import operator
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 import transformers
-from common import DEVICE, describe_ratio, machine, shuffled_rounds, synchronize
+from common import DEVICE, machine, shuffled_rounds, synchronize
 
 TRAINING = ("one_graph", "eager_loss", "blocks", "replayed", "uncompiled")
 SERVING = ("threads", "threads_compiled")
@@ -106,22 +108,37 @@ class Worker:
         return self.answer()
 
 
-@contextlib.contextmanager
-def workers(case: str) -> Iterator[dict[str, Worker]]:
-    with tempfile.TemporaryDirectory() as folder:
-        group = {"stock": Worker(case), "control": Worker(case)}
-        group["recording"] = Worker(case, "-m", "inductor_mem", "run", "-o", folder)
-        try:
-            yield group
-        finally:
-            for each in group.values():
-                each.process.communicate()
+def start_workers(case: str, stack: contextlib.ExitStack) -> dict[str, Worker]:
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    launchers = {"stock": (), "control": (), "recording": ("-m", "inductor_mem", "run", "-o", folder)}
+    workers = {group: Worker(case, *launcher) for group, launcher in launchers.items()}
+    for each in workers.values():
+        stack.callback(each.process.communicate)
+    return workers
+
+
+def measure(case: str, sets: list[dict[str, Worker]], rounds: int) -> str:
+    trials = {f"{group} {index}": each.time_steps for index, one in enumerate(sets) for group, each in one.items()}
+    times = shuffled_rounds(trials, rounds)
+
+    def of_group(group: str) -> list[list[float]]:
+        return [times[f"{group} {index}"] for index in range(len(sets))]
+
+    stock = list(map(statistics.mean, zip(*of_group("stock"), strict=True)))
+
+    def describe(group: str) -> str:
+        """The mean of its processes' median ratios to the stock group, and their range."""
+        ratios = [statistics.median(map(operator.truediv, each, stock)) for each in of_group(group)]
+        return f"{statistics.mean(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f})"
+
+    return f"{case}: {describe('recording')}; control {describe('control')}; of {statistics.median(stock) * 1e3:.2f} ms"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(TRAINING + SERVING)}")
-    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--processes", type=int, default=3, help="in each group")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
@@ -131,13 +148,15 @@ def main() -> None:
         parser.error(f"no such case: {', '.join(unknown)}")
     print(machine(), flush=True)
     with contextlib.ExitStack() as stack:
-        groups = {case: stack.enter_context(workers(case)) for case in cases}
-        for each in (worker for group in groups.values() for worker in group.values()):
-            each.answer()
-        for case, group in groups.items():
-            times = shuffled_rounds({name: each.time_steps for name, each in group.items()}, arguments.rounds)
-            ours, control = (describe_ratio(times[name], times["stock"]) for name in ("recording", "control"))
-            print(f"{case}: {ours}; control {control}; of {statistics.median(times['stock']) * 1e3:.2f} ms", flush=True)
+        sets: dict[str, list[dict[str, Worker]]] = {case: [] for case in cases}
+        for count in (1, arguments.processes - 1):  # the first compile, and the others find that in the cache
+            started = [(case, start_workers(case, stack)) for case in cases for _ in range(count)]
+            for case, workers in started:
+                sets[case].append(workers)
+                for each in workers.values():
+                    each.answer()
+        for case in cases:
+            print(measure(case, sets[case], arguments.rounds), flush=True)
 
 
 if __name__ == "__main__":
