@@ -8,6 +8,7 @@ from inductor_mem.analysis.pools import Pool
 from inductor_mem.analysis.ranks import Ranks
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.recording.decisions import Capture, Decision, Reason
+from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.labels import Label
 from inductor_mem.report.api import Diff, Report
 
@@ -19,6 +20,7 @@ __all__ = [
     "DeviceDiff",
     "DeviceReport",
     "Diff",
+    "DynamoEvent",
     "Holder",
     "Label",
     "Leak",

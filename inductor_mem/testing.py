@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 import pytest
 
+from inductor_mem.analysis.dynamo_limits import evaluate_events
 from inductor_mem.analysis.requirements import NothingToCheck, Requirements, evaluate
 from inductor_mem.cudagraphs.windows import Window
 from inductor_mem.recording.decisions import Decision
+from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.report.outcomes import as_lines
 
 __all__ = ["CudagraphChecks", "skip_if_allocator_bypassed"]
@@ -18,8 +20,11 @@ skip_if_allocator_bypassed = pytest.mark.skip_if_allocator_bypassed
 class CudagraphChecks:
     """What the `cudagraphs` fixture gives. It sees only what runs during the test."""
 
-    def __init__(self, decisions: Callable[[], list[Decision]]) -> None:
+    def __init__(
+        self, decisions: Callable[[], list[Decision]], dynamo_events: Callable[[], list[DynamoEvent]] | None = None
+    ) -> None:
         self.decisions = decisions
+        self._dynamo_events = dynamo_events
 
     def assert_replayed(self, *, allow: str | Iterable[str] = (), max_rerecordings: int | None = None) -> None:
         """As ``check --require-cudagraphs``."""
@@ -32,21 +37,30 @@ class CudagraphChecks:
         __tracebackhide__ = True
         self._assert(Requirements(expect=[code]))
 
+    def assert_compiled(self, *, max_recompiles: int | None = 0, max_graph_breaks: int | None = 0) -> None:
+        """As ``check --max-recompiles --max-graph-breaks``, where None is no limit. It needs no GPU."""
+        __tracebackhide__ = True
+        if max_recompiles is None and max_graph_breaks is None:
+            raise ValueError("give max_recompiles or max_graph_breaks a limit")
+        self._assert(Requirements(max_recompiles=max_recompiles, max_graph_breaks=max_graph_breaks))
+
     def _assert(self, wanted: Requirements) -> None:
         __tracebackhide__ = True
         try:
-            failures = [each for each in evaluate({0: self.decisions()}, wanted) if not each.passed]
+            decisions, events = self.decisions(), self._dynamo_events and self._dynamo_events()
+            outcomes = evaluate({0: decisions}, wanted) if wanted.asks_about_cudagraphs() else []
+            outcomes += evaluate_events("this test", events, bool(decisions), wanted)
         except NothingToCheck as error:
             raise AssertionError(str(error)) from None
-        if failures:
+        if failures := [each for each in outcomes if not each.passed]:
             raise AssertionError("\n".join(as_lines(failures)))
 
 
 @pytest.fixture
 def cudagraphs() -> Iterator[CudagraphChecks]:
-    """Assert on the CUDA graph decisions of backend="inductor_mem" during this test."""
+    """Assert on the CUDA graphs, recompiles and graph breaks of backend="inductor_mem" during this test."""
     window = Window()
-    yield CudagraphChecks(window.decisions)
+    yield CudagraphChecks(window.decisions, window.events_of_our_backend)
     window.close()
 
 

@@ -18,7 +18,7 @@ import torch
 import inductor_mem
 from inductor_mem import _problems
 from inductor_mem.cli import main
-from inductor_mem.control import out_of_memory, switch
+from inductor_mem.control import dynamo_watch, out_of_memory, switch
 from inductor_mem.cudagraphs import guard
 
 
@@ -37,6 +37,7 @@ def _clean_slate():
     inductor_mem.set_memory_metadata("")
     _problems.reported.clear()
     guard.announced.clear()
+    dynamo_watch.warned_of_stock.clear()
     out_of_memory.explanations.latest_at = float("-inf")
     inductor_mem.annotations.disable_annotations()
     inductor_mem.annotations.clear_kernel_annotations()

@@ -26,6 +26,9 @@ extern PyMethodDef methods[];
 namespace ledger_functions {
 extern PyMethodDef methods[];
 }
+namespace operator_functions {
+extern PyMethodDef methods[];
+}
 namespace state_functions {
 extern PyMethodDef methods[];
 }
@@ -62,8 +65,9 @@ PyObject* make_module() {
   static PyMethodDef own[] = {method<initialize, 3>("initialize"), {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_inductor_mem_native", nullptr, -1, own};
   Owned module(PyModule_Create(&definition));
-  for (PyMethodDef* methods : {allocator_functions::methods, call_functions::methods, eager_functions::methods,
-                               label_functions::methods, ledger_functions::methods, state_functions::methods}) {
+  for (PyMethodDef* methods :
+       {allocator_functions::methods, call_functions::methods, eager_functions::methods, label_functions::methods,
+        ledger_functions::methods, operator_functions::methods, state_functions::methods}) {
     if (module == nullptr || PyModule_AddFunctions(module.get(), methods) != 0) return nullptr;
   }
   return module.release();

@@ -26,16 +26,23 @@ class Requirements:
     allow: Sequence[str] = ()
     expect: Sequence[str] = ()
     max_rerecordings: int | None = None
+    max_recompiles: int | None = None
+    max_graph_breaks: int | None = None
 
     def __post_init__(self) -> None:
         for code in (*self.allow, *self.expect):
             require_known(code)
         if "not_observed" in self.allow:
             raise ValueError("not_observed cannot be allowed: a check never passes on what was not observed")
-        if self.max_rerecordings is not None and self.max_rerecordings < 0:
-            raise ValueError(f"the limit on re-recordings must be 0 or more, not {self.max_rerecordings}")
+        limits = (self.max_rerecordings, self.max_recompiles, self.max_graph_breaks)
+        for noun, limit in zip(("re-recordings", "recompiles", "graph breaks"), limits, strict=True):
+            if limit is not None and limit < 0:
+                raise ValueError(f"the limit on {noun} must be 0 or more, not {limit}")
 
     def asks_for_something(self) -> bool:
+        return self.asks_about_cudagraphs() or (self.max_recompiles, self.max_graph_breaks) != (None, None)
+
+    def asks_about_cudagraphs(self) -> bool:
         return self.require_cudagraphs or bool(self.expect) or self.max_rerecordings is not None
 
 

@@ -13,6 +13,7 @@ from inductor_mem.analysis.steps import FEWEST_STEPS
 from inductor_mem.analysis.views import View
 from inductor_mem.recording.contents import History, Recording
 from inductor_mem.recording.decisions import Decision
+from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.schema import Action
 
 
@@ -65,6 +66,7 @@ class ProcessReport:
     world_size: int | None
     job: str | None
     started_unix_ns: int
+    dynamo_events: list[DynamoEvent] | None = None  # None if they were not recorded
 
     @classmethod
     def of(cls, recording: Recording, devices: list[DeviceReport]) -> "ProcessReport":
@@ -82,6 +84,7 @@ class ProcessReport:
             world_size=recording.world_size,
             job=recording.job,
             started_unix_ns=recording.started_unix_ns,
+            dynamo_events=recording.dynamo_events,
         )
 
     def notices(self) -> list[str]:

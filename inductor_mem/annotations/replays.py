@@ -1,4 +1,4 @@
-"""Ties a graph's record to the torch.cuda.CUDAGraph that replays it.
+"""Ties a graph's record, and those who count its replays, to the torch.cuda.CUDAGraph that replays it.
 
 Under a profiler, such a graph names itself in a range around each launch, which traces often do not tell otherwise.
 It gets a subclass for that. A method stored on the object would either keep its memory until the next collection, or
@@ -8,6 +8,7 @@ fail to keep it alive for a caller who holds only ``graph.replay``.
 import dataclasses
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,19 +27,30 @@ class _Tie:
 
 
 _ties: weakref.WeakKeyDictionary[Any, _Tie] = weakref.WeakKeyDictionary()
+_listeners: weakref.WeakKeyDictionary[Any, list[Callable[[], None]]] = weakref.WeakKeyDictionary()
 _subclasses: set[type] = set()
 
 
 def attach(graph: torch.cuda.CUDAGraph, record: Graph, is_inductors: bool) -> None:
-    if type(graph) not in _subclasses:
-        stock: Any = type(graph)
-        graph.__class__ = _naming_itself(stock)
+    _follow(graph)
     tie = _ties[graph] = _Tie(record.id, is_inductors)
     tracker.graphs.publish(dataclasses.replace(record, has_markers=True))
     if is_inductors:
         weakref.finalize(tie, tracker.graphs.forget, record.id).atexit = False
     if (source := ids.source()) is not None and source.is_free:
         _learn_id(graph)
+
+
+def on_each_replay(graph: torch.cuda.CUDAGraph, listener: Callable[[], None]) -> None:
+    """The listener is called at each replay, until the graph is reset."""
+    _follow(graph)
+    _listeners.setdefault(graph, []).append(listener)
+
+
+def _follow(graph: torch.cuda.CUDAGraph) -> None:
+    if type(graph) not in _subclasses:
+        stock: Any = type(graph)
+        graph.__class__ = _naming_itself(stock)
 
 
 def executable_of(graph: torch.cuda.CUDAGraph) -> int | None:
@@ -63,6 +75,8 @@ def _learn_id(graph: torch.cuda.CUDAGraph) -> None:
 @functools.cache
 def _naming_itself(stock: Any) -> Any:
     def replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        for listener in _listeners.get(graph, ()):
+            listener()
         if not runtime.is_profiling() or (tie := _ties.get(graph)) is None:
             return stock.replay(graph, *args, **kwargs)
         name = "inductor_mem graph"
@@ -77,6 +91,7 @@ def _naming_itself(stock: Any) -> Any:
 
     def reset(graph: Any, *args: Any, **kwargs: Any) -> Any:
         _ties.pop(graph, None)  # it may go on to capture something else
+        _listeners.pop(graph, None)
         return stock.reset(graph, *args, **kwargs)
 
     subclass = type(stock)(stock.__name__, (stock,), {"__slots__": (), "replay": replay, "reset": reset})

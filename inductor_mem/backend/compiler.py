@@ -1,5 +1,7 @@
 """Compiles with Inductor, and has its wrapper code say what each allocation is."""
 
+import atexit
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -11,12 +13,12 @@ from torch.fx import GraphModule
 import inductor_mem
 from inductor_mem._problems import contained
 from inductor_mem.annotations import marks
-from inductor_mem.backend import nested, provenance
+from inductor_mem.backend import hand_captures, nested, provenance
 from inductor_mem.backend.graph_watcher import GraphWatcher
 from inductor_mem.backend.region import Region
 from inductor_mem.backend.sites import SiteWriter
 from inductor_mem.compat import compiled_graphs, dynamo, dynamo_metadata, features, inductor, wrapper
-from inductor_mem.control import switch
+from inductor_mem.control import dynamo_watch, switch
 from inductor_mem.recording.tags import join_metadata
 from inductor_mem.tracking import metadata
 
@@ -29,6 +31,10 @@ class Backend:
             _prepare_dynamo()
         with contained("probing torch"):
             features.warn_if_untested()
+        for_life = contextlib.ExitStack()
+        atexit.register(for_life.close)
+        for_life.enter_context(dynamo_watch.watching())
+        for_life.enter_context(hand_captures.watching())
 
     def __call__(
         self,
@@ -51,7 +57,7 @@ class Backend:
             cache_key = f"inductor_mem {_package_digest()} {provenance.digest(graph_module)}"
             region = Region(graph_module, example_inputs, stock.untaggable_mode())
         if region is None:
-            return watcher.unless_watched(stock.compile(graph_module, example_inputs))
+            return watcher.apart_from_eager_work(watcher.unless_watched(stock.compile(graph_module, example_inputs)))
 
         watcher.describe_call, watcher.wrap_backward = region.calls.describe_call, region.calls.wrap_backward
         inner_compile = functools.partial(_compile_with_sites, region, watcher)
@@ -60,7 +66,7 @@ class Backend:
             compiled = region.compile(None, stock.compile_with, *arguments)
         if inductor.compiles_elsewhere() or not is_observed:
             compiled = watcher.unless_watched(compiled)
-        return region.calls.wrap_forward(compiled)
+        return watcher.apart_from_eager_work(region.calls.wrap_forward(compiled))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By name: a pickled model then loads in any release, and a deep copy shares its original's graphs."""

@@ -10,10 +10,12 @@ from torch.fx import GraphModule
 from inductor_mem._problems import contained, report_fault
 from inductor_mem.annotations import automatic, capture
 from inductor_mem.backend import inputs, obstacles, provenance
-from inductor_mem.compat import dynamo, graph_trees
+from inductor_mem.backend.hand_captures import HandCaptures
+from inductor_mem.compat import dynamo, dynamo_frames, graph_trees
 from inductor_mem.compat.compiled_graphs import Boxed, UnfinishedGraph
 from inductor_mem.compat.inductor import StockBackend
 from inductor_mem.compat.lowered import LoweredGraph
+from inductor_mem.control import dynamo_watch, eager_work
 from inductor_mem.cudagraphs import guard, windows
 from inductor_mem.cudagraphs.log import GraphLog
 from inductor_mem.cudagraphs.partition import WatchedPartition
@@ -40,7 +42,7 @@ class GraphWatcher:
             if self._is_requested and self._gpu is not None:
                 self._blocked = guard.obstacle(self._gpu)
         with contained("reading a graph's modules and lines"):
-            dynamo.on_next_reset(windows.forget_all)
+            dynamo_frames.on_next_reset(dynamo_watch.forget_all)
             self._names = inputs.input_names(graph_module)
             self._source = provenance.first_line(graph_module)
         if self._blocked is not None:
@@ -68,6 +70,9 @@ class GraphWatcher:
             graph.wrap_calls(self.wrap_backward)
         graph.wrap_calls(functools.partial(self._open, log))
 
+    def apart_from_eager_work(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        return eager_work.as_graph(compiled) if self._is_requested else compiled
+
     def unless_watched(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """For a graph that Inductor compiles out of our sight: a check must not pass for the lack of it."""
         if self._forward is not None:
@@ -84,10 +89,14 @@ class GraphWatcher:
             self._forward = log
         elif self._forward is not None:
             self._forward.backward_calls = lambda: log.calls
+            log.forward = self._forward
         windows.add(log)
+        by_hand = HandCaptures(log) if log.device.startswith("cuda") and not log.requested else None
 
         def counted(*args: Any) -> Any:
             log.calls += 1
+            if by_hand is not None:
+                by_hand.note_call()
             if capture.is_enabled:
                 with automatic.users_capture(functools.partial(self.describe_call, log.graph)):
                     outputs = compiled(*args)

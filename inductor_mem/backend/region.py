@@ -15,7 +15,7 @@ from inductor_mem.backend import inputs, provenance
 from inductor_mem.backend.calls.graph_calls import GraphCalls, GraphFacts
 from inductor_mem.backend.roomy_stack import call_with_room
 from inductor_mem.backend.scopes import Scopes
-from inductor_mem.compat import dynamo
+from inductor_mem.compat import dynamo, dynamo_frames
 from inductor_mem.tracking.tracker import tracker
 
 _Result = TypeVar("_Result")
@@ -58,7 +58,7 @@ class Region:
 def calls_of(facts: GraphFacts) -> GraphCalls:
     """Their labels are freed when the compiler is reset."""
     _all_calls.add(calls := GraphCalls(facts))
-    dynamo.on_next_reset(_release_all)
+    dynamo_frames.on_next_reset(_release_all)
     return calls
 
 

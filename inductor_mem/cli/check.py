@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from inductor_mem._files import write_whole
 from inductor_mem._problems import InductorMemError
+from inductor_mem.analysis.dynamo_limits import evaluate_events
 from inductor_mem.analysis.requirements import NothingToCheck, Outcome, Requirements, evaluate
 from inductor_mem.cli import reading
 from inductor_mem.cli.project_settings import find_settings, parse_budget, parse_tolerance
@@ -16,7 +17,7 @@ from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
 if TYPE_CHECKING:
     from inductor_mem.analysis.runs import Findings
 
-_GRAPH_SETTINGS = ("require_cudagraphs", "allow", "expect", "max_rerecordings")
+_GRAPH_SETTINGS = ("require_cudagraphs", "allow", "expect", "max_rerecordings", "max_recompiles", "max_graph_breaks")
 _BUDGET_SETTINGS = ("max_peak", "max_module", "max_tag", "max_leak")
 
 
@@ -40,6 +41,8 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--allow", **codes, help="a reason that does not fail --require-cudagraphs; may be repeated")
     parser.add_argument("--expect", **codes, help="a reason that some graph must have, and that is allowed")
     parser.add_argument("--max-rerecordings", type=int, metavar="N", help="for each graph, beyond its first recording")
+    parser.add_argument("--max-recompiles", type=int, metavar="N", help="in each process, of all functions together")
+    parser.add_argument("--max-graph-breaks", type=int, metavar="N", help="places in the code, in each process")
     parser.add_argument("--max-peak", **reading.SIZE, help="for each device: 20GiB, '20 GB', 512m")
     parser.add_argument("--max-module", **budget, help="for a module with its children; blocks.* is each block")
     parser.add_argument(
@@ -110,12 +113,23 @@ def _evaluate(path: Path, wanted: Requirements, settings: dict[str, Any]) -> lis
             with reading.opened(path, reading.selection_from(settings)) as run:
                 found, outcomes = run.findings(with_events=False), []
         if wanted.asks_for_something():
-            if any(each.is_snapshot for each in found.processes):
-                raise NothingToCheck("a snapshot does not say whether CUDA graphs ran; record with `inductor-mem run`")
-            outcomes += evaluate(dict(sorted((each.rank, each.cudagraphs) for each in found.processes)), wanted)
+            outcomes += _evaluate_compiles(found, wanted)
     except NothingToCheck as error:
         raise InductorMemError(f"nothing to check in {path}: {error}") from error
     return [*outcomes, *completeness(found.processes, found.ranks)]
+
+
+def _evaluate_compiles(found: "Findings", wanted: Requirements) -> list[Outcome]:
+    processes = sorted(found.processes, key=lambda each: each.rank)
+    if any(each.is_snapshot for each in processes):
+        question = "whether CUDA graphs ran" if wanted.asks_about_cudagraphs() else "what Dynamo did"
+        raise NothingToCheck(f"a snapshot does not say {question}; record with `inductor-mem run`")
+    outcomes = []
+    if wanted.asks_about_cudagraphs():
+        outcomes += evaluate({each.rank: each.cudagraphs for each in processes}, wanted)
+    for each in processes:
+        outcomes += evaluate_events(f"rank {each.rank}", each.dynamo_events, bool(each.cudagraphs), wanted)
+    return outcomes
 
 
 def _evaluate_memory(path: Path, settings: dict[str, Any]) -> tuple["Findings", list[Outcome]]:

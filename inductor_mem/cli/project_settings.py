@@ -49,6 +49,8 @@ _SETTINGS: dict[str, tuple[tuple[type, ...], str, Callable[[Any], Any]]] = {
     "allow": ((list,), "a list of strings", list),
     "expect": ((list,), "a list of strings", list),
     "max-rerecordings": ((int,), "a whole number", int),
+    "max-recompiles": ((int,), "a whole number", int),
+    "max-graph-breaks": ((int,), "a whole number", int),
     "max-peak": _SIZE,
     "max-leak": _SIZE,
     "max-module": ((dict,), "a table of sizes", _budgets),

@@ -20,7 +20,9 @@ def add_parser(commands: Any) -> None:
     reading.add_filters(parser)
     parser.add_argument("--device-memory", **reading.SIZE, help="the GPU's size, which a snapshot does not give")
     parser.add_argument(
-        "--cudagraphs", action="store_true", help="every CUDA graph decision, capture and pool, instead"
+        "--cudagraphs",
+        action="store_true",
+        help="every CUDA graph decision, capture, pool, graph break and recompile, instead",
     )
     parser.set_defaults(handler=_report)
 

@@ -2,11 +2,10 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from collections.abc import Iterator
 from typing import Any
 
-from torch._dynamo import decorators, eval_frame, lookup_backend
+from torch._dynamo import decorators, lookup_backend
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext
 from torch.fx import Node
@@ -62,8 +61,3 @@ def plain_path(path: str) -> str:
 
 def is_marked_static(placeholder: Node) -> bool:
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
-
-
-def on_next_reset(callback: Callable[[], None]) -> None:
-    """A backend's own reset() is called only if torch.compile has been since the last one."""
-    eval_frame.cached_backends.setdefault(id(callback), SimpleNamespace(reset=callback))  # type: ignore[arg-type]

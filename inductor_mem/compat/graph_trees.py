@@ -1,13 +1,13 @@
 """What Inductor's CUDA graph trees are doing with a function. Nothing here is called during a replay."""
 
-import sys
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.utils import counters, get_metrics_context
 from torch._inductor import config
+
+from inductor_mem.compat import runtime
 
 
 class Lineage(NamedTuple):
@@ -35,16 +35,26 @@ def limits_sizes() -> bool:
     return getattr(config.triton, "cudagraph_dynamic_shape_rerecord_limit", None) is not None
 
 
+def overwritten_gradient(value: object) -> Any | None:
+    """A weak reference to the .grad of a leaf, if the trees have taken its memory back."""
+    gradient = runtime.gradient_of(value) if isinstance(value, torch.Tensor) else None
+    if gradient is None or type(gradient) is not torch.Tensor or gradient.layout != torch.strided:
+        return None
+    try:
+        gradient.data_ptr()
+    except RuntimeError:
+        return torch._C._WeakTensorRef(gradient)  # type: ignore[attr-defined]
+    return None
+
+
 def graph_being_recorded() -> torch.cuda.CUDAGraph | None:
     """Inductor keeps it in a local, or in a node that is not yet in any tree, until after its first launch."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in runtime.frames():
         place = (frame.f_globals.get("__name__"), frame.f_code.co_name)
         if place == ("torch._inductor.cudagraph_trees", "_record"):
             return frame.f_locals["self"].graph  # type: ignore[no-any-return]
         if place == ("torch._inductor.compile_fx", "cudagraphify_impl"):
             return frame.f_locals.get("graph")
-        frame = frame.f_back
     return None
 
 

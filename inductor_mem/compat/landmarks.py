@@ -5,6 +5,7 @@ import os
 import site
 import sys
 import sysconfig
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,15 @@ class Mark(enum.IntEnum):
     MOVES_STATE = 5
     JOB_ENTRY = 6
     GIVES_ROLE = 7
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    function: str
+
+    def source(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}"
 
 
 class Landmark(NamedTuple):
@@ -66,3 +76,13 @@ def library_folders() -> list[str]:
     installed = (each for each in sys.path if os.path.basename(each) in ("site-packages", "dist-packages"))
     folders = {*installed, *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("scripts")}
     return [*(os.path.join(each, "") for each in sorted(folders)), "<eval_with_key>"]
+
+
+def telling_lines(stack: Sequence[Line]) -> tuple[Line, Line | None]:
+    """From a stack that is innermost first: its line and, if that is a library's, the nearest of the user's own."""
+    is_hidden = {**dict.fromkeys(library_folders(), False), **dict.fromkeys(hidden_folders(), True)}
+    # The longest folder decides, because packages are often installed inside Python's own.
+    folders = [max(filter(each.file.startswith, is_hidden), key=len, default="") for each in stack]
+    shown = next((each for each, folder in zip(stack, folders, strict=True) if not is_hidden.get(folder)), stack[0])
+    users = next((each for each, folder in zip(stack, folders, strict=True) if not folder), None)
+    return shown, None if users is shown else users

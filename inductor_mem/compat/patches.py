@@ -6,6 +6,8 @@ Three things are registered with torch rather than replaced. They stay, and are 
 - Dynamo's handlers for tag() and its like, in dynamo_metadata.py.
 - The CUDA allocator's tracker and out-of-memory observer, which torch cannot take off again.
 
+Each function that is given to torch.compile gets a hook around its calls, from dynamo_frames.py, which goes with it.
+
 The native library also takes the place of torch's CPU allocator, and of its VariableHooks while tagging.
 """
 
@@ -94,6 +96,16 @@ COMPILED_GRAPH_INIT = Patch("torch._inductor.output_code", "CompiledFxGraph.__in
 POST_COMPILE = Patch("torch._inductor.output_code", "CompiledFxGraph.post_compile")
 PARTITION_CALL = Patch("torch._inductor.codegen.wrapper", "PythonWrapperCodegen.codegen_partition_call")
 ALLOCATOR_CHECK = Patch("torch._inductor.cudagraph_utils", "check_caching_allocator_for_cudagraphs", is_optional=True)
+
+# From the first use of our backend, and while recording.
+COMPILED_FUNCTION_INIT = Patch("torch._dynamo.eval_frame", "OptimizeContext.__init__", awaits_import=True)
+COMPILE_FRAME = Patch("torch._dynamo.convert_frame", "_compile", awaits_import=True)
+FAILED_GUARDS = Patch("torch._dynamo.convert_frame", "get_and_maybe_log_recompilation_reasons", awaits_import=True)
+GRAPH_BREAK = Patch("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.log_graph_break", awaits_import=True)
+
+# From the first use of our backend.
+CAPTURE_BEGIN = Patch("torch.cuda", "CUDAGraph.capture_begin")
+CAPTURE_END = Patch("torch.cuda", "CUDAGraph.capture_end")
 
 # While tagging.
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"

@@ -144,12 +144,16 @@ def is_in_nested_step(optimizer: torch.optim.Optimizer) -> bool:
     return sum(frame.f_locals.get("self") is optimizer for frame in _frames_running(_HOOKED_STEP)) > 1
 
 
-def _frames_running(code: CodeType | None) -> Iterator[FrameType]:
+def frames() -> Iterator[FrameType]:
+    """The frames of this thread, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code is code:
-            yield frame
+        yield frame
         frame = frame.f_back
+
+
+def _frames_running(code: CodeType | None) -> Iterator[FrameType]:
+    return (frame for frame in frames() if frame.f_code is code)
 
 
 def modules_being_called() -> Iterator[nn.Module]:

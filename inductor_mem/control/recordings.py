@@ -10,7 +10,7 @@ import torch
 
 from inductor_mem import _problems
 from inductor_mem.compat.untraced import untraced
-from inductor_mem.control import looks, switch
+from inductor_mem.control import dynamo_watch, looks, switch
 from inductor_mem.recording import folders
 from inductor_mem.tracking.process_recorder import Recorder
 from inductor_mem.tracking.tracker import tracker
@@ -39,6 +39,7 @@ class RecordingScope(contextlib.ContextDecorator):
         folders.check_destination(run_folder, place.rank)
         with contextlib.ExitStack() as undo:
             undo.enter_context(switch.held_on())
+            undo.enter_context(dynamo_watch.watching())
             looks.look_at_everything()
             self._recorder = _start(run_folder, place)
             self._undo = undo.pop_all()

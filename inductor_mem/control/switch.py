@@ -66,7 +66,7 @@ def note_cpu_work() -> None:
             looks.look_at_everything()
 
 
-def load() -> Native | None:
+def load(loss: str = "allocations are not tagged") -> Native | None:
     if tracker.native is None and tracker.build_error is None:
         try:
             native = build.load()
@@ -76,7 +76,7 @@ def load() -> Native | None:
             tracker.native = tracker.labels.native = native
             _set_up(native)
     if tracker.native is None:
-        report_problem("native", f"allocations are not tagged, because {tracker.build_error}.", tracker.build_error)
+        report_problem("native", f"{loss}, because {tracker.build_error}.", tracker.build_error)
     return tracker.native
 
 

@@ -1,10 +1,10 @@
-"""What has happened to a compiled graph so far. Plain data: it keeps no graph or tensor alive."""
+"""What has happened to a compiled graph or function so far. Plain data: it keeps no graph or tensor alive."""
 
 import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from inductor_mem.recording.decisions import Capture, Reason
 
@@ -49,6 +49,16 @@ class Mark:
 
 
 @dataclass(eq=False)
+class FunctionLog:
+    """One function or module that was given to torch.compile."""
+
+    is_stock: bool  # it went to Inductor without our backend
+    asks_for_cudagraphs: Callable[[], bool]
+    calls: int = 0
+    compile_ids: set[str | None] = field(default_factory=set)  # of the frames that were compiled in its calls
+
+
+@dataclass(eq=False)
 class GraphLog:
     compile_id: str | None
     graph: str
@@ -58,11 +68,15 @@ class GraphLog:
     obstacles: list[Reason] = field(default_factory=list)  # those known once it was compiled
     partitions: list[PartitionLog] = field(default_factory=list)
     captures: list[Capture] = field(default_factory=list)
+    is_captured_by_hand: bool = False
+    dead_gradients: dict[str, Any] = field(default_factory=dict)  # weak references, by name
     calls: int = 0
+    forward: "GraphLog | None" = None  # of a backward
     backward_calls: Callable[[], int] = int
     # Each holds only for as long as the counts in it still stand.
     stacked_up_at: tuple[int, int] | None = None  # progress() when a forward last ran on top of its own outputs
     recompiled_at: tuple[int, str] | None = None  # calls when its function was compiled again, and as what
+    overwritten_gradients: tuple[int, list[str]] | None = None  # calls when a backward met dead gradients, and those
     next_news: float = 0  # the call after which open recordings hear of it again
     id: int = field(default_factory=lambda: next(_ids))
 

@@ -67,6 +67,7 @@ class WatchedPartition:
             if self._number is not None:
                 runs = self._runs.setdefault(threading.get_ident(), [])
                 try:
+                    self._look_at_gradients(args)
                     runs.append(self._classify(args))
                 except Exception as error:
                     runs.append(_Run(ungraphed=reason("not_observed")))
@@ -108,6 +109,18 @@ class WatchedPartition:
             return outputs
 
         return call
+
+    def _look_at_gradients(self, args: list[Any]) -> None:
+        """A .grad that is a graph's output dies with the next step. Stock then raises as backward adds to it."""
+        log = self._log
+        if log.graph == "forward":
+            found = ((place, graph_trees.overwritten_gradient(each)) for place, each in enumerate(args))
+            log.dead_gradients |= {f"{self._input(place).name}.grad": each for place, each in found if each}
+        elif (forward := log.forward) is not None:
+            # The job may have dropped them since its forward, with zero_grad().
+            names = [name for name, gradient in forward.dead_gradients.items() if not gradient.expired()]
+            for each in (forward, log) if names else ():
+                each.overwritten_gradients, each.next_news = (each.calls, names), 0
 
     def _run_without_graphs(self, obstacle: Reason, args: list[Any]) -> Any:
         if obstacle not in self._own.tally.ungraphed:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from inductor_mem.cudagraphs.log import GraphLog, Mark, PartitionLog, Tally
-from inductor_mem.recording.decisions import Capture, Decision, Reason
+from inductor_mem.recording.decisions import EAGER, Capture, Decision, Reason
 from inductor_mem.recording.reasons import reason
 
 
@@ -24,7 +24,7 @@ def decide(log: GraphLog, since: Mark) -> Decision:
         reasons=reasons,
         device=log.device,
         source=log.source,
-        partitions=len(tallies),
+        partitions=len(tallies) * (log.graph != EAGER),
         calls=log.calls - since.calls,
         warmups=sum(tally.warmups.total() for tally in tallies),
         recordings=sum(tally.recordings.total() for tally in tallies),
@@ -67,6 +67,10 @@ def _wasted_work(log: GraphLog, partition: PartitionLog, tally: Tally, captures:
 
 
 def _why_not_yet(log: GraphLog) -> Reason:
+    if log.is_captured_by_hand:
+        return reason("capture_not_replayed", source=log.source)
+    if log.overwritten_gradients is not None and log.overwritten_gradients[0] == log.calls:
+        return reason("gradient_in_pool", inputs=log.overwritten_gradients[1], source=log.source)
     if log.recompiled_at is not None and log.recompiled_at[0] == log.calls:
         return reason("recompiled", f"see {log.recompiled_at[1]}", source=log.source)
     return reason("warming_up", source=log.source)

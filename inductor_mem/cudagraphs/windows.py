@@ -5,14 +5,16 @@ import os
 import threading
 from collections.abc import Callable
 
-from inductor_mem.cudagraphs.log import GraphLog, Mark
+from inductor_mem.cudagraphs.log import FunctionLog, GraphLog, Mark, PartitionLog
 from inductor_mem.cudagraphs.verdict import decide
-from inductor_mem.recording.decisions import Decision
+from inductor_mem.recording.decisions import EAGER, Decision, Reason
+from inductor_mem.recording.dynamo_events import DynamoEvent, distinct
 
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 _logs: list[GraphLog] = []
+_events: list[tuple[FunctionLog, DynamoEvent]] = []
 _open: list["Window"] = []
 
 
@@ -24,19 +26,35 @@ def cudagraph_decisions() -> list[Decision]:
 class Window:
     """Counts only what happens from now on, so that neither earlier successes nor earlier failures show in it.
 
-    `listener` is given a graph's decision at its first call, as it changes, and as its calls double.
+    `listener` is given a graph's decision at its first call, as it changes, and as its calls double. It is also given
+    each of Dynamo's events as that happens.
     """
 
-    def __init__(self, listener: Callable[[Decision], None] | None = None) -> None:
+    def __init__(self, listener: Callable[[Decision | DynamoEvent], None] | None = None) -> None:
         self.listener = listener
+        self.new_events: list[tuple[FunctionLog, DynamoEvent]] = []
         with _lock:
             self.marks = {log: log.mark() for log in _logs}
+            self._earlier_events = [(each, event, each.calls) for each, event in _events if event.kind != "recompile"]
             _open.append(self)
             for log in _logs:
                 log.next_news = 0
 
     def decisions(self) -> list[Decision]:
         return [decide(log, mark) for log, mark in list(self.marks.items()) if log.calls > mark.calls]
+
+    def standing_events(self) -> list[tuple[FunctionLog, DynamoEvent]]:
+        """Those from before the window whose function has run in it. A graph break holds for every later call."""
+        ran = {log.compile_id for log, mark in list(self.marks.items()) if log.calls > mark.calls}
+        # Two results of torch.compile for one function share its graphs, so either may have run them.
+        return [
+            (function, event)
+            for function, event, calls in self._earlier_events
+            if function.calls > calls or not ran.isdisjoint(function.compile_ids)
+        ]
+
+    def events_of_our_backend(self) -> list[DynamoEvent]:
+        return distinct(event for function, event in self.standing_events() + self.new_events if not function.is_stock)
 
     def close(self) -> None:
         with _lock:
@@ -55,10 +73,34 @@ def add(log: GraphLog) -> None:
             window.marks[log] = Mark()
 
 
+def add_event(function: FunctionLog, event: DynamoEvent) -> None:
+    with _lock:
+        _events.append((function, event))
+        windows = list(_open)
+    for window in windows:
+        window.new_events.append((function, event))
+        if window.listener is not None:
+            window.listener(event)
+
+
+def count_eager_call(device: str, reasons: list[Reason]) -> None:
+    """All eager work within functions that were compiled for CUDA graphs has one log for each device."""
+    with _lock:
+        if (log := next((each for each in _logs if each.graph == EAGER and each.device == device), None)) is None:
+            add(log := GraphLog(None, EAGER, device, None, requested=True, partitions=[PartitionLog()]))
+        ungraphed = log.partitions[0].tally.ungraphed
+        is_news = not ungraphed.keys() >= set(reasons)
+        ungraphed.update(reasons)
+        log.calls += 1
+    if is_news or log.calls >= log.next_news:
+        spread_news(log)
+
+
 def forget_all() -> None:
     """Compile ids start again after a reset. Open windows keep what they have seen."""
     with _lock:
         _logs.clear()
+        _events[:] = [(function, event) for function, event in _events if event.kind == "not_observed"]
 
 
 def spread_news(log: GraphLog) -> None:

@@ -1,6 +1,7 @@
 """The typed face of the functions in csrc/python."""
 
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, Protocol, TypeVar
 
 _Result = TypeVar("_Result")
@@ -112,6 +113,12 @@ class Native(Protocol):
 
     def end_finished_calls(self) -> None:
         """Claim the outputs of the calls whose threads have not allocated or freed anything since."""
+
+    def watch_operators(self, device_type: int, ignored_file: str, /) -> None:
+        """Wait for this thread's next operator that computes on such a device, unless that file calls it."""
+
+    def stop_watching_operators(self) -> list[tuple[CodeType, int]] | None:
+        """Return that operator's stack, innermost first, or None if there was no such operator."""
 
     def call_at(self, context: int, site: int, compiling: bool, function: Callable[[], _Result], /) -> _Result: ...
 

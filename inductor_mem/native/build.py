@@ -26,7 +26,10 @@ from inductor_mem.native.toolchain import BuildError, Toolchain, find_toolchain
 
 _MODULE_NAME = "_inductor_mem_native"
 # These are compiled beside the rest, which is one translation unit so that torch's headers are parsed once.
-_OWN_UNITS = (Path("torch/autograd_observer.cpp"), Path("python/stack_reader.cpp"))
+_OWN_UNITS = (
+    (Path("torch/autograd_observer.cpp"), Path("torch/operator_watch.cpp")),
+    (Path("python/stack_reader.cpp"),),
+)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -96,8 +99,10 @@ def _compile(toolchain: Toolchain, library: Path) -> None:
     print(f"inductor-mem: building the native library for torch {torch.__version__}, once ...", file=sys.stderr)
     started = time.monotonic()
     # Python.h asks to come first.
-    shared = sorted(set(_sources(".cpp")) - set(_OWN_UNITS), key=lambda source: (source.name != "module.cpp", source))
-    units = ["".join(f'#include "{source}"\n' for source in each) for each in (shared, *zip(_OWN_UNITS))]
+    shared = sorted(
+        set(_sources(".cpp")).difference(*_OWN_UNITS), key=lambda source: (source.name != "module.cpp", source)
+    )
+    units = ["".join(f'#include "{source}"\n' for source in each) for each in (shared, *_OWN_UNITS)]
     compiler = [*toolchain.compiler, *toolchain.compile_flags]
     with tempfile.TemporaryDirectory(dir=library.parent) as folder, ThreadPoolExecutor(2) as pool:
         objects, unfinished = [f"{folder}/{number}.o" for number in range(len(units))], Path(folder, library.name)

@@ -6,6 +6,7 @@ from typing import Literal
 from inductor_mem._problems import InductorMemError
 from inductor_mem.recording import schema
 from inductor_mem.recording.decisions import Decision
+from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.graphs import Graph
 from inductor_mem.recording.labels import Labels
 
@@ -36,6 +37,7 @@ class Recording:
     devices: list[DeviceLog]
     labels: Labels
     decisions: list[Decision] = field(default_factory=list)
+    dynamo_events: list[DynamoEvent] | None = None  # None if they were not recorded
     graphs: list[Graph] = field(default_factory=list)
     notes: list[schema.Note] = field(default_factory=list)
     complete: bool = True

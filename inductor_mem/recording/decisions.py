@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+EAGER = "eager"  # in place of a graph's direction, for the GPU work that compiled functions do between graphs
+
 
 @dataclass(frozen=True)
 class Reason:

@@ -7,6 +7,7 @@ from typing import Any
 from inductor_mem.recording import schema
 from inductor_mem.recording.contents import DeviceLog, Recording, RecordingError
 from inductor_mem.recording.decisions import Decision
+from inductor_mem.recording.dynamo_events import DynamoEvent, distinct
 from inductor_mem.recording.event_files import DeviceEvents, read_events, regular_file
 from inductor_mem.recording.folders import METADATA_FILE, numbered_files
 from inductor_mem.recording.graphs import Graph
@@ -66,6 +67,9 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
         devices=devices,
         labels=Labels(record for record in records if isinstance(record, schema.Definition)),
         decisions=[latest[key] for key in sorted(latest)],
+        dynamo_events=distinct(each for each in records if isinstance(each, DynamoEvent))
+        if process.watches_dynamo
+        else None,
         graphs=list({record.id: record for record in records if isinstance(record, Graph)}.values()),
         notes=[record for record in records if isinstance(record, schema.Note)],
         complete=end is not None,

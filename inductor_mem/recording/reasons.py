@@ -98,9 +98,31 @@ CODES = {
         "outputs of earlier calls are alive and await a backward that has not run",
         "Use torch.no_grad(), or call torch.compiler.cudagraph_mark_step_begin() before each step.",
     ),
+    "gradient_in_pool": Code(
+        "a gradient lives in the graphs' pool, and the next step overwrote it before backward could add to it",
+        "Before the first step, set p.grad = torch.zeros_like(p) for each parameter, and from then on call "
+        "zero_grad(set_to_none=False).",
+    ),
+    "eager_fallback": Code(
+        "GPU work runs eagerly inside a function that was compiled for CUDA graphs",
+        "Remove the graph break or the recompiles, or move this code out of the compiled function. fullgraph=True "
+        "makes them errors.",
+    ),
+    "outside_capture": Code(
+        "the graph was captured by hand, and is also called outside those captures",
+        "Capture these calls too, or allow this code if they are meant to run without a graph.",
+    ),
+    "capture_not_replayed": Code(
+        "the graph was captured by hand, and no capture has been replayed",
+        "Call replay() on the torch.cuda.CUDAGraph that holds it.",
+    ),
+    "stock_backend": Code(
+        "stock Inductor compiled a function, so its graphs were not watched",
+        'Pass backend="inductor_mem", or compile within inductor_mem.in_place_of_inductor().',
+    ),
     "recompiled": Code(
         "the function was compiled again before this graph was replayed",
-        "Mark sizes that vary with torch._dynamo.mark_dynamic. TORCH_LOGS=recompiles shows other causes.",
+        "Mark sizes that vary with torch._dynamo.mark_dynamic. The report names the guard that failed.",
     ),
     "warming_up": Code(
         "no call has been a replay yet",

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from inductor_mem.recording.decisions import Decision
+from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.graphs import Graph
 
 FORMAT_VERSION = 1
@@ -77,6 +78,7 @@ class Process:
     versions: dict[str, str]
     world_size: int | None = None
     job: str | None = None  # the launcher's name for it
+    watches_dynamo: bool = False  # so a recording without Dynamo's events had none
 
 
 @dataclass(frozen=True)
@@ -171,5 +173,5 @@ class End:
 
 
 Definition = Site | Context | Module | Owner | Tag
-Record = Process | Definition | Decision | Graph | Note | Capacity | End
+Record = Process | Definition | Decision | DynamoEvent | Graph | Note | Capacity | End
 RECORD_TYPES: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in typing.get_args(Record)}

@@ -24,7 +24,13 @@ def report(found: Findings, grouping: str | None = None) -> _Json:
         "schema": SCHEMA,
         "devices": [_device(device, grouping) for process in processes for device in process.devices],
         "processes": [
-            {"rank": each.rank, "complete": each.complete, "failure": each.failure, "notes": each.notes}
+            {
+                "rank": each.rank,
+                "complete": each.complete,
+                "failure": each.failure,
+                "notes": each.notes,
+                "dynamo_events": each.dynamo_events and list(map(dataclasses.asdict, each.dynamo_events)),
+            }
             for each in processes
         ],
         "cudagraphs": [

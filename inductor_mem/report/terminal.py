@@ -10,7 +10,8 @@ from inductor_mem.analysis.holders import Holder, Peak
 from inductor_mem.analysis.ranks import listed_ranks
 from inductor_mem.analysis.runs import Findings
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
-from inductor_mem.report import findings, graphs
+from inductor_mem.recording.decisions import EAGER
+from inductor_mem.report import dynamo, findings, graphs
 from inductor_mem.report.holder_tables import buffers_table, groups_table
 from inductor_mem.report.rank_table import print_ranks
 from inductor_mem.report.tables import new_table, plain, say
@@ -38,6 +39,7 @@ def print_report(console: Console, found: Findings, grouping: str | None = None)
             children = "" if rank or process.is_snapshot else f" {_CHILDREN}"
             say(console, f"{rank}No memory was allocated on a tracked device.{children}")
         graphs.print_decisions(console, process.cudagraphs, rank, in_full=False)
+        dynamo.print_events(console, process.dynamo_events or [], rank, in_full=False)
         _print_notes(console, process, rank)
     others: dict[str, list[int]] = {}
     for process in sorted(processes[1:], key=lambda each: each.rank):
@@ -51,8 +53,10 @@ def print_report(console: Console, found: Findings, grouping: str | None = None)
 def print_cudagraphs(console: Console, processes: Sequence[ProcessReport]) -> None:
     for process in processes:
         rank = _rank_prefix(process, processes)
-        console.print(f"{rank}Compiled graphs that ran: {len(process.cudagraphs)}")
+        ran = sum(each.graph != EAGER for each in process.cudagraphs)
+        console.print(f"{rank}Compiled graphs that ran: {ran}")
         graphs.print_decisions(console, process.cudagraphs, rank, in_full=True)
+        dynamo.print_events(console, process.dynamo_events or [], rank, in_full=True)
         for device in process.devices:
             graphs.print_pools(console, device.pools, in_full=True)
         _print_notes(console, process, rank)

@@ -39,7 +39,9 @@ class Recorder:
         self._most_bytes = recording_size(settings.max_recording_size)
         versions = {"inductor_mem": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
         times, job = (time.time_ns(), time.monotonic_ns()), folders.launched_job()
-        process = schema.Process(schema.FORMAT_VERSION, place.rank, self._pid, *times, versions, place.world_size, job)
+        process = schema.Process(
+            schema.FORMAT_VERSION, place.rank, self._pid, *times, versions, place.world_size, job, watches_dynamo=True
+        )
         self._metadata = writer.MetadataWriter(folder, process, self._most_bytes // _LABELS_SHARE)
         self._noted: set[str] = set()
         with tracker.lock:
@@ -67,6 +69,7 @@ class Recorder:
             self._failure = None
             self._write_line(schema.Note(f"the recording ended before the job did: {cut_short.strerror}.", True))
         with tracker.lock:
+            self.write([event for _, event in self._graphs.standing_events()])
             self.write([*self._graphs.decisions(), schema.End(self._events, failure)])
         self._close()
         if cut_short is not None:

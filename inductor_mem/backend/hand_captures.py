@@ -1,0 +1,79 @@
+"""Counts the replays of compiled code that the job captures itself, with torch.cuda.graph, as inference servers do."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from inductor_mem._problems import contained
+from inductor_mem.annotations import replays
+from inductor_mem.compat import patches
+from inductor_mem.compat.untraced import never_compiled
+from inductor_mem.cudagraphs import windows
+from inductor_mem.cudagraphs.log import GraphLog, PartitionLog
+from inductor_mem.recording.decisions import Capture
+from inductor_mem.recording.reasons import reason
+
+_capturing: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    with patches.CAPTURE_BEGIN.applied(_begin), patches.CAPTURE_END.applied(_end):
+        yield
+
+
+@never_compiled
+def _begin(stock: Callable[..., Any], graph: torch.cuda.CUDAGraph, *args: Any, **kwargs: Any) -> Any:
+    result = stock(graph, *args, **kwargs)
+    _capturing.add(graph)
+    return result
+
+
+@never_compiled
+def _end(stock: Callable[..., Any], graph: torch.cuda.CUDAGraph, *args: Any, **kwargs: Any) -> Any:
+    _capturing.discard(graph)
+    return stock(graph, *args, **kwargs)
+
+
+class HandCaptures:
+    """For one compiled graph on a GPU, for which Inductor's own CUDA graphs were not asked."""
+
+    def __init__(self, log: GraphLog) -> None:
+        self._log = log
+        self._partition = PartitionLog()
+        self._tally = self._partition.tally
+        self._outside = reason("outside_capture", source=log.source)
+        self._outside_before = 0  # the calls outside captures that came before the latest replay
+
+    def note_call(self) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            with contained("watching CUDA graphs"):
+                self._note_capture()
+        else:
+            self._tally.ungraphed[self._outside] += 1
+
+    def _note_capture(self) -> None:
+        log, tally = self._log, self._tally
+        log.requested = log.is_captured_by_hand = True
+        log.partitions, log.next_news = [self._partition], 0
+        log.captures.append(Capture(0, "first", (), {}))
+        tally.recordings[()] += 1
+        # A capture needs calls beforehand, to compile and to tune.
+        tally.warmups[()] += tally.ungraphed[self._outside] - self._outside_before
+        tally.ungraphed[self._outside] = self._outside_before
+        if len(graphs := list(_capturing)) == 1:
+            replays.on_each_replay(graphs[0], self._note_replay)
+        elif (unseen := reason("not_observed", "the replays of a capture by hand")) not in log.obstacles:
+            log.obstacles.append(unseen)  # it was begun from C++, or several threads are capturing
+
+    def _note_replay(self) -> None:
+        log = self._log
+        self._tally.replays[()] += 1
+        self._outside_before = self._tally.ungraphed[self._outside]
+        log.calls += 1
+        if log.calls >= log.next_news:
+            with contained("recording a CUDA graph decision"):
+                windows.spread_news(log)

@@ -1,0 +1,164 @@
+"""Notices GPU work that runs eagerly inside a function that was compiled for CUDA graphs.
+
+A graph break alone proves nothing: the code at the break may only log. So the operators between a call's graphs are
+watched. That begins only once Dynamo has left something to eager mode, so a function that is one graph pays for a few
+counts and needs no native library.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+
+from inductor_mem._problems import report_fault
+from inductor_mem.compat import dynamo_frames, landmarks
+from inductor_mem.compat.landmarks import Line
+from inductor_mem.control import switch
+from inductor_mem.cudagraphs import windows
+from inductor_mem.cudagraphs.log import FunctionLog
+from inductor_mem.native.api import Native
+from inductor_mem.recording.decisions import Reason
+from inductor_mem.recording.dynamo_events import DynamoEvent
+from inductor_mem.recording.reasons import reason
+
+_Stack = list[tuple[CodeType, int]]
+
+
+class _Expectations:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.is_eager_code_possible = False
+        self.events_by_line: dict[tuple[str, int], DynamoEvent] = {}
+
+
+class _Thread(threading.local):
+    call: "_Call | None" = None  # the innermost
+
+
+_is_gpu_in_use: Callable[[], bool] = torch.cuda.is_initialized
+_current_gpu = torch.cuda.current_device
+expected = _Expectations()
+_thread = _Thread()
+
+
+class _Call:
+    """One call of a compiled function. It is paused within a graph, a compile, or another such call."""
+
+    __slots__ = ("graphs_compiled", "has_run_graph", "native", "outer", "pauses", "stacks")
+
+    def __init__(self) -> None:
+        self.has_run_graph, self.graphs_compiled, self.pauses = False, 0, 1
+        self.native: Native | None = None
+        self.stacks: list[_Stack] = []
+        self.outer, _thread.call = _thread.call, self
+        if self.outer is not None:
+            self.outer.pause()
+        self.resume()
+
+    def resume(self) -> None:
+        self.pauses -= 1
+        if expected.is_eager_code_possible and self.pauses == 0:
+            self.native = switch.load("eager work between CUDA graphs is not watched")
+            if self.native is not None:
+                self.native.watch_operators(dynamo_frames.CUDA, dynamo_frames.BACKWARD_SEEDS)
+
+    def pause(self) -> None:
+        self.pauses += 1
+        if self.native is not None and (stack := self.native.stop_watching_operators()) is not None:
+            self.stacks.append(stack)
+
+    def end(self) -> None:
+        self.pause()
+        _thread.call = self.outer
+        try:
+            # A call that compiles a graph is that graph's warm-up, and may set up what later calls only use.
+            if not self.graphs_compiled and (reasons := self._reasons()):
+                windows.count_eager_call(f"cuda:{_current_gpu()}", reasons)
+        except Exception as error:
+            report_fault("watching eager GPU work", error)
+        if self.outer is not None:
+            self.outer.has_run_graph |= self.has_run_graph
+            self.outer.resume()
+
+    def _reasons(self) -> list[Reason]:
+        if self.native is not None:
+            return list(map(_reason_at, self.stacks))
+        if expected.is_eager_code_possible:
+            return [reason("not_observed", "the code between graphs")]
+        if self.has_run_graph or sys.exc_info()[1] is not None:
+            return []
+        # Dynamo was never asked, as under set_stance("eager_on_recompile"). Later calls are watched.
+        expected.is_eager_code_possible = True
+        return [
+            reason(
+                "eager_fallback",
+                "the whole call",
+                source=landmarks.telling_lines(dynamo_frames.running_lines())[0].source(),
+            )
+        ]
+
+
+def enter(function: FunctionLog, is_watchable: bool) -> Callable[[], object]:
+    """Dynamo calls this as a compiled function begins, and its result as that ends."""
+    function.calls += 1
+    try:
+        if is_watchable and function.asks_for_cudagraphs() and _is_gpu_in_use():
+            return _Call().end
+    except Exception as error:
+        report_fault("watching eager GPU work", error)
+    return int
+
+
+def expect_at(stack: Sequence[Line], event: DynamoEvent) -> None:
+    """Dynamo has left the code at these lines to eager mode."""
+    expected.is_eager_code_possible = True
+    expected.events_by_line.update(((each.file, each.number), event) for each in stack)
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Surround Dynamo's work on one frame. A frame that gives no graph runs eagerly."""
+    if (call := _thread.call) is None:
+        yield
+        return
+    graphs_before = call.graphs_compiled
+    call.pause()
+    try:
+        yield
+    finally:
+        expected.is_eager_code_possible |= call.graphs_compiled == graphs_before
+        call.resume()
+
+
+def as_graph(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a graph that has just been compiled, so that its own operators do not count as eager."""
+    if _thread.call is not None:
+        _thread.call.graphs_compiled += 1
+
+    def run_graph(*args: Any) -> Any:
+        if (call := _thread.call) is None:
+            return compiled(*args)
+        call.has_run_graph = True
+        call.pause()
+        try:
+            return compiled(*args)
+        finally:
+            call.resume()
+
+    vars(run_graph).update(getattr(compiled, "__dict__", {}))
+    return run_graph
+
+
+def _reason_at(stack: _Stack) -> Reason:
+    places = ((code.co_filename, line) for code, running in stack for line in (running, code.co_firstlineno))
+    event = next(filter(None, map(expected.events_by_line.get, places)), None)
+    lines = [Line(code.co_filename, number, code.co_name) for code, number in stack]
+    return reason(
+        "eager_fallback", event.headline() if event else None, source=landmarks.telling_lines(lines)[0].source()
+    )
