@@ -83,7 +83,7 @@ def line_with(text, function):
     """The "file.py:N" of the one line of a function that contains the text."""
     lines, first = inspect.getsourcelines(function)
     (offset,) = (index for index, line in enumerate(lines) if text in line)
-    return f"{Path(inspect.getsourcefile(function)).name}:{first + offset}"
+    return f"{Path(inspect.getsourcefile(inspect.unwrap(function))).name}:{first + offset}"
 
 
 def profiled(step, *activities):

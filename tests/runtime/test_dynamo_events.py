@@ -115,7 +115,7 @@ def test_skipped_frame_and_suppressed_error_are_eager_frames(recording, command)
 
 def test_error_that_reaches_the_job_leaves_no_eager_frame(recording):
     with inductor_mem.record(recording), pytest.raises(torch._dynamo.exc.Unsupported):
-        compile_ours(looping, fullgraph=True)(X)
+        compile_ours(helper, fullgraph=True)(X)
     assert events_of(recording, "eager_frame") == []
 
 
