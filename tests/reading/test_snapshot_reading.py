@@ -57,6 +57,7 @@ def test_further_snapshots_give_their_known_answers():
         assert_counts(device, counts)
         assert [leak["bytes_per_step"] for leak in device["leaks"]] == [33_554_432] * (name == "leak.pickle")
         assert (device["history"] == "cut") == (name == "truncated.pickle")
+        assert ["max_entries" in note for note in notes_on(MORE / name)] == [True] * (name == "truncated.pickle")
         assert [pick(each, "requested_bytes", "verdict") for each in device["ooms"]] == (
             [(201_326_592, "limit")] * (name == "oom.pickle")
         )
@@ -137,6 +138,51 @@ def test_a_cut_history_says_so(command, tmp_path):
     del snapshot["device_traces"][0][:1500]
     assert "The history is cut" in command("report", dump(snapshot, tmp_path / "cut"), status=0)
     assert only_device(snapshot)["peak_bytes"] == PROBLEM_COUNTS["training"]["requested_bytes.all.peak"]
+
+
+def busy_run(rounds, number=0):
+    """The model is made first, and then each round is three entries long."""
+    device = Device(number)
+    device.alloc(8 * MIB, "/app/model.py:3 build")
+    device.free(device.alloc(MIB, "/app/train.py:7 step"))
+    del device.trace[:]  # Switching history off empties the trace, and leaves the model's block its stack.
+    for _ in range(rounds):
+        device.free(device.alloc(MIB, "/app/train.py:7 step"))
+    return device
+
+
+def notes_on(snapshot):
+    return report_of(snapshot)["processes"][0]["notes"]
+
+
+def test_a_history_that_was_switched_off_and_on_is_not_told_to_raise_max_entries():
+    snapshot = snapshot_of(busy_run(7))
+    assert pick(only_device(snapshot), "history", "initial_bytes", "peak_bytes") == ("cut", 8 * MIB, 9 * MIB)
+    (note,) = notes_on(snapshot)
+    assert "switched off and on" in note
+    assert "max_entries" not in note
+
+
+@pytest.mark.parametrize("max_entries", [300, 1024, 31], ids=["hundreds", "a power of two", "cut inside a free"])
+def test_a_ring_that_overflowed_is_told_to_raise_max_entries(max_entries):
+    device = busy_run(400)
+    del device.trace[:-max_entries]
+    (note,) = notes_on(snapshot_of(device))
+    assert f"length is {max_entries:,}. If that is its max_entries, a larger one keeps" in note
+
+
+def test_a_trace_that_is_shorter_than_another_devices_has_not_overflowed():
+    shorter, _ = notes_on(snapshot_of(busy_run(100), busy_run(101, number=1)))
+    assert shorter == "cuda:0: older events are gone because history was switched off and on, or cleared."
+
+
+def test_only_a_cut_snapshot_of_pytorchs_is_given_a_reason(tmp_path):
+    late = small_run()
+    late.start_history()
+    late.alloc(MIB, "/app/train.py:7 step")
+    assert notes_on(snapshot_of(small_run())) == notes_on(snapshot_of(late)) == []
+    inductor_mem.export(snapshot_of(busy_run(100)), tmp_path / "ours", "snapshot")
+    assert (only_device(tmp_path / "ours")["history"], notes_on(tmp_path / "ours")) == ("cut", [])
 
 
 @pytest.mark.parametrize("kept", [0, 1, 6])

@@ -11,7 +11,7 @@ import numpy as np
 from inductor_mem.recording.contents import DeviceLog, History, Recording, RecordingError
 from inductor_mem.recording.ranges import Segment
 from inductor_mem.recording.schema import CPU_DEVICE, EVENT, UNKNOWN_ROOM, Action, Events, Note, device_name
-from inductor_mem.recording.snapshots import replay
+from inductor_mem.recording.snapshots import lost_events, replay
 from inductor_mem.recording.snapshots.attribution import Attribution
 from inductor_mem.recording.snapshots.fields import Malformed, dicts, number, numbers, pool_number, values
 
@@ -53,6 +53,7 @@ class _Converter:
         self._snapshot = snapshot
         self._attribution = Attribution()
         self._notes: list[Note] = []
+        self._longest_trace = 0
 
     def recording(self, name: str) -> Recording:
         traces = self._snapshot.get("device_traces") or []
@@ -67,6 +68,7 @@ class _Converter:
         if sum(len(each) for each in lists if isinstance(each, list | tuple)) > MOST_ENTRIES:
             raise Malformed(f"it has over {MOST_ENTRIES:,} blocks and events")
 
+        self._longest_trace = max((len(each) for each in traces if isinstance(each, list | tuple)), default=0)
         devices = []
         for index in sorted({*segments, *range(len(traces))}):
             trace = dicts((traces[index] if index < len(traces) else None) or [], "a device's trace entries")
@@ -105,6 +107,10 @@ class _Converter:
         if len(after):
             self._notes.append(Note(f"{name}: memory changed between the last event and the snapshot."))
         history = self._history(trace, before, has_gap=gap is not None)
+        # A gap has its own note, and the snapshots that we write have no max_entries.
+        if history == "cut" and gap is None and "devices" not in self._snapshot:
+            reason = lost_events.explain(len(entries), self._longest_trace, _starts_mid_free(trace))
+            self._notes.append(Note(f"{name}: {reason}"))
         before = np.concatenate([replay.segments_before(trace, final_segments), before])
 
         has_times = bool(trace["time_ns"].any())
@@ -125,8 +131,7 @@ class _Converter:
             return "none"
         # A block has a stack only if history was on when it was made, so its event has been dropped since.
         has_lost_events = any(map(self._attribution.has_stack, np.unique(before["site"]).tolist()))
-        starts_mid_free = trace["action"][0] == Action.FREE and (trace["action"] == Action.FREE_REQUESTED).any()
-        if has_gap or has_lost_events or starts_mid_free or self._snapshot.get("is_cut") is True:
+        if has_gap or has_lost_events or _starts_mid_free(trace) or self._snapshot.get("is_cut") is True:
             return "cut"
         return "started_late" if len(before) else "whole"
 
@@ -201,3 +206,8 @@ class _Converter:
         steps["address"] = [optimizers.setdefault(each["name"], len(optimizers)) for each in ends]
         steps = np.sort(steps[steps["time_ns"] >= trace["time_ns"][0]], order="time_ns")
         return np.insert(trace, np.searchsorted(trace["time_ns"], steps["time_ns"], side="right"), steps)
+
+
+def _starts_mid_free(trace: Events) -> bool:
+    """A free is two entries, a request and its completion. Return whether the trace begins between the two."""
+    return bool(trace["action"][0] == Action.FREE and (trace["action"] == Action.FREE_REQUESTED).any())
