@@ -10,7 +10,7 @@ from inductor_mem.cli import reading
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("diff", help="say what grew from one run to another", allow_abbrev=False)
+    parser = commands.add_parser("diff", help="say what changed from one run to another", allow_abbrev=False)
     parser.add_argument("before", type=Path, metavar="A", help=reading.PATH_HELP)
     parser.add_argument("after", type=Path, metavar="B", help="another")
     parser.add_argument("--json", action="store_true", help="print every change, as JSON")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from inductor_mem._sizes import format_change, format_size
-from inductor_mem.analysis.comparison import DeviceDiff
+from inductor_mem.analysis.comparison import Cause, DeviceDiff
 from inductor_mem.report.findings import place_of, what_is
 from inductor_mem.report.tables import new_table, plain, say
 from inductor_mem.report.text import keep_end
@@ -34,9 +34,11 @@ def print_diff(console: Console, diffs: Sequence[DeviceDiff], notes: Sequence[st
         if diff.by_role:
             say(console, "By role: " + ", ".join(f"{role} {format_change(n)}" for role, n in diff.by_role.items()))
         for cause in diff.causes:
-            say(console, f"Cause: {cause.explanation}", "yellow")
+            say(console, *_cause_line(cause, diff))
             if cause.fix:
                 say(console, f"  Fix: {cause.fix}", "dim")
+        for note in diff.notes:
+            say(console, note, "dim")
         if diff.changes:
             console.print()
             _print_changes(console, diff)
@@ -50,6 +52,15 @@ def print_diff(console: Console, diffs: Sequence[DeviceDiff], notes: Sequence[st
         say(console, f"Note: {note}", "yellow")
 
 
+def _cause_line(cause: Cause, diff: DeviceDiff) -> tuple[str, str]:
+    """Return the text and its style. What moved against the total is not called a cause of it."""
+    if cause.code == "other_changes":
+        return cause.explanation, "dim"
+    if cause.bytes * diff.change_bytes < 0:
+        return f"Against that: {cause.explanation}", ""
+    return f"Cause: {cause.explanation}", "yellow" if diff.change_bytes > 0 else "green"
+
+
 def _print_changes(console: Console, diff: DeviceDiff) -> None:
     table = new_table()
     for heading in ("Change", "before", "after", "blocks"):
@@ -59,13 +70,14 @@ def _print_changes(console: Console, diff: DeviceDiff) -> None:
     table.add_column("mostly", overflow="fold")
     for each in diff.changes[:_ROWS]:
         label = each.mostly
+        share = None if each.mostly_bytes == each.change_bytes else f"({format_change(each.mostly_bytes)})"
         table.add_row(
             plain(format_change(each.change_bytes), "red" if each.change_bytes > 0 else "green"),
             *(format_size(size) if size else "-" for size in (each.before_bytes, each.after_bytes)),
             f"{each.before_blocks} -> {each.after_blocks}",
             plain(each.role),
             plain(keep_end(place_of(each), max(console.width // 4, 12))),
-            plain(" ".join(filter(None, (what_is(label).removeprefix("-"), label.shape_text())))),
+            plain(" ".join(filter(None, (what_is(label).removeprefix("-"), label.shape_text(), share)))),
         )
     if rest := diff.changes[_ROWS:]:
         table.add_row(format_change(sum(each.change_bytes for each in rest)), "", "", "", "", f"({len(rest)} more)")

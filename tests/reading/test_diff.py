@@ -22,6 +22,23 @@ ACCUMULATION = """
     for _ in range(3):
         model(torch.randn(8, 1024)).sum().backward()
 """
+CACHED_FRAMES = """
+    import torch
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convs = torch.nn.ModuleList(torch.nn.Conv3d(8, 8, 3, padding=1) for _ in range(4))
+        def forward(self, x, cache):
+            for index, conv in enumerate(self.convs):
+                cache[index] = x + cache[index]
+                x = conv(x)
+            return x
+    torch.backends.mkldnn.enabled = False
+    decoder, cache = torch.compile(Decoder()), [torch.zeros(1, 8, 4, 48, 48) for _ in range(4)]
+    with torch.no_grad():
+        for _ in range(3):
+            decoder(torch.ones(1, 8, 4, 48, 48), cache)
+"""
 
 
 def eager_against_compiled(source, tmp_path, command):
@@ -36,21 +53,37 @@ def eager_against_compiled(source, tmp_path, command):
 def test_names_the_casts_that_each_compiled_call_saves(tmp_path, command):
     device, text, printed = eager_against_compiled(AUTOCAST, tmp_path, command)
     assert printed == ["_orig_mod.weight 0\n", "_orig_mod.weight 1\n"]
-    assert [pick(each, "code", "bytes") for each in device["causes"]] == [("saved_casts", 32 * 2 * MIB)]
+    # The eager run saves one cast too, so that one is no part of the change.
+    assert [pick(each, "code", "bytes") for each in device["causes"]] == [("saved_casts", 31 * 2 * MIB)]
     largest = device["changes"][0]
     assert pick(largest, "module", "role") == ("", "saved_activation")
     assert (largest["before_bytes"] // MIB, largest["after_bytes"] // MIB) == (2, 64)
-    assert "32 saved casts of one weight" in text
+    assert "32 saved casts of one weight take 64.0 MiB, and 31 of them (+62.0 MiB) are new" in text
+    (saving,) = inductor_mem.diff(tmp_path / "b", tmp_path / "a").devices[0].causes
+    assert (saving.code, saving.bytes, saving.fix) == ("fewer_saved_casts", -31 * 2 * MIB, None)
 
 
 def test_names_the_second_set_of_gradients(tmp_path, command):
     device, text, _ = eager_against_compiled(ACCUMULATION, tmp_path, command)
-    assert [(each["code"], each["bytes"] // MIB) for each in device["causes"]] == [("second_gradients", 32)]
+    causes = [(each["code"], round(each["bytes"] / MIB)) for each in device["causes"]]
+    assert causes == [("second_gradients", 32), ("other_changes", -4)]
     assert {role: round(size / MIB) for role, size in device["by_role"].items() if abs(size) > MIB} == {
         "gradient": 32,
         "temporary": -4,
     }
     assert "A second full set of gradients" in text
+
+
+def test_a_convolutions_scratch_is_not_blamed_for_what_a_compiled_cache_holds(tmp_path, command):
+    """The scratch is a temporary in eager code and a workspace in compiled code, and is larger than all the rest."""
+    device, text, _ = eager_against_compiled(CACHED_FRAMES, tmp_path, command)
+    frame = 4 * 8 * 4 * 48 * 48
+    # The old frames outlive the compiled call. How many new ones exist by the peak depends on Inductor's schedule.
+    assert pick(device["causes"][0], "role", "code") == ("output", "more_blocks")
+    assert device["causes"][0]["bytes"] / frame in (1, 2, 3, 4)
+    assert device["relabelled_bytes"] >= 27 * frame  # The scratch holds the input once for each of 27 kernel taps.
+    assert "workspace" not in device["by_role"]
+    assert "is temporary in the first and workspace in the second" in text
 
 
 def run_with(size, count=1, number=0):
