@@ -97,7 +97,7 @@ def _claim(
             quota[key(pair.larger)] -= count
             claimed.append(dataclasses.replace(pair, count=count))
         if count < pair.count:
-            left.append(dataclasses.replace(pair, count=pair.count - count))
+            left.append(dataclasses.replace(pair, count=pair.count - count) if count else pair)
     unclaimed[:] = left
     return claimed
 

@@ -80,7 +80,8 @@ class _Unpaired:
 
 _Pool = list[_Unpaired]
 _Place = Callable[[_Unpaired], Hashable | None]  # It returns None for a block that its rule must leave alone.
-_Rule = tuple[_Place, Callable[[_Pool, _Pool], Iterator[Pair]]]
+_Pairing = Callable[[_Pool, _Pool], Iterator[Pair]]
+_Rule = tuple[_Place, _Pairing]
 
 
 def match(before: Side, after: Side) -> list[Pair]:
@@ -179,10 +180,14 @@ def _resized(old: _Pool, new: _Pool) -> Iterator[Pair]:
             yield from _in_order(*pools)
 
 
-def _with_vague_ones(old: _Pool, new: _Pool) -> Iterator[Pair]:
-    """The rule before this one has paired the unknown blocks with each other, so the two loops share no block."""
-    yield from _same_size([each for each in old if each.could_be_anything], new)
-    yield from _same_size(old, [each for each in new if each.could_be_anything])
+def _same_size_if_one(is_vague: Callable[[_Unpaired], bool]) -> _Pairing:
+    """What one label lacks does not contradict the other. Earlier rules have paired vague blocks with each other."""
+
+    def pair_up(old: _Pool, new: _Pool) -> Iterator[Pair]:
+        yield from _same_size(list(filter(is_vague, old)), new)
+        yield from _same_size(old, list(filter(is_vague, new)))
+
+    return pair_up
 
 
 def _by_size(pool: _Pool) -> list[_Pool]:
@@ -262,8 +267,9 @@ _RULES: Sequence[_Rule] = (
     (_same_role(_tensor), _resized),
     (_same_role(_line_of_a_module), _resized),
     (_same_role(_module), _same_size),
+    (_any_role(_module), _same_size_if_one(lambda each: each.block.label.source is None)),
     (_same_role(_anywhere), _same_size),
-    (_anywhere, _with_vague_ones),
+    (_anywhere, _same_size_if_one(lambda each: each.could_be_anything)),
 )
 _RULES_AFTER_AN_EDIT: Sequence[_Rule] = ((_label, _same_size), (_same_role(_code), _same_size), *_RULES)
 

@@ -162,9 +162,13 @@ COMPILED_SCRATCH = SCRATCH._replace(role="workspace", op="aten.convolution")
 CACHE = Blocks(3, 2, "output", "conv", 5)
 
 
-@pytest.mark.parametrize("place", [{}, {"module": None}, {"line": None}], ids=["both", "a line", "a module"])
-def test_a_buffer_that_both_runs_have_under_two_roles_is_not_blamed(place):
-    diff = diff_of(labelled_run(SCRATCH._replace(**place)), labelled_run(COMPILED_SCRATCH._replace(**place), CACHE))
+@pytest.mark.parametrize(
+    ("eager", "compiled"),
+    [({}, {}), ({"module": None}, {"module": None}), ({"line": None}, {"line": None}), ({}, {"line": None})],
+    ids=["whole labels", "no module", "no line", "a line in one run"],
+)
+def test_a_buffer_that_both_runs_have_under_two_roles_is_not_blamed(eager, compiled):
+    diff = diff_of(labelled_run(SCRATCH._replace(**eager)), labelled_run(COMPILED_SCRATCH._replace(**compiled), CACHE))
     assert (causes_of(diff), diff.by_role) == ([("more_blocks", 6)], {"output": 6 * MIB})
     assert ([each.role for each in diff.changes], diff.relabelled_bytes) == (["output"], 15 * MIB)
     assert "is temporary in the first and workspace in the second" in diff.notes[0]
@@ -410,7 +414,7 @@ CROWDED = st.lists(
         mib=st.sampled_from([1, 2, 4]),
         role=st.sampled_from(["saved_activation", "temporary", "input", "gradient", "parameter", "unknown"]),
         module=st.sampled_from(["mlp", "head", None]),
-        line=st.integers(1, 3),
+        line=st.sampled_from([1, 2, 3, None]),
         op=st.sampled_from([None, "aten._to_copy"]),
         shape=st.sampled_from([None, (8, 8)]),
         dtype=st.sampled_from(["float32", "bfloat16"]),
@@ -430,7 +434,7 @@ def test_any_two_runs_add_up_mirror_and_blame_no_more_blocks_than_differ(common,
     lines = [Counter((each.role, f"net.py:{each.line}") for each in side) for side in (removed, added)]
     for cause in diff.causes:
         if cause.code in ("more_blocks", "fewer_blocks"):
-            (example,) = lines_in(cause.explanation)
+            (example,) = lines_in(cause.explanation) or ["net.py:None"]
             side = cause.code == "more_blocks"
             count = int(PART.search(cause.explanation)["count"])
             assert count <= sum(each.count for each in (removed, added)[side] if each.role == cause.role)
