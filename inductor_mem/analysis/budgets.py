@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from inductor_mem._sizes import format_change, format_size
-from inductor_mem.analysis.comparison import compare, paired
+from inductor_mem.analysis.comparison import compare, describe_change, paired
 from inductor_mem.analysis.distinct import kinds_of, tags_of
 from inductor_mem.analysis.groups import group_by
 from inductor_mem.analysis.requirements import NothingToCheck, Outcome
@@ -124,7 +124,7 @@ def against_baseline(
         sizes = f"{format_size(diff.after_bytes)} against {format_size(diff.before_bytes)}"
         summary = f"peak while running {sizes}: {format_change(diff.change_bytes)}, {format_size(allowed)} allowed"
         details = [cause.explanation for cause in diff.causes]
-        details += [f"{format_change(each.change_bytes)} {owner_of(each.mostly)}" for each in diff.changes[:_DETAILS]]
+        details += [describe_change(each) for each in diff.changes[:_DETAILS]]
         passed = diff.change_bytes <= allowed
         yield Outcome("baseline", subject, passed, summary, details=[] if passed else details)
     for side, index, absence in ((reports, 1, "not in the baseline"), (baseline, 0, "only in the baseline")):

@@ -81,7 +81,7 @@ def analyze(
 
 
 def diff(before: Source | Report, after: Source | Report) -> Diff:
-    """What grew. To compare a device, tag or step alone, pass what analyze() gave for it."""
+    """What changed. To compare a device, tag or step alone, pass what analyze() gave for it."""
     old, new = (each if isinstance(each, Report) else analyze(each) for each in (before, after))
     pairs, notes = comparison.paired(old.devices, new.devices)
     for which, report in (("first", old), ("second", new)):

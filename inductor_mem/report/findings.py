@@ -34,7 +34,7 @@ def history_notice(device: DeviceReport) -> str | None:
         return "The recording reached its cap. It has the latest events, and those around the peak."
     if device.history == "cut":
         peak = "an earlier peak may have been higher" if device.peak else "the peak was before it"
-        return f"The history is cut: it begins with {before} alive, and {peak}. A larger max_entries keeps more."
+        return f"The history is cut: it begins with {before} alive, and {peak}."
     return f"The history begins with {before} already alive." if device.history == "started_late" else None
 
 
@@ -106,7 +106,8 @@ def worst_rank(ranks: Ranks) -> list[str]:
         return [] if ranks.typical is None else [f"Rank {ranks.worst} is worst, and within 1% of the median rank."]
     sizes = f"{format_size(difference.after_bytes)} against {format_size(difference.before_bytes)}"
     headline = f"Rank {ranks.worst} is worst: {sizes} on rank {ranks.typical}, the median."
-    return [headline, *(f"Why: {cause.explanation}" for cause in difference.causes)]
+    reasons = [each for each in difference.causes if each.bytes * difference.change_bytes >= 0]
+    return [headline, *(f"Why: {each.explanation}" for each in reasons if each.code != "other_changes")]
 
 
 def rank_state(process: ProcessReport) -> str:

@@ -199,6 +199,7 @@ def test_a_line_is_given_only_its_own_bytes(command, tmp_path):
     )
     assert describe_change(diff.changes[0]) == "+9.0 MiB saved_activation of mlp, with +5.0 MiB at net.py:3"
     assert "(+5.0 MiB)" in command("diff", dump(before, tmp_path / "a"), dump(after, tmp_path / "b"), status=0)
+    assert describe_change(diff.changes[0]) in command("check", "b", "--baseline", "a", status=1)
 
 
 def test_a_line_that_made_all_of_a_change_is_given_all_of_it():
@@ -259,6 +260,8 @@ def test_what_offsets_a_cause_is_named(command, tmp_path):
     text = command("diff", dump(before, tmp_path / "a"), dump(after, tmp_path / "b"), status=0)
     assert "\nAgainst that: temporary -6.0 MiB: 1 fewer block." in text
     assert "\nThe other changes come to -1.0 MiB: output -1.0 MiB.\n" in text
+    command("diff", "a", "b", "--html", "page.html", status=0)
+    assert "<b>Against that:</b> temporary -6.0 MiB" in (tmp_path / "page.html").read_text()
 
 
 WEIGHT = Blocks(1, 4, "parameter", line=20, shape=(512, 2048), dtype="float32")

@@ -155,12 +155,12 @@ def notes_on(snapshot):
     return report_of(snapshot)["processes"][0]["notes"]
 
 
-def test_a_history_that_was_switched_off_and_on_is_not_told_to_raise_max_entries():
+def test_a_history_that_was_switched_off_and_on_is_not_told_to_raise_max_entries(command, tmp_path):
     snapshot = snapshot_of(busy_run(7))
     assert pick(only_device(snapshot), "history", "initial_bytes", "peak_bytes") == ("cut", 8 * MIB, 9 * MIB)
     (note,) = notes_on(snapshot)
     assert "switched off and on" in note
-    assert "max_entries" not in note
+    assert "max_entries" not in command("report", dump(snapshot, tmp_path / "s"), status=0)
 
 
 @pytest.mark.parametrize("max_entries", [300, 1024, 31], ids=["hundreds", "a power of two", "cut inside a free"])
