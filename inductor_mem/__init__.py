@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from inductor_mem.launch.replacing import in_place_of_inductor
     from inductor_mem.report.api import analyze, diff, export
     from inductor_mem.tracking.metadata import get_memory_metadata, set_memory_metadata, tag
+    from inductor_mem.tracking.steps import step
 
 __all__ = [
     "InductorMemError",
@@ -65,6 +66,7 @@ __all__ = [
     "set_memory_fraction",
     "set_memory_metadata",
     "snapshot",
+    "step",
     "tag",
 ]
 
@@ -91,6 +93,7 @@ _LOADED_LATE = {
     "record": "control.recordings",
     "set_memory_metadata": "tracking.metadata",
     "snapshot": "control.snapshots",
+    "step": "tracking.steps",
     "tag": "tracking.metadata",
 }
 

@@ -2,8 +2,10 @@
 
 from inductor_mem.analysis.comparison import Cause, Change, DeviceDiff
 from inductor_mem.analysis.holders import Holder, Peak
-from inductor_mem.analysis.leaks import Leak
+from inductor_mem.analysis.leak_causes import Leak
+from inductor_mem.analysis.loops import Loop
 from inductor_mem.analysis.out_of_memory import OutOfMemory
+from inductor_mem.analysis.outside import Outside
 from inductor_mem.analysis.pools import Pool
 from inductor_mem.analysis.ranks import Ranks
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
@@ -24,7 +26,9 @@ __all__ = [
     "Holder",
     "Label",
     "Leak",
+    "Loop",
     "OutOfMemory",
+    "Outside",
     "Peak",
     "Pool",
     "ProcessReport",

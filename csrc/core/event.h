@@ -21,6 +21,12 @@ enum class Action : uint8_t {
   kRefine = 12,   // a more exact site for what the block has held all along
   kClaim = 13,    // `site` is the owner of what the block has held all along
   kStep = 14,     // an optimizer has finished a step; `address` tells it from others, and `size` counts its steps
+  // torch/steps.h explains the rest. They go into recordings only.
+  kUserStep = 15,
+  kTagEnd = 16,
+  kModelCall = 17,
+  kFunctionCall = 18,
+  kSample = 19,
 };
 
 constexpr int8_t kCpuDevice = -1;

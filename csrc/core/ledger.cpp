@@ -6,6 +6,8 @@
 namespace inductor_mem {
 namespace {
 
+constexpr uint64_t kMostStepsPassedOver = 16;
+
 Event event_of(Action action, uint64_t address, const Ledger::Block& block) {
   const Label label = action == Action::kClaim ? Label{.site = block.claim.owner} : block.origin.label;
   return {0, address, block.size, block.stream, label, block.pool, block.device, action};
@@ -44,6 +46,19 @@ void Ledger::observe(const Event& event, const Origin& origin, uint64_t ticks) {
     // The end of a foreign storage is noticed late, when its address may already be one of our blocks.
     if (event.device != kCpuDevice || event.pool == block->pool) apply_free(event, *block);
   }
+}
+
+uint64_t Ledger::mark(Event event) {
+  std::lock_guard lock(mutex_);
+  event.time_ns = clock_.read();
+  // A reader that does not know the action takes the event for one of its device's, so that must be a device in use.
+  for (uint64_t back = 1; back <= std::min<uint64_t>(logged_, kRecentEvents); ++back) {
+    const Event& earlier = recent_[(logged_ - back) % kRecentEvents];
+    event.device = earlier.device;
+    if (earlier.action != Action::kStep || back == kMostStepsPassedOver) break;
+  }
+  write(event);
+  return event.time_ns;
 }
 
 // While catching up. A block and its segment may start at one address; the low bit keeps them apart.
@@ -242,6 +257,15 @@ std::vector<Event> Ledger::recent() {
   return events;
 }
 
+std::vector<Event> Ledger::segments_of(int8_t device) {
+  std::lock_guard lock(mutex_);
+  std::vector<Event> found;
+  for (const auto& [address, segment] : segments_) {
+    if (segment.device == device) found.push_back(segment);
+  }
+  return found;
+}
+
 int Ledger::start_recording(uint64_t key, int folder_fd, uint64_t most_bytes, size_t chunk_events) {
   auto file = std::make_unique<EventFile>(folder_fd, most_bytes, chunk_events);
   if (file->error() != 0) return file->error();
@@ -249,6 +273,7 @@ int Ledger::start_recording(uint64_t key, int folder_fd, uint64_t most_bytes, si
   std::lock_guard lock(mutex_);
   file->append_existing(live_locked());
   files_.push_back({key, std::move(file)});
+  is_recording_ = true;
   return 0;
 }
 
@@ -271,6 +296,7 @@ std::unique_ptr<EventFile> Ledger::take_file(uint64_t key) {
   if (open == files_.end()) return nullptr;
   auto file = std::move(open->file);
   files_.erase(open);
+  is_recording_ = !files_.empty();
   return file;
 }
 
@@ -283,6 +309,7 @@ void Ledger::after_fork_in_parent() { mutex_.unlock(); }
 void Ledger::after_fork_in_child() {
   for (auto& [key, file] : files_) static_cast<void>(file.release());
   files_.clear();
+  is_recording_ = false;
   mutex_.unlock();
 }
 
@@ -292,6 +319,10 @@ void Ledger::log(Event event) {
   recent_[logged_++ % kRecentEvents] = event;
   // Otherwise the next unlock waits for this cache line to come from memory.
   __builtin_prefetch(&recent_[(logged_ + 3) % kRecentEvents], /*for writing=*/1);
+  write(event);
+}
+
+inline void Ledger::write(const Event& event) {
   for (const auto& [key, file] : files_) {
     file->append(event);
     if (file->wants_state()) [[unlikely]]

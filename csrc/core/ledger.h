@@ -72,6 +72,10 @@ class Ledger {
   // Takes what an allocator did, or a kExisting* event for what it had before. `ticks` is for EventClock::at.
   void observe(const Event& event, const Origin& origin = {}, uint64_t ticks = 0);
 
+  // Writes an event that is about no block to the open recordings, and returns its time.
+  bool is_recording() const { return is_recording_.load(std::memory_order_relaxed); }
+  uint64_t mark(Event event);
+
   // An allocator's state cannot always be read under the lock that its events hold. Between these two calls a
   // kExisting* event is dropped if its address had an event of its own, since the reading may be out of date.
   void begin_catch_up();
@@ -103,6 +107,7 @@ class Ledger {
   // The state of now, as kExistingSegment, kExistingBlock and kClaim events.
   std::vector<Event> live();
   std::vector<Event> recent();
+  std::vector<Event> segments_of(int8_t device);
 
   // Returns an errno value, or 0. The file starts with live(). Several may be open, each under the caller's key.
   // Starting and stopping wait for the folder, but not with the lock held.
@@ -133,8 +138,10 @@ class Ledger {
   bool overlaps_segment(uint64_t begin, uint64_t end) const;
   std::vector<Event> live_locked();
   void log(Event event);
+  void write(const Event& event);
 
   std::atomic<bool> tracking_ = false;
+  std::atomic<bool> is_recording_ = false;
   std::atomic<bool> has_freed_state_ = false;
   alignas(64) SpinLock mutex_;  // apart from the flags above, which every allocation reads
   EventClock clock_;

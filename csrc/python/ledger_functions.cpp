@@ -3,6 +3,7 @@
 #include "torch/cpu_allocator.h"
 #include "torch/cuda_tracker.h"
 #include "torch/process.h"
+#include "torch/steps.h"
 
 namespace inductor_mem::ledger_functions {
 
@@ -29,6 +30,7 @@ PyObject* recent_events(PyObject*, Arguments) { return as_bytes(ledger().recent(
 
 PyObject* start_recording(PyObject*, Arguments args) {
   cpu::sweep_foreign_storages();
+  steps::start_afresh();
   const uint64_t key = as_integer(args[0]), folder = as_integer(args[1]), most_bytes = as_integer(args[2]);
   return PyLong_FromLong(without_gil([&] { return ledger().start_recording(key, folder, most_bytes); }));
 }

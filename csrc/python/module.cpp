@@ -32,6 +32,9 @@ extern PyMethodDef methods[];
 namespace state_functions {
 extern PyMethodDef methods[];
 }
+namespace step_functions {
+extern PyMethodDef methods[];
+}
 
 namespace {
 
@@ -67,7 +70,7 @@ PyObject* make_module() {
   Owned module(PyModule_Create(&definition));
   for (PyMethodDef* methods :
        {allocator_functions::methods, call_functions::methods, eager_functions::methods, label_functions::methods,
-        ledger_functions::methods, operator_functions::methods, state_functions::methods}) {
+        ledger_functions::methods, operator_functions::methods, state_functions::methods, step_functions::methods}) {
     if (module == nullptr || PyModule_AddFunctions(module.get(), methods) != 0) return nullptr;
   }
   return module.release();

@@ -22,6 +22,7 @@ struct Reader {
   CodeTable codes{settings, lock_for_fork()};
   ObjectTable objects{ids, lock_for_fork()};
   SharedCache<11> places;  // by the instructions that give their lines
+  SharedCache<10> paths;   // by the instructions of the same frames
   destructor free_code = nullptr;
 
   bool is_module(PyObject* object) const { return is_instance(object, settings.module_type); }
@@ -45,8 +46,9 @@ PyThreadState* this_thread() { return is_started() ? PyGILState_GetThisThreadSta
 Call call_at(Frame frame, Code code, bool is_own_thread = true) {
   PyObject* const self = self_of(frame, code);
   Call call{frame.address(), mix(mix(frame.address(), code.serial), address_of(self)), code.mark == Mark::kStep, self};
-  if (code.mark != Mark::kModuleCall) return call;
-  PyObject *args = frame.variable(1), *keywords = frame.variable(2);
+  if (code.mark != Mark::kModuleCall && code.mark != Mark::kCompiledCall) return call;
+  const int args_slot = code.mark == Mark::kModuleCall ? 1 : 0;
+  PyObject *args = frame.variable(args_slot), *keywords = frame.variable(args_slot + 1);
   if (args == nullptr || keywords == nullptr || !PyTuple_CheckExact(args) || !PyDict_CheckExact(keywords)) return call;
   if (is_own_thread) python::give_version(keywords);
   call.id = mix(mix(call.id, address_of(keywords) ^ python::version_of(keywords)), address_of(args));
@@ -110,6 +112,17 @@ class Walk {
     if (code.author == Author::kUser) users_ = instruction;
   }
 
+  // A thread that runs only torch's code, as a data loader's does, has one of torch's lines rather than none.
+  uint32_t place() const {
+    const Instruction& line = own_.code != nullptr ? own_ : innermost_;
+    const Instruction users = users_.key() == line.key() ? Instruction{} : users_;
+    const uint64_t key = mix(mix(1, line.key()), users.key());
+    if (const auto known = reader->places.find(key)) return *known;
+    const uint32_t place = reader->ids.place({line.line(), users.line()});
+    reader->places.put(key, place);
+    return place;
+  }
+
   Reading finish() {
     reading_.has_own_line = own_.code != nullptr;
     reading_.place = place();
@@ -168,17 +181,6 @@ class Walk {
             reader->ids.text(std::string(class_name) + op_suffix)};
   }
 
-  // A thread that runs only torch's code, as a data loader's does, has one of torch's lines rather than none.
-  uint32_t place() const {
-    const Instruction& line = own_.code != nullptr ? own_ : innermost_;
-    const Instruction users = users_.key() == line.key() ? Instruction{} : users_;
-    const uint64_t key = mix(mix(1, line.key()), users.key());
-    if (const auto known = reader->places.find(key)) return *known;
-    const uint32_t place = reader->ids.place({line.line(), users.line()});
-    reader->places.put(key, place);
-    return place;
-  }
-
   const bool needs_gradients_;
   bool has_stranger_called_checkpoint_ = false;
   Reading reading_;
@@ -199,6 +201,44 @@ template <typename Visit>
 void for_each_thread(Visit visit) {
   PyThreadState* thread = is_started() ? PyInterpreterState_ThreadHead(PyInterpreterState_Get()) : nullptr;
   for (; thread != nullptr; thread = PyThreadState_Next(thread)) visit(thread);
+}
+
+// Visits the frames from `first` outwards that are the job's own, or a library's.
+template <typename Visit>
+void for_each_job_frame(Frame first, Visit visit) {
+  for (Frame frame = first; frame; frame = frame.caller()) {
+    const Code code = reader->codes.find(frame.code());
+    if (code.mark == Mark::kJobEntry) break;
+    if (code.author != Author::kHidden && frame.has_begun()) visit(frame, code);
+  }
+}
+
+// The path is made of lines, because the interpreter moves a call to another instruction once it has run a few times.
+// Finding a line is slow, so each list of instructions is looked up only once.
+Caller caller_from(Frame first) {
+  Walk walk(false);
+  uint64_t key = 1;
+  for_each_job_frame(first, [&](Frame frame, Code code) {
+    walk.visit_line(frame, code);
+    key = mix(key, Instruction{frame.code(), code.serial, frame.offset()}.key());
+  });
+  const uint32_t place = key == 1 ? 0 : walk.place();
+  if (const auto known = reader->paths.find(key)) return {*known, place};
+  uint64_t path = 1;
+  for_each_job_frame(first, [&](Frame frame, Code code) {
+    path = mix(mix(path, code.serial), PyCode_Addr2Line(frame.code(), frame.offset()));
+  });
+  reader->paths.put(key, path);
+  return {path, place};
+}
+
+// Dynamo makes a new code object for each compile, with the file and the first line of the original.
+uint64_t function_of(PyCodeObject* code) { return mix(mix(1, address_of(code->co_filename)), code->co_firstlineno); }
+
+uint32_t context_of(PyObject* module) {
+  if (const auto name = reader->objects.find(address_of(module))) return name->context;
+  const char* class_name = Py_TYPE(module)->tp_name;
+  return reader->objects.is_passed_over(class_name) ? 0 : reader->objects.meet(address_of(module), class_name, 0);
 }
 
 // The headers may be those of another patch release than the running interpreter, with other layouts.
@@ -250,8 +290,7 @@ uint32_t begin(const Call& call) {
     reader->objects.note_call(name->context);
     return name->context;
   }
-  const char* class_name = Py_TYPE(call.module)->tp_name;
-  return reader->objects.is_passed_over(class_name) ? 0 : reader->objects.meet(address_of(call.module), class_name, 0);
+  return context_of(call.module);
 }
 
 bool is_running(const Call& call) {
@@ -275,6 +314,35 @@ std::optional<uint32_t> calling_context() {
     without_named_module = std::nullopt;  // the outermost caller of a graph is named, even if it has no state
   }
   return without_named_module;
+}
+
+std::optional<OutermostCall> outermost_call(uint64_t known_id) {
+  PyThreadState* thread = this_thread();
+  if (thread == nullptr) return std::nullopt;
+  std::optional<std::pair<Frame, Code>> outermost;
+  PyCodeObject *inner = nullptr, *callee = nullptr;
+  for_each_frame(thread, [&](Frame frame, Code code) {
+    const bool is_call = code.mark == Mark::kModuleCall || code.mark == Mark::kCompiledCall;
+    if (is_call || (code.mark == Mark::kForward && reader->is_module(self_of(frame, code)))) {
+      outermost = {frame, code};
+      callee = inner;
+    }
+    inner = frame.code();
+  });
+  if (!outermost) return std::nullopt;
+  const auto [frame, code] = *outermost;
+  const Call call = call_at(frame, code);
+  if (call.id == known_id) return std::nullopt;
+  OutermostCall found{.id = call.id, .is_model = call.module != nullptr, .caller = caller_from(frame.caller())};
+  found.is_bare_forward = code.mark == Mark::kForward;
+  found.callee = found.is_model ? address_of(call.module) : callee == nullptr ? 0 : function_of(callee);
+  found.context = found.is_model ? context_of(call.module) : 0;
+  return found;
+}
+
+Caller innermost_caller() {
+  PyThreadState* thread = this_thread();
+  return thread == nullptr ? Caller{} : caller_from(Frame::innermost(thread));
 }
 
 void name_object(PyObject* object, uint32_t context, uint32_t op) {
@@ -341,6 +409,8 @@ Reading read(bool, bool) { return {}; }
 uint32_t begin(const Call&) { return 0; }
 bool is_running(const Call&) { return false; }
 std::optional<uint32_t> calling_context() { return std::nullopt; }
+std::optional<OutermostCall> outermost_call(uint64_t) { return std::nullopt; }
+Caller innermost_caller() { return {}; }
 void name_object(PyObject*, uint32_t, uint32_t) {}
 void forget_object(uintptr_t) {}
 void pass_over_class(const std::string&) {}

@@ -1,7 +1,7 @@
 // Says where a thread is in eager code: on which line, in which module, and in which call of a model. It needs no
 // torch: Python tells it which classes, folders and functions matter.
 //
-// Locking: read() and the three functions after it read the calling thread's frames. They need no GIL, run no
+// Locking: read() and the five functions after it read the calling thread's frames. They need no GIL, run no
 // Python, and may be called under an allocator's lock. All other functions need the GIL.
 #pragma once
 
@@ -24,10 +24,11 @@ enum class Mark : uint8_t {
   kBackwardEntry,     // a backward pass starts here; the frames beyond are its caller's
   kFunctionBackward,  // calls the backward of an autograd.Function, whose context is `self`
   kCheckpoint,
-  kMovesState,  // replaces tensors of the module `self`
-  kJobEntry,    // the frames beyond are not the job's
-  kGivesRole,   // all that is allocated below has the landmark's role and op
-  kForward,     // these three are told by the function's name alone
+  kMovesState,    // replaces tensors of the module `self`
+  kJobEntry,      // the frames beyond are not the job's
+  kGivesRole,     // all that is allocated below has the landmark's role and op
+  kCompiledCall,  // what torch.compile returns: compile_wrapper(*args, **kwargs)
+  kForward,       // these three are told by the function's name alone
   kStep,
   kInit,
 };
@@ -66,6 +67,22 @@ struct Reading {
   uint32_t function_op = 0;         // the name of the autograd.Function node whose backward is running
 };
 
+// The job's own frames that have led to a call.
+struct Caller {
+  uint64_t path = 0;   // a hash of all their lines, or 0 if frames cannot be read
+  uint32_t place = 0;  // of the innermost
+};
+
+// A call of a model or of a compiled function that is within no other.
+struct OutermostCall {
+  uint64_t id = 0;
+  bool is_model = false;
+  bool is_bare_forward = false;  // whose id is the same in each round of a loop
+  uint64_t callee = 0;           // tells one model or function from another
+  uint32_t context = 0;          // of the model
+  Caller caller;
+};
+
 // A module or an optimizer that was met before Python had named it. Its blocks have `context` meanwhile.
 struct Stranger {
   uintptr_t address;
@@ -86,6 +103,9 @@ uint32_t begin(const Call& call);
 bool is_running(const Call& call);
 // That of the innermost module whose __call__ is running, or 0. Nothing if Python has yet to name that module.
 std::optional<uint32_t> calling_context();
+// Nothing if the thread is in no such call, or in the one with `known_id`.
+std::optional<OutermostCall> outermost_call(uint64_t known_id);
+Caller innermost_caller();
 
 // The object must be forgotten before its address can be used again.
 void name_object(_object* object, uint32_t context, uint32_t op);

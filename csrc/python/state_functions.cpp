@@ -61,11 +61,6 @@ PyObject* end_step(PyObject*, Arguments) {
   return PyBool_FromLong(attribution::end_step() || ledger().has_freed_state());
 }
 
-PyObject* mark_step(PyObject*, Arguments args) {
-  ledger().observe({.address = as_integer(args[0]), .size = as_integer(args[1]), .action = Action::kStep});
-  Py_RETURN_NONE;
-}
-
 PyObject* adopt(PyObject*, Arguments args) {
   for (PyObject* item : as_items(args[0])) {
     const c10::TensorImpl* tensor = as_tensor(item);
@@ -106,7 +101,6 @@ PyMethodDef methods[] = {
     method<passes_with_claimed_gradients, 0>("passes_with_claimed_gradients"),
     method<unclaimed, 1>("unclaimed"),
     method<end_step, 0>("end_step"),
-    method<mark_step, 2>("mark_step"),
     method<adopt, 1>("adopt"),
     method<storage_address, 1>("storage_address"),
     method<instances_of, 2>("instances_of"),

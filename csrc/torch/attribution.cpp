@@ -9,6 +9,7 @@
 #include "python/tensor_objects.h"
 #include "torch/autograd_observer.h"
 #include "torch/process.h"
+#include "torch/steps.h"
 #include "torch/tensors.h"
 #include "torch/user_metadata.h"
 
@@ -57,6 +58,7 @@ struct Thread {
     const bool has_survivors = ledger().end_call(calls.back().call.id, calls.back().addresses);
     step_left_blocks |= has_survivors && calls.back().call.is_step;
     calls.pop_back();
+    if (calls.empty()) steps::after_call();
   }
 
   void end_finished_calls() {
@@ -139,6 +141,7 @@ void open_call(Thread& thread, const Location& location) {
   thread.calls.push_back({call, {}});
   if (call.is_step || location.is_in_backward) return;
   const uint32_t context = stack_reader::begin(call);
+  steps::mark_call();
   python::for_each_tensor_in(call.args, call.keywords, [&](const c10::TensorImpl& tensor) {
     // A slice of a data set does not make all of it an input. Asking a subclass for its size could run Python.
     if (tensor.is_python_dispatch() || !tensors::fills_storage(tensor)) return;
@@ -291,6 +294,7 @@ uint32_t passes_with_claimed_gradients() {
 void before_compiled_call() {
   before_free();  // the graph's own frees do not look
   const bool is_in_backward = autograd::running_node().has_value();
+  if (!is_in_backward) steps::mark_call();
   tell_news(urgency_of(is_in_backward), /*at_call_start=*/!is_in_backward);
 }
 
@@ -312,6 +316,10 @@ uint32_t binding_of_running_node() {
 }
 
 void hurry_news() { tell_news(Urgency::kAtOnce); }
+
+void call_python_soon() {
+  if (const NewsListener listener = shared().news_listener) listener(Urgency::kAfterOperator, false);
+}
 
 void set_news_listener(NewsListener listener) { shared().news_listener = listener; }
 

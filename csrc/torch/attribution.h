@@ -52,6 +52,9 @@ uint32_t binding_of_running_node();
 // After a large allocation on the host, which may get the process killed before the operator returns.
 void hurry_news();
 
+// Has Python look for news, although no label is new.
+void call_python_soon();
+
 // Called whenever there is news for Python. With `at_call_start`, a model is being called, so its state is in place.
 enum class Urgency { kAfterBackward, kAfterOperator, kAtOnce };
 using NewsListener = void (*)(Urgency urgency, bool at_call_start) noexcept;

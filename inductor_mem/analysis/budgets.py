@@ -11,13 +11,12 @@ from inductor_mem._sizes import format_change, format_size
 from inductor_mem.analysis.comparison import compare, describe_change, paired
 from inductor_mem.analysis.distinct import kinds_of, tags_of
 from inductor_mem.analysis.groups import group_by
+from inductor_mem.analysis.leak_budget import NO_LOOP, leaks_within
 from inductor_mem.analysis.requirements import NothingToCheck, Outcome
 from inductor_mem.analysis.selection import has_tag
-from inductor_mem.analysis.steps import FEWEST_STEPS
 from inductor_mem.analysis.summary import DeviceReport
 from inductor_mem.analysis.timeline import Mask
 from inductor_mem.analysis.views import View
-from inductor_mem.recording.labels import Label
 from inductor_mem.recording.reasons import listed
 
 DEFAULT_TOLERANCE = Fraction(1, 100)
@@ -57,9 +56,9 @@ class Auditor:
             live = view.whole.only(which).live[max(view.window.start - 1, 0) : view.window.stop]
             peak = int(live.max()) if view.tells_peak else None
             outcomes.append(_within(f"max-{kind}", f"{subject} {name or '(root)'}", peak, limit, report))
-        if budgets.max_leak is not None and report.steps_searched:
-            self._saw_loop = True
-            outcomes.append(_leaks_within(subject, report, budgets.max_leak))
+        if budgets.max_leak is not None:
+            self._saw_loop |= report.steps_searched > 0
+            outcomes.append(leaks_within(subject, view, report, budgets.max_leak))
 
     def outcomes(self, order: list[tuple[int, str]]) -> list[Outcome]:
         if not self._saw_peak:
@@ -70,7 +69,7 @@ class Auditor:
                     others = listed([*self._known[kind]]) or "none"
                     raise NothingToCheck(f"no block has the {kind} {name!r}; there are {others}")
         if self._budgets.max_leak is not None and not self._saw_loop:
-            raise NothingToCheck(f"telling a leak takes {FEWEST_STEPS} steps")
+            raise NothingToCheck(NO_LOOP)
         return [outcome for key in order for outcome in self._outcomes[key]]
 
     def _modules(self, view: View) -> Iterator[tuple[str, str, int, Mask]]:
@@ -134,12 +133,6 @@ def against_baseline(
                 yield Outcome("baseline", _subject_of(report, has_ranks), False, f"{absence}; {flag} leaves it out")
 
 
-def owner_of(label: Label) -> str:
-    module = None if label.module is None else f"of {label.module or label.model}"
-    lines = (label.source and f"at {label.source}", label.user_source and f"from {label.user_source}")
-    return " ".join(filter(None, (label.role, module, *lines)))
-
-
 def _within(requirement: str, subject: str, peak: int | None, limit: int, report: DeviceReport) -> Outcome:
     if peak is None:
         return Outcome(requirement, subject, False, "the file cannot tell its peak")
@@ -162,11 +155,3 @@ def _peak_within(subject: str, report: DeviceReport, limit: int) -> Outcome:
             shares = ", ".join(f"{each.title(grouping)} {format_size(each.size)}" for each in groups)
             outcome.details.append(f"By {grouping}: {shares}")
     return outcome
-
-
-def _leaks_within(subject: str, report: DeviceReport, limit: int) -> Outcome:
-    leaks = report.leaks or []
-    growth = sum(leak.bytes_per_step for leak in leaks)
-    details = [f"{format_size(leak.bytes_per_step)} a step: {owner_of(leak.label)}" for leak in leaks[:_DETAILS]]
-    summary = f"grows by {format_size(growth)} a step, limit {format_size(limit)}"
-    return Outcome("max-leak", subject, growth <= limit, summary, details=details if growth > limit else [])

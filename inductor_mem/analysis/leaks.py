@@ -1,78 +1,207 @@
-"""Memory that grows from step to step, by owner."""
+"""Searches each loop for owners whose memory grows, and tells leaks from growth that is by design."""
 
 import dataclasses
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from inductor_mem.analysis.distinct import kinds_of, labels_of
-from inductor_mem.analysis.steps import FEWEST_STEPS
-from inductor_mem.analysis.timeline import Rows, Spans, Timeline
+from inductor_mem.analysis.growth import Blocks, Growth, clearings_in, find_growth, later_half
+from inductor_mem.analysis.leak_causes import Leak, by_cause
+from inductor_mem.analysis.loops import FEWEST_STEPS, MarkedLoop
+from inductor_mem.analysis.timeline import Mask, Rows, Spans, Timeline
 from inductor_mem.recording.labels import Label
-from inductor_mem.recording.schema import Action
 from inductor_mem.recording.tags import shared_start
 
 _BOUNDED_ROLES = ("optimizer_state", "compile")  # these grow for a while by design
-_LOOKS = 9
-_LOOKS_FOR_ONE_BLOCK = 7  # changing shapes make a block grow a few times in a row by chance
+
+_FEW_GAINS = "it grew, but not often enough to tell a leak from warm-up. Record more steps."
+_FOLLOWS_INPUTS = "it grew along with the model's inputs, which got larger in each step."
+_MAY_BE_A_CACHE = (
+    "it grew with each call, as the cache of one generation does. Call inductor_mem.step() after each request."
+)
+
+_Owner = tuple[object, ...]
 
 
 @dataclass(frozen=True)
-class Leak:
-    bytes_per_step: int
-    blocks_per_step: float  # 0 where the same blocks keep getting larger
-    held_bytes: int  # at the last step
-    steps: int  # over which it was measured
-    label: Label  # of its largest block, with the metadata that all its blocks share
+class _Finding:
+    leak: Leak
+    steadiness: float  # the share of the loop's steps in which it grew
 
 
-def find_leaks(timeline: Timeline, loops: list[Rows]) -> list[Leak]:
-    """An owner that grows in two loops is listed for the first."""
-    found = {_owner(leak.label): leak for loop in reversed(loops) for leak in _leaks_in(timeline, loop)}
-    return sorted(found.values(), key=lambda leak: -leak.bytes_per_step)
+def find_leaks(timeline: Timeline, loops: list[MarkedLoop]) -> tuple[list[Leak], list[Leak]]:
+    """Return the leaks, and the suspects: growth of which the file cannot tell whether it would go on."""
+    stretches = [(loop, marks) for loop in loops for marks in (loop.marks, *loop.stages)]
+    searches = [_Search(timeline, loop, marks) for loop, marks in stretches if len(marks) >= FEWEST_STEPS - 1]
+    owners = _Owners([label for each in searches for label in each.labels])
+    findings: dict[_Owner, list[_Finding]] = defaultdict(list)
+    for search in searches:
+        for owner, finding in search.findings(owners):
+            findings[owner].append(finding)
+    # A leak in each epoch's evaluation also shows in the training around it. It belongs where it is steadiest.
+    best = [max(each, key=_merit).leak for each in findings.values()]
+    leaks = by_cause([each for each in best if each.doubt is None])
+    return leaks, by_cause([each for each in best if each.doubt is not None])
 
 
-def _owner(label: Label) -> tuple[object, ...]:
-    return label.model, label.module, label.role, label.op, label.source, label.user_source, label.stack
+def _merit(finding: _Finding) -> tuple[object, ...]:
+    return finding.leak.doubt is None, finding.steadiness > 0.5 or finding.steadiness, finding.leak.bytes_per_step
 
 
-def _leaks_in(timeline: Timeline, loop: Rows) -> Iterator[Leak]:
-    """An owner leaks if it grows through each part of the later half. What has stopped by then was warming up."""
-    steps = max(FEWEST_STEPS - 1, len(loop) // 2)
-    looks = loop[-steps - 1 :][np.unique(np.linspace(0, steps, _LOOKS).round().astype(int))]
-    quarters = np.unique(np.linspace(0, len(looks) - 1, 5).round().astype(int))
-    spans = timeline.spans
-    is_seen = np.zeros(len(spans), bool)
-    for moment in looks.tolist():
-        is_seen |= (spans.start <= moment) & (spans.end > moment)
-    spans = spans[is_seen]
+class _Owners:
+    """An owner is a module, role, op and line, or a stack.
 
-    kinds, labels = kinds_of(spans, timeline.labels)
-    numbers: dict[object, int] = {}
-    keys = map(_owner, labels)
-    owners = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)[kinds]
-    sizes, blocks = np.zeros((2, len(looks), len(numbers)), np.int64)
-    for index, moment in enumerate(looks.tolist()):
-        alive = (spans.start <= moment) & (spans.end > moment)
-        np.add.at(sizes[index], owners[alive], spans.size[alive])
-        blocks[index] = np.bincount(owners[alive], minlength=len(numbers))
+    A module that runs now compiled and now eagerly, past the recompile limit say, has other ops and lines each way. So
+    those are left out for it.
+    """
 
-    gains_blocks = (np.diff(blocks[quarters], axis=0) > 0).all(axis=0) & (sizes[-1] > sizes[0])
-    swells = (np.diff(sizes, axis=0) > 0).all(axis=0) & (len(looks) >= _LOOKS_FOR_ONE_BLOCK)
-    replaced = spans.size[
-        (spans.action == int(Action.EXISTING_BLOCK)) & (looks[0] < spans.end) & (spans.end <= looks[-1])
-    ]
-    for owner in np.flatnonzero(gains_blocks | swells).tolist():
-        held = spans[owners == owner].alive_at(int(looks[-1]))
-        # Blocks without a label all have one owner. A data set from before the loop is no part of its leak.
-        held = held[(held.start > loop[0]) | np.isin(held.size, held.size[held.start > loop[0]])]
-        growth = int(sizes[-1, owner] - sizes[0, owner])
-        label = _common_label(held, timeline)
-        # A queue that is older than the history only swaps blocks without a label for blocks with one.
-        if label.role not in _BOUNDED_ROLES and 2 * replaced[np.isin(replaced, held.size)].sum() < growth:
-            more_blocks = int(blocks[-1, owner] - blocks[0, owner])
-            yield Leak(round(growth / steps), more_blocks / steps, int(held.size.sum()), steps, label)
+    def __init__(self, labels: list[Label]) -> None:
+        in_modules = [each for each in labels if each.module is not None]
+        compiled = {self._coarse(each) for each in in_modules if each.compile_context is not None}
+        self._run_both_ways = compiled & {self._coarse(each) for each in in_modules if each.compile_context is None}
+
+    def of(self, label: Label) -> _Owner:
+        if (coarse := self._coarse(label)) in self._run_both_ways:
+            return coarse
+        return *coarse, label.op, label.source, label.user_source, label.stack
+
+    @staticmethod
+    def _coarse(label: Label) -> _Owner:
+        return label.model, label.module, label.role
+
+
+class _Search:
+    """The search of one loop, or of one of its stages."""
+
+    def __init__(self, timeline: Timeline, loop: MarkedLoop, marks: Rows) -> None:
+        self._timeline, self._loop, self._marks = timeline, loop, marks
+        self._steps = len(marks) - 1
+        spans = timeline.spans
+        begun = int(np.searchsorted(spans.start, marks[-1], side="right"))
+        near = np.flatnonzero(spans.end[:begun] > marks[0])
+        born = np.searchsorted(marks, spans.start[near])
+        is_seen = spans.end[near] > marks[born]
+        self._spans = spans[near[is_seen]]
+        self._blocks = Blocks(born[is_seen], np.searchsorted(marks, self._spans.end), self._spans.size, self._steps)
+        self._kinds, self.labels = kinds_of(self._spans, timeline.labels)
+
+    def findings(self, owners: _Owners) -> Iterator[tuple[_Owner, _Finding]]:
+        self._owners = owners
+        for owner, label, rows in self._candidates():
+            blocks = self._blocks[rows]
+            is_one_place = bool(label.source or label.stack)
+            if label.role in _BOUNDED_ROLES or (growth := find_growth(blocks, is_one_place)) is None:
+                continue
+            is_suspect, doubt = self._judge(owner, label, blocks, growth)
+            if is_suspect:
+                yield owner, _Finding(self._leak(owner, rows, growth, doubt), growth.gains / self._steps)
+
+    def _candidates(self) -> Iterator[tuple[_Owner, Label, Rows]]:
+        """The owners that keep new blocks for more than a step, or whose sizes change. Most do neither."""
+        kinds, labels = self._kinds, self.labels
+        numbers: dict[_Owner, int] = {}
+        number_of_kind = [numbers.setdefault(self._owners.of(each), len(numbers)) for each in labels]
+        examples = dict(zip(number_of_kind, labels, strict=True))
+        owners, blocks = np.array(number_of_kind, np.intp)[kinds], self._blocks
+        is_new = blocks.born > 0
+        one_size = np.zeros(len(numbers), np.int64)
+        one_size[owners[is_new]] = blocks.size[is_new]
+        is_telling = is_new & ((blocks.died - blocks.born > 1) | (blocks.size != one_size[owners]))
+        is_candidate = np.bincount(owners[is_telling], minlength=len(numbers)) > 0
+        rows = np.flatnonzero(is_candidate[owners])
+        rows = rows[np.argsort(owners[rows], kind="stable")]
+        for group in np.split(rows, np.flatnonzero(np.diff(owners[rows])) + 1) if len(rows) else ():
+            label = examples[int(owners[group[0]])]
+            yield self._owners.of(label), label, group
+
+    def _judge(self, owner: _Owner, label: Label, blocks: Blocks, growth: Growth) -> tuple[bool, str | None]:
+        """Return whether the growth is worth reporting, and if it may be no leak, why."""
+        doubt = None if growth.is_certain else _FEW_GAINS
+        if self._marks is not self._loop.marks and self._has_turnover_afterwards(owner):
+            return False, None  # a queue that was still filling when this stage ended
+        if growth.blocks_per_step:
+            return growth.is_cleared or not self._takes_the_place_of_others(blocks), doubt
+        if self._loop.is_of_calls and (label.role in ("input", "output") or label.module is not None):
+            # Where each token is a step, a generation's cache and its text grow by design, until the generation ends.
+            if label.role != "output" or growth.is_cleared or len(clearings_in(blocks.at_each_look(blocks.size))):
+                return False, None
+            if (freed_at := self._last_end(owner)) < len(self._timeline):
+                return not self._job_goes_on_after(freed_at), _MAY_BE_A_CACHE
+        if self._follows_inputs(blocks):
+            return not growth.is_cleared, _FOLLOWS_INPUTS
+        return True, doubt
+
+    def _takes_the_place_of_others(self, blocks: Blocks) -> bool:
+        """Return whether an old block of the same size goes as each new one comes, as in a queue that began full."""
+        half = later_half(self._steps)
+
+        def losses(of: Blocks) -> Counter[tuple[int, int]]:
+            lost = of[(of.born == 0) & (of.died > half) & ~of.stays]
+            return Counter(zip(lost.died.tolist(), lost.size.tolist(), strict=True))
+
+        new = blocks[(blocks.born > half) & blocks.stays]
+        gains = Counter(zip(new.born.tolist(), new.size.tolist(), strict=True))
+        swaps = gains & (losses(self._blocks) - losses(blocks))
+        return bool(2 * sum(size * count for (_, size), count in swaps.items()) > new.size.sum())
+
+    def _follows_inputs(self, blocks: Blocks) -> bool:
+        """Return whether the block's size is a linear function of a growing input's, as with sorted batches."""
+        spans = self._timeline.spans
+        first, last = np.searchsorted(spans.start, [self._marks[0], self._marks[-1]], side="right")
+        claimed = spans[first + np.flatnonzero(spans.owner[first:last])]
+        kinds, labels = kinds_of(claimed, self._timeline.labels)
+        inputs = claimed[np.array([each.role == "input" for each in labels], bool)[kinds]]
+        largest, sizes = np.zeros(self._steps + 1, np.int64), blocks.new_bytes()
+        np.maximum.at(largest, np.searchsorted(self._marks, inputs.start), inputs.size)
+        for lag in (0, 1):  # at the start of a call, the latest result is that of the input before
+            given, made = largest[: len(largest) - lag], sizes[lag:]
+            is_known = (given > 0) & (made > 0)
+            given, made = given[is_known], made[is_known]
+            if len(np.unique(given)) >= FEWEST_STEPS - 1 and np.ptp(made) and np.corrcoef(given, made)[0, 1] > 0.9999:
+                return True
+        return False
+
+    def _spans_after(self, owner: _Owner, limit: int | None = None) -> Spans:
+        """The owner's spans that start after the last mark."""
+        spans = self._timeline.spans
+        bounds = np.searchsorted(spans.start, [self._marks[-1], limit or len(self._timeline)], side="right")
+        spans = spans[np.arange(*bounds)]
+        kinds, labels = kinds_of(spans, self._timeline.labels)
+        return spans[np.array([self._owners.of(each) == owner for each in labels], bool)[kinds]]
+
+    def _last_step_limit(self) -> int:
+        return int(self._marks[-1]) + 2 * self._loop.longest_step()
+
+    def _has_turnover_afterwards(self, owner: _Owner) -> bool:
+        return self._marks[-1] < self._loop.marks[-1] and len(self._spans_after(owner, int(self._loop.marks[-1]))) > 0
+
+    def _last_end(self, owner: _Owner) -> int:
+        return int(self._spans_after(owner, self._last_step_limit()).end.max(initial=self._marks[-1]))
+
+    def _job_goes_on_after(self, moment: int) -> bool:
+        """What is freed only as the whole job is torn down may have been kept by the model."""
+        spans = self._timeline.spans
+        _, labels = kinds_of(spans.alive_at(len(self._timeline) - 1), self._timeline.labels)
+        return bool(spans.start[-1] > moment) or any(each.role == "parameter" for each in labels)
+
+    def _leak(self, owner: _Owner, rows: Rows, growth: Growth, doubt: str | None) -> Leak:
+        blocks, spans = self._blocks[rows], self._spans[rows]
+        is_shown: Mask = blocks.born > min(1, blocks.born.max() - 1)
+        if not growth.is_cleared and (is_shown & blocks.stays).any():
+            is_shown &= blocks.stays
+        held = growth.held_bytes
+        if self._loop.is_of_calls and growth.blocks_per_step and not growth.is_cleared:
+            # The last call comes after the last mark. What it adds to the pile stays for as long as the rest.
+            added = self._spans_after(owner, self._last_step_limit())
+            freed_at = spans.end[is_shown].min()
+            held += int(added.size[(added.start < freed_at) & (added.end >= freed_at - 4 * len(added))].sum())
+        loop = dataclasses.replace(self._loop, marks=self._marks).public()
+        label = _common_label(spans[is_shown], self._timeline)
+        rate = max(round(growth.bytes_per_step), 1)
+        return Leak(rate, growth.blocks_per_step, held, growth.steps, label, loop, growth.is_cleared, doubt=doubt)
 
 
 def _common_label(held: Spans, timeline: Timeline) -> Label:

@@ -6,10 +6,12 @@ import numpy as np
 
 from inductor_mem.analysis.distinct import distinct_rows, labels_of
 from inductor_mem.analysis.holders import Holder, Peak, holders_at, peak_at
-from inductor_mem.analysis.leaks import Leak, find_leaks
+from inductor_mem.analysis.leak_causes import Leak
+from inductor_mem.analysis.leaks import find_leaks
+from inductor_mem.analysis.loops import Evidence, Loop
 from inductor_mem.analysis.out_of_memory import OutOfMemory, explain_failures
+from inductor_mem.analysis.outside import Outside, fastest_growing, find_outside_growth
 from inductor_mem.analysis.pools import Pool, pools_in
-from inductor_mem.analysis.steps import FEWEST_STEPS
 from inductor_mem.analysis.views import View
 from inductor_mem.recording.contents import History, Recording
 from inductor_mem.recording.decisions import Decision
@@ -36,6 +38,10 @@ class DeviceReport:
     ooms: list[OutOfMemory]
     leaks: list[Leak] | None  # None without a history
     steps_searched: int  # for leaks; 0 if there were too few
+    step_evidence: Evidence | None  # what ends most of the numbered steps
+    loops: list[Loop]
+    suspects: list[Leak]  # growth that may or may not be a leak
+    outside: list[Outside]  # for the device itself, and for the host on one device of each process
     pools: list[Pool]
     _largest_inputs: dict[tuple[str | None, str], int]  # by module and name; none need be alive at the peak
 
@@ -48,6 +54,11 @@ class DeviceReport:
         if self.peak is not None:
             return self.peak.bytes
         return None if self.peak_reserved_bytes is None else 0
+
+    @property
+    def growing_outside(self) -> list[Outside]:
+        """For each memory that grows outside torch's allocators, the loop in which it does so fastest."""
+        return fastest_growing(self.outside)
 
     def __repr__(self) -> str:
         return f"<DeviceReport {self.device} rank={self.rank} peak_bytes={self.peak_bytes}>"
@@ -101,8 +112,8 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
         explain_failures(view.whole, view.steps, device_memory),
         strict=True,
     )
-    loops = [loop[(window.start - 1 <= loop) & (loop <= last)] for loop in view.steps.loops]
-    loops = [loop for loop in loops if len(loop) >= FEWEST_STEPS]
+    loops = view.loops()
+    leaks, suspects = find_leaks(timeline, loops)
     return DeviceReport(
         device=timeline.log.name,
         rank=view.rank,
@@ -117,8 +128,12 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
         at_end=holders_at(timeline, last),
         steps=view.steps.count or None,
         ooms=[failure for moment, failure in failures if moment in window],
-        leaks=None if timeline.log.history == "none" else find_leaks(timeline, loops),
-        steps_searched=sum(int((loop >= window.start).sum()) for loop in loops),
+        leaks=None if timeline.log.history == "none" else leaks,
+        steps_searched=sum(int((each.marks >= window.start).sum()) for each in loops if each.public().is_searched),
+        step_evidence=view.steps.evidence,
+        loops=[each.public() for each in loops],
+        suspects=suspects,
+        outside=find_outside_growth(view.whole, loops, view.speaks_for_host) if timeline is view.whole else [],
         pools=pools_in(view.whole, view.tells_peak),
         _largest_inputs=_largest_inputs(view),
     )

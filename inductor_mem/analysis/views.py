@@ -8,6 +8,7 @@ import numpy as np
 
 from inductor_mem.analysis.distinct import tags_of
 from inductor_mem.analysis.holders import peak_moments
+from inductor_mem.analysis.loops import MarkedLoop
 from inductor_mem.analysis.selection import NothingSelected, Selection, has_tag
 from inductor_mem.analysis.steps import Steps, find_steps
 from inductor_mem.analysis.timeline import Timeline
@@ -24,6 +25,13 @@ class View:
     timeline: Timeline  # only the chosen tag's blocks
     steps: Steps
     window: range  # the chosen steps' moments
+    speaks_for_host: bool = False  # the host's resident memory is reported with this device, and with no other
+
+    def loops(self) -> list[MarkedLoop]:
+        """What the chosen steps, and a cap, have left of each loop."""
+        first = max([self.window.start - 1, *self.steps.gaps])
+        loops = (each.between(first, self.window[-1]) for each in self.steps.loops)
+        return [each for each in loops if len(each.marks)]
 
     @functools.cached_property
     def peak_moments(self) -> tuple[int | None, int | None]:
@@ -67,7 +75,9 @@ class Viewer:
                 self._is_capped |= bool(steps.gaps)
                 if (window := self._window(steps, len(whole))) is not None:
                     self._has_steps = True
-                    yield View(recording.rank, len(recording.devices), whole, timeline, steps, window)
+                    # The CPU comes last, if it is tracked. Choosing a GPU leaves the host out.
+                    for_host = whole.is_cpu or (self._selection.device is None and log is recording.devices[-1])
+                    yield View(recording.rank, len(recording.devices), whole, timeline, steps, window, for_host)
 
     def require_something(self, name: str) -> None:
         wanted = self._selection

@@ -13,11 +13,11 @@ from torch.fx import GraphModule
 import inductor_mem
 from inductor_mem._problems import contained
 from inductor_mem.annotations import marks
-from inductor_mem.backend import hand_captures, nested, provenance
+from inductor_mem.backend import nested, provenance
 from inductor_mem.backend.graph_watcher import GraphWatcher
 from inductor_mem.backend.region import Region
 from inductor_mem.backend.sites import SiteWriter
-from inductor_mem.compat import compiled_graphs, dynamo, dynamo_metadata, features, inductor, wrapper
+from inductor_mem.compat import captures, compiled_graphs, dynamo, dynamo_metadata, features, inductor, wrapper
 from inductor_mem.control import dynamo_watch, switch
 from inductor_mem.recording.tags import join_metadata
 from inductor_mem.tracking import metadata
@@ -34,7 +34,7 @@ class Backend:
         for_life = contextlib.ExitStack()
         atexit.register(for_life.close)
         for_life.enter_context(dynamo_watch.watching())
-        for_life.enter_context(hand_captures.watching())
+        for_life.enter_context(captures.watching())
 
     def __call__(
         self,

@@ -1,41 +1,14 @@
 """Counts the replays of compiled code that the job captures itself, with torch.cuda.graph, as inference servers do."""
 
-import contextlib
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
-
 import torch
 
 from inductor_mem._problems import contained
 from inductor_mem.annotations import replays
-from inductor_mem.compat import patches
-from inductor_mem.compat.untraced import never_compiled
+from inductor_mem.compat import captures
 from inductor_mem.cudagraphs import windows
 from inductor_mem.cudagraphs.log import GraphLog, PartitionLog
 from inductor_mem.recording.decisions import Capture
 from inductor_mem.recording.reasons import reason
-
-_capturing: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-
-
-@contextlib.contextmanager
-def watching() -> Iterator[None]:
-    with patches.CAPTURE_BEGIN.applied(_begin), patches.CAPTURE_END.applied(_end):
-        yield
-
-
-@never_compiled
-def _begin(stock: Callable[..., Any], graph: torch.cuda.CUDAGraph, *args: Any, **kwargs: Any) -> Any:
-    result = stock(graph, *args, **kwargs)
-    _capturing.add(graph)
-    return result
-
-
-@never_compiled
-def _end(stock: Callable[..., Any], graph: torch.cuda.CUDAGraph, *args: Any, **kwargs: Any) -> Any:
-    _capturing.discard(graph)
-    return stock(graph, *args, **kwargs)
 
 
 class HandCaptures:
@@ -64,7 +37,7 @@ class HandCaptures:
         # A capture needs calls beforehand, to compile and to tune.
         tally.warmups[()] += tally.ungraphed[self._outside] - self._outside_before
         tally.ungraphed[self._outside] = self._outside_before
-        if len(graphs := list(_capturing)) == 1:
+        if len(graphs := list(captures.under_way)) == 1:
             replays.on_each_replay(graphs[0], self._note_replay)
         elif (unseen := reason("not_observed", "the replays of a capture by hand")) not in log.obstacles:
             log.obstacles.append(unseen)  # it was begun from C++, or several threads are capturing

@@ -24,6 +24,7 @@ class Mark(enum.IntEnum):
     MOVES_STATE = 5
     JOB_ENTRY = 6
     GIVES_ROLE = 7
+    COMPILED_CALL = 8
 
 
 class Line(NamedTuple):
@@ -47,6 +48,7 @@ LANDMARKS = [
     Landmark(f"{TORCH}/nn/modules/module.py", "_wrapped_call_impl", Mark.MODULE_CALL),
     Landmark(f"{TORCH}/nn/modules/module.py", "_apply", Mark.MOVES_STATE),
     Landmark(f"{TORCH}/nn/modules/lazy.py", "_infer_parameters", Mark.MOVES_STATE),
+    Landmark(f"{TORCH}/_dynamo/eval_frame.py", "compile_wrapper", Mark.COMPILED_CALL),
     Landmark(f"{TORCH}/autograd/graph.py", "_engine_run_backward", Mark.BACKWARD_ENTRY),
     Landmark(f"{TORCH}/autograd/function.py", "apply", Mark.FUNCTION_BACKWARD),
     Landmark(f"{TORCH}/autograd/function.py", "apply_boxed", Mark.FUNCTION_BACKWARD),  # from torch 2.13

@@ -103,7 +103,7 @@ COMPILE_FRAME = Patch("torch._dynamo.convert_frame", "_compile", awaits_import=T
 FAILED_GUARDS = Patch("torch._dynamo.convert_frame", "get_and_maybe_log_recompilation_reasons", awaits_import=True)
 GRAPH_BREAK = Patch("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.log_graph_break", awaits_import=True)
 
-# From the first use of our backend.
+# From the first use of our backend, and while tagging.
 CAPTURE_BEGIN = Patch("torch.cuda", "CUDAGraph.capture_begin")
 CAPTURE_END = Patch("torch.cuda", "CUDAGraph.capture_end")
 

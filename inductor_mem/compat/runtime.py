@@ -67,6 +67,11 @@ def is_cuda_running() -> bool:
     return is_nvidia_build() and torch.cuda.is_initialized()
 
 
+def gpus_with_context() -> list[int]:
+    """The GPUs that this process already uses. Asking any other for its memory would create a context on it."""
+    return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))  # type: ignore[attr-defined]
+
+
 def current_cuda_stream() -> int:
     return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
 

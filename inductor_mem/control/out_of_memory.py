@@ -12,7 +12,7 @@ import torch
 
 from inductor_mem._problems import warn
 from inductor_mem._sizes import format_size
-from inductor_mem.analysis.budgets import owner_of
+from inductor_mem.analysis.owners import owner_of
 from inductor_mem.compat import runtime
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import looks

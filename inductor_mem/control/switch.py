@@ -11,14 +11,14 @@ import torch
 from inductor_mem._problems import contained, report_problem
 from inductor_mem._settings import settings
 from inductor_mem.attribution import optimizers, parallelism
-from inductor_mem.compat import landmarks, runtime
+from inductor_mem.compat import captures, landmarks, runtime
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import looks, out_of_memory
 from inductor_mem.native import build
 from inductor_mem.native.api import Native
 from inductor_mem.native.toolchain import BuildError, find_cuda_includes
 from inductor_mem.recording.reasons import CACHING_SWITCHES
-from inductor_mem.tracking import metadata
+from inductor_mem.tracking import metadata, outside_memory
 from inductor_mem.tracking.tracker import tracker
 
 _while_tagging = contextlib.ExitStack()
@@ -92,6 +92,8 @@ def _start_tagging(native: Native) -> None:
     metadata.hand_over()
     runtime.call_after_optimizer_steps(optimizers.after_step)
     _while_tagging.enter_context(parallelism.labelling())
+    if runtime.is_nvidia_build():
+        _while_tagging.enter_context(captures.watching())
     _while_tagging.callback(looks.take_news, native)
     folders = (landmarks.hidden_folders(), landmarks.library_folders())
     if not native.start_reading_stacks(torch.nn.Module, torch.optim.Optimizer, *folders, landmarks.LANDMARKS, _on_news):
@@ -114,8 +116,11 @@ def _start_tagging(native: Native) -> None:
 @untraced
 def _on_news(at_call_start: bool) -> None:
     """The native library calls this between two instructions of the job's, and again if the news is left."""
+    if (native := tracker.tagging) is None:
+        return
+    outside_memory.sample_if_due(native)
     # The interrupted code may be our own, halfway through changing a table.
-    if (native := tracker.tagging) is None or tracker.lock._is_owned():  # type: ignore[attr-defined]
+    if tracker.lock._is_owned():  # type: ignore[attr-defined]
         return
     try:
         has_met_strangers = tracker.lock.acquire(blocking=False) and looks.take_news(native, at_call_start)

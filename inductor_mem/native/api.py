@@ -10,6 +10,7 @@ Line = tuple[str, int]  # path, number
 NewSite = tuple[int, str, str, Line | None, Line | None]  # id, role, op, innermost line, user's line
 NewOwner = tuple[int, int, int, list[int], str, int]  # id, base, context, shape, dtype, size
 Stranger = tuple[int, str, int, int]  # address, class, the context that stands in for it, that of its caller
+TagOrigin = tuple[int, int]  # a hash of the callers' lines, and the site of the innermost
 Items = list[Any] | tuple[Any, ...]  # whatever is not a tensor with memory is passed over
 CpuBlock = tuple[int, int, int]  # address, size, requested size (0 when free)
 CpuSegment = tuple[int, int, bool, list[CpuBlock]]  # address, size, whether small, blocks
@@ -170,6 +171,24 @@ class Native(Protocol):
         """Return whether the optimizer's step has left blocks behind, or some state has been freed."""
 
     def mark_step(self, optimizer: int, count: int, /) -> None: ...
+
+    def mark_user_step(self) -> None: ...
+
+    def tag_origin(self) -> TagOrigin | None:
+        """Where a scope is being entered. None without a recording, and within a model or a compiled function."""
+
+    def mark_tag_end(self, origin: TagOrigin, text: str, depth: int, /) -> None: ...
+
+    def take_sample_request(self) -> bool:
+        """Return True once for each sample of memory that is due."""
+
+    def sample_host(self, own_bytes: int, /) -> None:
+        """Measure and write the resident memory outside the CPU allocator, of which `own_bytes` are our labels."""
+
+    def write_gpu_sample(self, device: int, used_bytes: int, /) -> None: ...
+
+    def charge_for_sample(self, nanoseconds: int, /) -> None:
+        """Later samples are put off if these take too much of the job's time."""
 
     def adopt(self, tensors: Items, /) -> None:
         """Start counting CPU tensors, and their gradients, that are older than the allocator."""

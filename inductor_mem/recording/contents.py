@@ -27,6 +27,7 @@ class DeviceLog:
     started_ns: int | None = None  # None if the events have no times
     capacities: list[schema.Capacity] = field(default_factory=list)
     gaps: list[int] = field(default_factory=list)  # the rows before which a cap has dropped events
+    has_marks: bool = False  # without them, steps that no optimizer ends are inferred from the allocations
 
 
 @dataclass(frozen=True)

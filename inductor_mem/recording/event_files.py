@@ -36,7 +36,7 @@ def regular_file(path: Path) -> Path:
 
 
 def read_events(folder: Path, progress: Progress, is_finished: bool) -> tuple[int, dict[int, DeviceEvents]]:
-    """How many were ever written, and those that each device has left. A step is an event of every device."""
+    """How many were ever written, and those that each device has left. Marks and samples go to every device."""
     for _ in range(1 if is_finished else _ATTEMPTS):  # a running job may delete files as fast as they are read
         written, stretches = _read_stretches(folder, progress, is_finished)
         if stretches:
@@ -116,7 +116,7 @@ def _by_device(stretches: list[Stretch]) -> dict[int, DeviceEvents]:
     everything = [each for stretch in stretches for each in (stretch.state, *stretch.chunks) if each is not None]
     is_used = np.zeros(256, bool)
     for chunk in everything:
-        is_used[chunk["device"][chunk["action"] != int(Action.STEP)]] = True
+        is_used[chunk["device"][chunk["action"] < int(Action.STEP)]] = True
     devices = np.flatnonzero(is_used).astype(np.int8).tolist()
     del everything
 
@@ -131,7 +131,7 @@ def _by_device(stretches: list[Stretch]) -> dict[int, DeviceEvents]:
         while stretch.chunks:
             chunk = stretch.chunks.pop(0)
             for device, own in pieces.items():
-                is_own = len(devices) == 1 or (chunk["device"] == device) | (chunk["action"] == int(Action.STEP))
+                is_own = len(devices) == 1 or (chunk["device"] == device) | (chunk["action"] >= int(Action.STEP))
                 own.append(chunk if is_own is True else _opaque(chunk)[is_own].view(schema.EVENT))
     return {device: DeviceEvents(_joined(own), gaps[device]) for device, own in pieces.items()}
 

@@ -73,6 +73,11 @@ class Labels:
         """None for a site of compiled code, which a loop around the model reaches once in each round."""
         return self._sites[site].role != "user_tensor" if self.is_eager(site) else None
 
+    def module_of(self, context: int) -> Module | None:
+        """The module whose eager code has this context."""
+        found = self._contexts.get(context)
+        return self._modules.get(found.modules.get(FRAME_SCOPE, 0)) if found else None
+
     def metadata_of(self, site: int) -> tuple[str | None, bool]:
         """What the site adds to a tag, and whether it replaces it."""
         found = self._sites.get(site, _NO_SITE)

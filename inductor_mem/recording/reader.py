@@ -53,6 +53,7 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
             events[device].events,
             history="capped" if events[device].gaps else "whole",
             gaps=events[device].gaps,
+            has_marks=process.has_marks,
             started_ns=process.started_monotonic_ns,
             capacities=[each for each in capacities if each.device == device],
         )

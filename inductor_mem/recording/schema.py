@@ -49,7 +49,12 @@ class Action(enum.IntEnum):
     RELABEL = 11
     REFINE = 12
     CLAIM = 13
-    STEP = 14
+    STEP = 14  # this and the later ones hold for every device
+    USER_STEP = 15
+    TAG_END = 16
+    MODEL_CALL = 17
+    FUNCTION_CALL = 18
+    SAMPLE = 19
 
 
 BLOCK_STARTS = (Action.ALLOC, Action.EXISTING_BLOCK)
@@ -79,6 +84,7 @@ class Process:
     world_size: int | None = None
     job: str | None = None  # the launcher's name for it
     watches_dynamo: bool = False  # so a recording without Dynamo's events had none
+    has_marks: bool = False  # whether the writer knew the actions from USER_STEP to SAMPLE
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 from inductor_mem.analysis.comparison import DeviceDiff
 from inductor_mem.analysis.groups import group_by
 from inductor_mem.analysis.holders import Holder, Peak
+from inductor_mem.analysis.leak_causes import Leak
 from inductor_mem.analysis.out_of_memory import OutOfMemory
 from inductor_mem.analysis.pools import Pool
 from inductor_mem.analysis.runs import Findings
@@ -62,8 +63,12 @@ def _device(device: DeviceReport, grouping: str | None) -> _Json:
         "compiling": _peak(device.compiling, grouping),
         "at_end": _blocks(device.at_end),
         "ooms": [_failure(each) for each in device.ooms],
-        "leaks": None if device.leaks is None else [_flat(each, "label") for each in device.leaks],
+        "leaks": None if device.leaks is None else [_leak(each) for each in device.leaks],
         "steps_searched": device.steps_searched,
+        "step_evidence": device.step_evidence,
+        "loops": [dataclasses.asdict(each) for each in device.loops],
+        "suspects": [_leak(each) for each in device.suspects],
+        "outside": [dataclasses.asdict(each) for each in device.outside],
         "default_pool": default[0] if default else None,
         "pools": [_pool(pool, grouping) for pool in device.pools if pool.is_private],
     }
@@ -73,10 +78,10 @@ def _label(label: Label) -> _Json:
     return {**vars(label), "stack": label.stack and list(label.stack)}
 
 
-def _flat(record: Any, label_field: str) -> _Json:
-    fields = dict(vars(record))
-    label = fields.pop(label_field)
-    return {**fields, **_label(label)}
+def _leak(leak: Leak) -> _Json:
+    fields = {**vars(leak), "loop": dataclasses.asdict(leak.loop), "parts": [_leak(each) for each in leak.parts]}
+    del fields["label"]
+    return {**fields, **_label(leak.label)}
 
 
 def _blocks(holders: Sequence[Holder]) -> list[_Json]:

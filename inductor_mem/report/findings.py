@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from inductor_mem._sizes import format_size
-from inductor_mem.analysis.budgets import owner_of
 from inductor_mem.analysis.comparison import Change
 from inductor_mem.analysis.holders import Holder
-from inductor_mem.analysis.leaks import Leak
+from inductor_mem.analysis.leak_wording import leak_line, outside_line, suspect_line, unsampled_line
 from inductor_mem.analysis.out_of_memory import OutOfMemory
+from inductor_mem.analysis.owners import describe_owner
 from inductor_mem.analysis.ranks import Ranks, listed_ranks
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.recording.labels import Label
@@ -46,16 +46,6 @@ def failure_headline(failures: list[OutOfMemory]) -> str:
     return f"{times} asking for {format_size(last.requested_bytes)}{where}{free}"
 
 
-def describe_owner(label: Label) -> str:
-    """Without a module, the innermost frame says most."""
-    words = owner_of(label)
-    if label.module is None and label.stack and not label.stack[-1].startswith(f"{label.source} "):
-        words += f", in {label.stack[-1]}"
-    if label.module is None and label.user_metadata:
-        words += f", tag {label.user_metadata}"
-    return words.removeprefix("unknown ")
-
-
 def largest_owners(holders: list[Holder], count: int) -> list[tuple[str, int]]:
     """The same part of several layers is one owner: layers.*.mlp."""
     sizes: dict[str, Counter[str]] = defaultdict(Counter)
@@ -67,10 +57,31 @@ def largest_owners(holders: list[Holder], count: int) -> list[tuple[str, int]]:
     return sorted(totals, key=lambda pair: -pair[1])[:count]
 
 
-def leak_line(leak: Leak) -> str:
-    what = " ".join(filter(None, (leak.label.op, leak.label.shape_text())))
-    owner = describe_owner(leak.label) + (f" ({what})" if what else "")
-    return f"{format_size(leak.bytes_per_step)} a step, {format_size(leak.held_bytes)} by now: {owner}"
+def leak_lines(device: DeviceReport, most: int) -> list[str]:
+    leaks = device.leaks or []
+    lines = [leak_line(each) for each in leaks[:most]]
+    if rest := leaks[most:]:
+        lines.append(f"{format_size(sum(each.bytes_per_step for each in rest))} a step in {len(rest)} more")
+    return [*lines, *map(outside_line, device.growing_outside)]
+
+
+def leak_doubts(device: DeviceReport, most: int) -> list[str]:
+    unsampled = [unsampled_line(each) for each in device.outside if each.bytes_per_step is None]
+    return [*map(suspect_line, device.suspects), *unsampled][:most]
+
+
+def steps_line(device: DeviceReport, most: int) -> str | None:
+    """Which loops there were, and whether the search of them found nothing."""
+    if device.leaks is None:
+        return None
+    loops = sorted(device.loops, key=lambda each: -each.steps)
+    parts = [each.describe() for each in loops[:most]] + [f"{len(loops) - most} more loops"] * (len(loops) > most)
+    if not device.steps_searched:
+        return "; ".join([*(parts or ["No loop was found"]), "cannot tell whether it leaks"])
+    is_clean = not leak_lines(device, 1) and not leak_doubts(device, 1)
+    if is_clean:
+        parts.append(f"no leak in {device.steps_searched} steps" + ("" if device.outside else ", within the allocator"))
+    return "; ".join(parts)
 
 
 def place_of(change: Change) -> str:
@@ -113,7 +124,7 @@ def worst_rank(ranks: Ranks) -> list[str]:
 def rank_state(process: ProcessReport) -> str:
     states = {
         "out of memory": any(device.ooms for device in process.devices),
-        "leaks": any(device.leaks for device in process.devices),
+        "leaks": any(device.leaks or device.growing_outside for device in process.devices),
         "failed": process.failure is not None,
         "unfinished": not process.complete,
     }

@@ -18,6 +18,8 @@ from inductor_mem.report.tables import new_table, plain, say
 
 _GROUP_ROWS = 18
 _LEAK_ROWS = 3
+_DOUBT_ROWS = 2
+_LOOP_ROWS = 3
 _OWNER_ROWS = 4
 _POOL_ROWS = 5
 _CHILDREN = "A child process is recorded only if it calls init_process_group, or record()."
@@ -80,20 +82,21 @@ def _print_device(console: Console, title: str, device: DeviceReport, grouping: 
         say(console, f"{title}: peak {'unknown' if device.peak_bytes is None else '0 B'}; below is the end", "bold")
     final, reserved = format_size(device.final_bytes), device.peak_reserved_bytes
     extent = format_size(device.final_reserved_bytes) if reserved is None else f"at most {format_size(reserved)}"
-    say(console, f"{final} live at the end; {extent} reserved{_steadiness(device)}")
+    say(console, f"{final} live at the end; {extent} reserved")
+    if steps := findings.steps_line(device, _LOOP_ROWS):
+        say(console, steps)
     if notice := findings.history_notice(device):
         say(console, notice, "yellow")
     _print_failure(console, device)
-    for leak in (leaks := device.leaks or [])[:_LEAK_ROWS]:
-        say(console, f"Leak: {findings.leak_line(leak)}", "red")
-    if rest := leaks[_LEAK_ROWS:]:
-        say(
-            console, f"Leak: {format_size(sum(each.bytes_per_step for each in rest))} a step in {len(rest)} more", "red"
-        )
+    leaks, doubts = findings.leak_lines(device, _LEAK_ROWS), findings.leak_doubts(device, _DOUBT_ROWS)
+    for line in leaks:
+        say(console, f"Leak: {line}", "red")
+    for line in doubts:
+        say(console, f"Cannot tell: {line}", "yellow")
 
     peak = device.running or device.compiling
     if holders := device.at_end if peak is None else peak.holders:
-        rows = _GROUP_ROWS - 8 * bool(device.ooms) - min(len(leaks), _LEAK_ROWS)  # to keep to one screen
+        rows = _GROUP_ROWS - 8 * bool(device.ooms) - min(len(leaks) + len(doubts), _LEAK_ROWS)  # to keep to one screen
         console.print()
         console.print(groups_table(holders, grouping, console.width, rows))
         console.print()
@@ -111,10 +114,6 @@ def _print_unnamed(console: Console, holders: Sequence[Holder]) -> None:
             f"{share:.0%} has no label. Memory that is older than the recording has none: start it earlier.",
             "dim",
         )
-
-
-def _steadiness(device: DeviceReport) -> str:
-    return f"; no leak in {device.steps_searched} steps" if device.steps_searched and not device.leaks else ""
 
 
 def _when(peak: Peak) -> str:

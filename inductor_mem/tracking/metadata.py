@@ -14,7 +14,7 @@ import torch
 
 from inductor_mem.compat import runtime
 from inductor_mem.compat.untraced import never_compiled, untraced
-from inductor_mem.native.api import Native
+from inductor_mem.native.api import Native, TagOrigin
 from inductor_mem.recording.tags import join_metadata
 from inductor_mem.tracking import task_tags
 from inductor_mem.tracking.registry import as_native_text
@@ -78,11 +78,13 @@ class TagScope:
     def __init__(self, text: str) -> None:
         self._text = text
         self._is_tasks = False
+        self._origin: TagOrigin | None = None  # a tag that is entered again and again at one place marks steps
 
     @untraced
     def __enter__(self) -> None:
         of_task, depth = task_tags.current.get(), len(_thread.scopes)
         try:
+            self._origin = None if (native := tracker.tagging) is None else native.tag_origin()
             if task_tags.is_coroutines(sys._getframe(1)):
                 self._is_tasks = True
                 task_tags.current.set((*of_task, (self, self._text)))
@@ -103,7 +105,7 @@ class TagScope:
 
     @never_compiled
     def __exit__(self, *exception: object) -> None:
-        """If this is interrupted it is called again, so it takes the scope off its list last."""
+        """If this is interrupted it is called again, so it takes the scope off its list after the rest."""
         if (of_task := task_tags.current.get()) and of_task[-1][0] is self:
             task_tags.current.set(of_task[:-1])
         # A generator or a coroutine may be closed out of order, or elsewhere than where it entered its scope.
@@ -117,6 +119,8 @@ class TagScope:
             if inherited is not None:
                 _inherited.set(inherited)
             del _thread.scopes[place:]
+        if (origin := self._origin) is not None and (native := tracker.tagging) is not None:
+            native.mark_tag_end(origin, self._text, len(_thread.scopes) + len(task_tags.current.get()))
 
     @never_compiled
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:

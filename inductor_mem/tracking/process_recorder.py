@@ -40,7 +40,15 @@ class Recorder:
         versions = {"inductor_mem": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
         times, job = (time.time_ns(), time.monotonic_ns()), folders.launched_job()
         process = schema.Process(
-            schema.FORMAT_VERSION, place.rank, self._pid, *times, versions, place.world_size, job, watches_dynamo=True
+            schema.FORMAT_VERSION,
+            place.rank,
+            self._pid,
+            *times,
+            versions,
+            place.world_size,
+            job,
+            watches_dynamo=True,
+            has_marks=True,
         )
         self._metadata = writer.MetadataWriter(folder, process, self._most_bytes // _LABELS_SHARE)
         self._noted: set[str] = set()

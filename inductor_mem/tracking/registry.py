@@ -69,6 +69,11 @@ class Registry:
         self._module_ids, self._new_tags = itertools.count(1), itertools.count()
         self.gone_modules: set[int] = set()  # the garbage collector adds to this, without the lock
 
+    @property
+    def weight(self) -> int:
+        """Roughly the bytes that the definitions take."""
+        return self._weight
+
     def find(self, kind: type[_Kind], number: int | None) -> _Kind | None:
         found = self._definitions.get((kind, number or 0))
         return found if isinstance(found, kind) else None

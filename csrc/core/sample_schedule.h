@@ -1,0 +1,61 @@
+// Counts the marks of each series, and says at which of them memory is sampled.
+//
+// Policy:
+// - A series asks for a sample at each of its first 31 marks, and then 16 times in each doubling of its count. So
+//   however long a loop is, each eighth of it has a sample.
+// - Any mark asks for one if the latest is a quarter of a second old.
+// - Samples may take a quarter of a second in all, plus 1% of the time that passes. Beyond that none is due.
+//
+// Locking: any thread may call any method. Threads that race may lose a count, which only moves a sample.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cstdint>
+
+#include "core/shared_cache.h"
+
+namespace inductor_mem {
+
+class SampleSchedule {
+ public:
+  void start_afresh() {
+    counts_.clear();
+    paid_until_ns_ = 0;
+  }
+
+  // Returns the number of this mark in its series, from 1.
+  uint64_t count(uint64_t series) {
+    const uint64_t number = counts_.find(series).value_or(0) + 1;
+    counts_.put(series, number);
+    return number;
+  }
+
+  bool request_if_due(uint64_t number, uint64_t now_ns) {
+    const uint64_t stride = std::max<uint64_t>(std::bit_floor(number) / kSamplesInDoubling, 1);
+    if (number % stride != 0 && now_ns < requested_at_ns_ + kLongestPauseNs) return false;
+    if (paid_until_ns_ > now_ns + kAllowanceNs * kTimeForEachSampled) return false;
+    requested_at_ns_ = now_ns;
+    return is_requested_ = true;
+  }
+
+  bool take_request() { return is_requested_.exchange(false); }
+
+  void charge(uint64_t spent_ns, uint64_t now_ns) {
+    paid_until_ns_ = std::max<uint64_t>(paid_until_ns_, now_ns) + spent_ns * kTimeForEachSampled;
+  }
+
+ private:
+  static constexpr uint64_t kSamplesInDoubling = 16;
+  static constexpr uint64_t kLongestPauseNs = 250'000'000;
+  static constexpr uint64_t kAllowanceNs = 250'000'000;
+  static constexpr uint64_t kTimeForEachSampled = 100;
+
+  SharedCache<10> counts_;
+  std::atomic<uint64_t> requested_at_ns_ = 0;
+  std::atomic<uint64_t> paid_until_ns_ = 0;  // when the samples so far will have been 1% of the time
+  std::atomic<bool> is_requested_ = false;
+};
+
+}  // namespace inductor_mem

@@ -1,0 +1,63 @@
+// The marks of steps, and samples of memory, for Python.
+#include "python/binding.h"
+#include "torch/process.h"
+#include "torch/steps.h"
+
+namespace inductor_mem::step_functions {
+
+PyObject* mark_step(PyObject*, Arguments args) {
+  ledger().observe({.address = as_integer(args[0]), .size = as_integer(args[1]), .action = Action::kStep});
+  steps::after_optimizer_step(as_integer(args[0]));
+  Py_RETURN_NONE;
+}
+
+PyObject* mark_user_step(PyObject*, Arguments) {
+  steps::mark_user_step();
+  Py_RETURN_NONE;
+}
+
+PyObject* tag_origin(PyObject*, Arguments) {
+  const steps::TagOrigin origin = steps::tag_origin();
+  if (origin.path == 0) Py_RETURN_NONE;
+  return Py_BuildValue("kI", origin.path, origin.site);
+}
+
+PyObject* mark_tag_end(PyObject*, Arguments args) {
+  const Arguments origin = as_items(args[0]);
+  if (origin.size() != 2 || !PyUnicode_Check(args[1])) throw std::invalid_argument("expected an origin and a str");
+  const auto depth = static_cast<int16_t>(std::min<uint64_t>(as_integer(args[2]), INT16_MAX));
+  steps::mark_tag_end({as_integer(origin[0]), as_id(origin[1])}, PyUnicode_Type.tp_hash(args[1]), depth);
+  Py_RETURN_NONE;
+}
+
+PyObject* take_sample_request(PyObject*, Arguments) { return PyBool_FromLong(steps::take_sample_request()); }
+
+PyObject* sample_host(PyObject*, Arguments args) {
+  const uint64_t own_bytes = as_integer(args[0]);
+  if (const auto bytes = steps::resident_outside_allocator()) steps::write_sample(kCpuDevice, *bytes, own_bytes);
+  Py_RETURN_NONE;
+}
+
+PyObject* write_gpu_sample(PyObject*, Arguments args) {
+  steps::write_sample(static_cast<int8_t>(as_integer(args[0])), as_integer(args[1]), 0);
+  Py_RETURN_NONE;
+}
+
+PyObject* charge_for_sample(PyObject*, Arguments args) {
+  steps::charge_for_sample(as_integer(args[0]));
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    method<mark_step, 2>("mark_step"),
+    method<mark_user_step, 0>("mark_user_step"),
+    method<tag_origin, 0>("tag_origin"),
+    method<mark_tag_end, 3>("mark_tag_end"),
+    method<take_sample_request, 0>("take_sample_request"),
+    method<sample_host, 1>("sample_host"),
+    method<write_gpu_sample, 2>("write_gpu_sample"),
+    method<charge_for_sample, 1>("charge_for_sample"),
+    {},
+};
+
+}  // namespace inductor_mem::step_functions

@@ -1,0 +1,100 @@
+#include "torch/steps.h"
+
+#include <c10/core/GradMode.h>
+
+#include <atomic>
+
+#include "core/resident_memory.h"
+#include "core/sample_schedule.h"
+#include "python/stack_reader.h"
+#include "torch/attribution.h"
+#include "torch/process.h"
+
+namespace inductor_mem::steps {
+namespace {
+
+Lasting<SampleSchedule> the_schedule;
+thread_local uint64_t marked_call = 0;
+thread_local bool is_marked_call_bare = false;
+
+uint32_t site_at(uint32_t place) {
+  static const uint32_t role = label_ids().text("user_tensor");
+  return place == 0 ? 0 : label_ids().site(place, 0, role);
+}
+
+void ask_for_sample_if_due(uint64_t count, uint64_t now_ns) {
+  if (the_schedule.value.request_if_due(count, now_ns)) attribution::call_python_soon();
+}
+
+void write_mark(Event event, uint64_t series) {
+  event.size = the_schedule.value.count(mix(mix(1, static_cast<uint8_t>(event.action)), series));
+  ask_for_sample_if_due(event.size, ledger().mark(event));
+}
+
+}  // namespace
+
+void start_afresh() { the_schedule.value.start_afresh(); }
+
+void after_optimizer_step(uint64_t optimizer) {
+  if (ledger().is_recording()) ask_for_sample_if_due(the_schedule.value.count(mix(1, optimizer)), EventClock().read());
+}
+
+void mark_user_step() {
+  if (!ledger().is_recording()) return;
+  const stack_reader::Caller caller = stack_reader::innermost_caller();
+  write_mark({.stream = caller.path, .label = {.site = site_at(caller.place)}, .action = Action::kUserStep}, 0);
+}
+
+void mark_call() {
+  if (!ledger().is_recording()) return;
+  const std::optional<stack_reader::OutermostCall> call = stack_reader::outermost_call(marked_call);
+  if (!call) return;
+  marked_call = call->id;
+  is_marked_call_bare = call->is_bare_forward;
+  // Training and evaluation often share their code, and then differ only in this.
+  const uint64_t path = mix(call->caller.path, c10::GradMode::is_enabled());
+  write_mark({.address = call->callee,
+              .stream = path,
+              .label = {.site = site_at(call->caller.place), .context = call->context},
+              .action = call->is_model ? Action::kModelCall : Action::kFunctionCall},
+             mix(path, call->callee));
+}
+
+void after_call() {
+  if (is_marked_call_bare) marked_call = 0;
+}
+
+TagOrigin tag_origin() {
+  if (!ledger().is_recording() || stack_reader::outermost_call(0)) return {};
+  const stack_reader::Caller caller = stack_reader::innermost_caller();
+  return {caller.path, site_at(caller.place)};
+}
+
+void mark_tag_end(TagOrigin origin, uint64_t text_hash, int16_t depth) {
+  if (!ledger().is_recording()) return;
+  write_mark({.address = text_hash,
+              .stream = origin.path,
+              .label = {.site = origin.site},
+              .pool = depth,
+              .action = Action::kTagEnd},
+             origin.path);
+}
+
+bool take_sample_request() { return the_schedule.value.take_request(); }
+
+void write_sample(int8_t device, uint64_t bytes, uint64_t own_bytes) {
+  ledger().mark({.address = own_bytes, .size = bytes, .pool = device, .action = Action::kSample});
+}
+
+void charge_for_sample(uint64_t nanoseconds) { the_schedule.value.charge(nanoseconds, EventClock().read()); }
+
+std::optional<uint64_t> resident_outside_allocator() {
+  uint64_t in_segments = 0;
+  for (const Event& segment : ledger().segments_of(kCpuDevice)) {
+    in_segments += resident_bytes_in(segment.address, segment.size);
+  }
+  const std::optional<uint64_t> total = anonymous_resident_bytes();
+  return total ? std::optional(*total - std::min(*total, in_segments)) : std::nullopt;
+}
+
+}  // namespace inductor_mem::steps

@@ -1,0 +1,48 @@
+// Writes the marks from which a reader tells a job's steps, and decides when memory is sampled.
+//
+// A mark says only that something happened: a call of step(), the end of a tag, or the start of an outermost call of a
+// model or a compiled function. Marks with the same origin form a series. Which series is a loop of steps is decided
+// when the recording is read.
+//
+// A sample measures memory that torch's allocators know nothing of. That takes system calls, so a series asks for one
+// at each of its first marks and then ever more rarely. Python takes it a moment later, outside any allocator's lock.
+//
+// Locking: all but resident_outside_allocator() need no GIL, and may be called under an allocator's lock. Without an
+// open recording they do nothing.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace inductor_mem::steps {
+
+// Makes every series count from 1 again, so that a new recording is sampled as densely as the first.
+void start_afresh();
+
+void after_optimizer_step(uint64_t optimizer);
+void mark_user_step();
+
+// Marks the outermost call that this thread is in, unless it has been marked. Several graphs and eager modules may run
+// within one call, and each of them comes here.
+void mark_call();
+// The thread is outside any eager call. A bare forward() has no identity, so only this tells one from the next.
+void after_call();
+
+// Where a tag's scope is being entered. The path is 0 within a model or a compiled function: such a tag is no step.
+struct TagOrigin {
+  uint64_t path = 0;
+  uint32_t site = 0;
+};
+TagOrigin tag_origin();
+void mark_tag_end(TagOrigin origin, uint64_t text_hash, int16_t depth);
+
+// Returns true once for each sample that is due.
+bool take_sample_request();
+void write_sample(int8_t device, uint64_t bytes, uint64_t own_bytes);
+// Samples are put off for as long as they have taken more than their share of the job's time.
+void charge_for_sample(uint64_t nanoseconds);
+
+// The process's anonymous resident memory, less the resident part of our CPU allocator's segments.
+std::optional<uint64_t> resident_outside_allocator();
+
+}  // namespace inductor_mem::steps

@@ -1,0 +1,351 @@
+"""Leaks in real jobs, each with its clean twin. Sizes are held against the tensors themselves, or the allocator."""
+
+import collections
+import concurrent.futures
+import random
+
+import pytest
+import torch
+from helpers import PROBLEMS, PROJECT, cli, compile_ours, line_with, python, write_script
+from torch import nn
+
+import inductor_mem
+
+KIB, MIB = 2**10, 2**20
+
+leaking_and_clean = pytest.mark.parametrize("is_leaking", [True, False], ids=["leaking", "clean"])
+
+
+def host_of(source, **options):
+    (device,) = inductor_mem.analyze(source, device="cpu", **options).devices
+    return device
+
+
+def sizes_of(source):
+    return [(each.bytes_per_step, each.held_bytes) for each in host_of(source).leaks]
+
+
+def check(command, source, *flags, passes):
+    return command("check", source, "--device", "cpu", "--max-leak", "0", *flags, status=0 if passes else 1)
+
+
+def train(model, steps, after_step=lambda number: None):
+    optimizer = torch.optim.SGD(model.parameters())
+    for number in range(steps):
+        model(torch.ones(4, 8)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        after_step(number)
+
+
+class CachingLayer(nn.Linear):
+    def forward(self, x, past):
+        keys, values = super().forward(x), x.cos()
+        if past is not None:
+            keys = torch.cat([past[0], keys])
+            values = torch.cat([past[1], values])
+        return (keys[-1:] @ keys.T) @ values, (keys, values)
+
+
+class Decoder(nn.ModuleList):
+    def __init__(self):
+        super().__init__(CachingLayer(8, 8) for _ in range(3))
+
+    def forward(self, x, cache):
+        for number, layer in enumerate(self):
+            x, cache[number] = layer(x, cache.get(number))
+        return x
+
+    @torch.no_grad()
+    def generate(self, prompt_length, tokens):
+        x, cache = torch.zeros(prompt_length, 8), {}
+        for _ in range(tokens):
+            x = self(x, cache)
+        return cache
+
+
+def bytes_in(caches):
+    return sum(tensor.nbytes for cache in caches for pair in cache.values() for tensor in pair)
+
+
+@leaking_and_clean
+@pytest.mark.parametrize("is_tagged", [True, False], ids=["tagged", "untagged"])
+@pytest.mark.parametrize("seed", range(4))
+def test_kept_caches_of_24_requests_are_one_leak(recording, command, seed, is_tagged, is_leaking):
+    model, choose, kept, calls = Decoder(), random.Random(seed), [], 0
+    with inductor_mem.record(recording):
+        for number in range(24):
+            calls += (tokens := choose.randint(3, 9))
+            with inductor_mem.tag(f"request {number}") if is_tagged else torch.no_grad():
+                kept += [model.generate(choose.randint(16, 256), tokens)] * is_leaking
+    device = host_of(recording)
+    assert device.steps == (24 if is_tagged else calls)
+    check(command, recording, passes=not is_leaking)
+    assert len(device.leaks) == is_leaking
+    for leak in device.leaks:
+        assert leak.bytes_per_step == pytest.approx(bytes_in(kept) / device.steps, rel=0.01 if is_tagged else 0.1)
+        assert leak.held_bytes == pytest.approx(bytes_in(kept), rel=0 if is_tagged else 0.1)
+        assert sum(each.held_bytes for each in leak.parts) == leak.held_bytes
+        assert {each.label.module for each in leak.parts} == {"0", "1", "2"}
+
+
+def test_the_cache_of_one_generation_is_no_leak_unless_it_stays(recording, command):
+    model = Decoder()
+    with inductor_mem.record(recording):
+        model.generate(16, 40)
+    check(command, recording, passes=True)
+    with inductor_mem.record(recording):
+        cache = model.generate(16, 40)
+    row_bytes = sum(tensor[0].nbytes for pair in cache.values() for tensor in pair)
+    assert [size for size, _ in sizes_of(recording)] == [row_bytes]
+
+
+@leaking_and_clean
+@pytest.mark.parametrize("compiled", ["layers", "whole"])
+def test_a_hook_that_keeps_activations_in_the_evaluation(recording, command, compiled, is_leaking):
+    model, stored = nn.Sequential(nn.Linear(256, 2048), nn.ReLU(), nn.Linear(2048, 8)), []
+
+    def store(layer, args, output):
+        if is_leaking or torch.is_grad_enabled():
+            stored.append(args[0].detach())
+
+    model[2].register_forward_hook(store)
+    for layer in model[:2] if compiled == "layers" else ():
+        layer.compile(backend="inductor_mem")
+    call = compile_ours(model) if compiled == "whole" else model
+    optimizer = torch.optim.SGD(model.parameters())
+    with inductor_mem.record(recording):
+        for _ in range(6):
+            call(torch.randn(512, 256)).mean().backward()
+            stored.pop()
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():
+            for _ in range(12):
+                call(torch.randn(512, 256))
+    assert sizes_of(recording) == [(4 * MIB, 48 * MIB)] * is_leaking
+    assert (host_of(recording).steps, host_of(recording).steps_searched) == (6, 18)
+    check(command, recording, passes=not is_leaking)
+
+
+@leaking_and_clean
+@pytest.mark.parametrize("when", [[-1], [29], [9, 19, 29], [14]], ids=["before", "after", "each_epoch", "halfway"])
+@pytest.mark.parametrize("is_dropped", [False, True], ids=["kept", "dropped"])
+def test_an_evaluation_is_searched_wherever_it_runs(recording, command, when, is_dropped, is_leaking):
+    model, kept = nn.Linear(8, 64), []
+
+    @torch.no_grad()
+    def evaluate(number):
+        for _ in range(10 * (number in when)):
+            kept.extend([model(torch.ones(4, 8))] * is_leaking)
+        if is_dropped:
+            kept.clear()
+
+    with inductor_mem.record(recording):
+        evaluate(-1)
+        train(model, 30, evaluate)
+    leaks = [(each.bytes_per_step, each.loop.source) for each in host_of(recording).leaks]
+    assert leaks == [(KIB, line_with("kept.extend", evaluate.__wrapped__))] * is_leaking
+    check(command, recording, passes=not is_leaking)
+
+
+@leaking_and_clean
+@pytest.mark.parametrize("is_concatenated", [False, True])
+def test_a_leak_that_is_cleared_at_the_end_of_each_epoch(recording, command, is_concatenated, is_leaking):
+    kept = []
+
+    def keep(number):
+        if number % 10 == 0 or not is_leaking:
+            kept.clear()
+        kept.append(torch.cat([kept.pop() if kept and is_concatenated else torch.ones(0), torch.ones(256)]))
+
+    with inductor_mem.record(recording):
+        train(nn.Linear(8, 8), 43, keep)
+    assert sizes_of(recording) == [(KIB, 10 * KIB)] * is_leaking
+    assert ("before it is cleared" in check(command, recording, passes=not is_leaking)) == is_leaking
+
+
+@leaking_and_clean
+def test_a_kept_graph_is_one_cause(recording, is_leaking):
+    class Model(nn.ModuleList):
+        def forward(self, x):
+            x = self[0](x).tanh()
+            x = self[1](x).sigmoid()
+            return x
+
+    def in_use():
+        return inductor_mem.memory_stats("cpu")["requested_bytes.all.current"]
+
+    model, total, used = Model([nn.Linear(8, 64), nn.Linear(64, 32)]), torch.zeros(()), []
+    with inductor_mem.record(recording), torch.set_grad_enabled(is_leaking):
+        for _ in range(12):
+            batch = torch.ones(4, 8)
+            total += model(batch).sum()
+            used.append(in_use())
+    assert [size for size, _ in sizes_of(recording)] == [used[-1] - used[-2]] * is_leaking
+
+
+def test_two_lists_are_two_causes(recording):
+    first, second = [], []
+
+    def keep(number):
+        first.append(torch.ones(512))
+        second.append(torch.ones(256))
+
+    with inductor_mem.record(recording):
+        train(nn.Linear(8, 8), 8, keep)
+    assert [size for size, _ in sizes_of(recording)] == [2 * KIB, KIB]
+
+
+@pytest.mark.parametrize("suffix", [".imem", ".pickle.gz"])
+def test_a_workspace_is_no_part_of_what_has_leaked(suffix):
+    """Seven results of 64 KiB are there when the eighth step starts. cuBLAS's 33 MiB have no label either."""
+    (leak,) = inductor_mem.analyze(PROBLEMS / f"serving{suffix}").devices[0].leaks
+    assert (leak.bytes_per_step, leak.held_bytes) == (64 * KIB, 448 * KIB)
+
+
+def test_a_leak_in_every_tenth_step(recording):
+    kept = []
+    with inductor_mem.record(recording):
+        train(nn.Linear(8, 8), 55, lambda number: number % 10 or kept.append(torch.ones(2560)))
+    assert sizes_of(recording) == [(KIB, 60 * KIB)]
+
+
+def test_a_leak_in_the_first_of_two_stages(recording):
+    model, kept = nn.Linear(8, 8), []
+    optimizers = [torch.optim.SGD(model.parameters()) for _ in range(2)]
+    with inductor_mem.record(recording):
+        for number in range(40):
+            kept += [torch.ones(256)] if number < 10 else []
+            optimizers[number >= 10].step()
+    assert sizes_of(recording) == [(KIB, 10 * KIB)]
+
+
+@leaking_and_clean
+def test_a_leak_among_the_requests_of_many_threads(recording, command, is_leaking):
+    model, kept = nn.Sequential(nn.Linear(8, 256), nn.Tanh()), []
+
+    @torch.no_grad()
+    def serve(_):
+        kept.extend([model(torch.ones(64, 8))] * is_leaking)
+
+    with inductor_mem.record(recording), concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(serve, range(300)))
+    assert [size for size, _ in sizes_of(recording)] == [pytest.approx(64 * KIB, rel=0.1)] * is_leaking
+    check(command, recording, passes=not is_leaking)
+
+
+def test_a_cell_that_is_called_for_each_token_of_a_step_is_no_leak(recording, command):
+    cell, choose = nn.RNNCell(8, 8), random.Random(0)
+    optimizer = torch.optim.SGD(cell.parameters())
+    with inductor_mem.record(recording):
+        for _ in range(12):
+            state = None
+            for _ in range(choose.randint(5, 60)):
+                state = cell(torch.ones(8), state)
+            state.sum().backward()
+            optimizer.step()
+    assert "in 12 steps" in check(command, recording, passes=True)
+
+
+def test_results_that_take_the_place_of_older_blocks_are_no_leak(recording, command):
+    with inductor_mem.record(recording):
+        buffer = collections.deque((torch.zeros(256) for _ in range(100)), maxlen=100)
+        train(nn.Linear(8, 8), 20, lambda number: buffer.append(torch.ones(256)))
+    check(command, recording, passes=True)
+
+
+def test_old_blocks_that_are_freed_all_at_once_do_not_hide_a_leak(recording):
+    kept = []
+    with inductor_mem.record(recording):
+        old = [torch.zeros(256) for _ in range(100)]
+        train(nn.Linear(8, 8), 20, lambda number: (kept.append(torch.ones(256)), number == 15 and old.clear()))
+    assert sizes_of(recording) == [(KIB, 20 * KIB)]
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_batches_that_are_sorted_by_length_are_not_called_a_leak(recording, command, epochs):
+    model = nn.Linear(8, 64)
+    optimizer = torch.optim.SGD(model.parameters())
+    with inductor_mem.record(recording):
+        for rows in [*range(4, 16)] * epochs:
+            output = model(torch.ones(rows, 8))
+            output.sum().backward()
+            optimizer.step()
+    assert host_of(recording).leaks == []
+    # Within one epoch, it might as well be a conversation that gets ever longer.
+    assert ("along with the model's inputs" in check(command, recording, passes=epochs > 1)) == (epochs == 1)
+
+
+@leaking_and_clean
+def test_a_loop_that_is_too_short_to_search_passes_only_if_nothing_grew(recording, command, is_leaking):
+    model, kept = nn.Linear(8, 64), []
+    with inductor_mem.record(recording):
+        train(model, 8)
+        with torch.no_grad():
+            for _ in range(3):
+                kept.extend([model(torch.ones(4, 8))] * is_leaking)
+    device = host_of(recording)
+    assert (device.leaks, [each.bytes_per_step for each in device.suspects]) == ([], [KIB] * is_leaking)
+    assert ("cannot tell" in check(command, recording, passes=not is_leaking)) == is_leaking
+    assert ("no leak" in command("report", recording, status=0)) != is_leaking
+    command("check", recording, "--device", "cpu", "--max-leak", "1KiB", status=0)
+
+
+SUM_OF_LOSSES = """
+    import resource, sys, torch
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(40)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    total = 0
+    for step in range(400):
+        loss = model(torch.randn(4, 8)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        total += loss if sys.argv[1] == "True" else loss.item()
+        if step in (199, 399):
+            with open("/proc/self/status") as status:
+                print(next(line for line in status if line.startswith("RssAnon")).split()[1])
+"""
+
+
+@leaking_and_clean
+def test_a_sum_of_losses_leaks_outside_the_allocator(tmp_path, command, is_leaking):
+    """It has a process of its own, since the free heap of this one would hide the growth."""
+    script = write_script(tmp_path, SUM_OF_LOSSES)
+    printed = cli("run", "-o", "run.imem", script, is_leaking, cwd=tmp_path, INDUCTOR_MEM_CPU_ALLOCATOR="always").stdout
+    before, after = map(int, printed.split())
+    device = host_of(tmp_path / "run.imem")
+    growth = [(each.memory, each.bytes_per_step) for each in device.growing_outside]
+    assert (device.leaks, growth) == ([], [("host", pytest.approx((after - before) * KIB / 200, rel=0.1))] * is_leaking)
+    assert ("outside the tracked allocators" in check(command, "run.imem", passes=not is_leaking)) == is_leaking
+    assert ("no leak" in command("report", "run.imem", status=0)) != is_leaking
+
+
+OUR_OWN_GROWTH = """
+    import torch, inductor_mem
+    inductor_mem.config.cpu_allocator = "always"
+    layers = (torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()) for _ in range(12))
+    model, kept = torch.nn.Sequential(*layers), []
+    with inductor_mem.record("labels.imem"):
+        for step in range(300):
+            with inductor_mem.tag(f"{step} {'x' * 3000}"):
+                model(torch.ones(2 + step * 7 % 300, 8)).sum().backward()
+    with inductor_mem.record("tensors.imem"):
+        for step in range(40):
+            kept.append(torch.ones(300_000))
+            inductor_mem.step()
+"""
+
+
+def test_our_own_labels_and_tracked_tensors_are_not_growth_outside(tmp_path):
+    python(write_script(tmp_path, OUR_OWN_GROWTH), cwd=tmp_path)
+    labels, tensors = host_of(tmp_path / "labels.imem"), host_of(tmp_path / "tensors.imem")
+    assert [each.bytes_per_step for each in (*labels.outside, *tensors.outside)] == [0, 0]
+    assert [each.bytes_per_step for each in tensors.leaks] == [1_200_000]
+
+
+def test_a_few_planted_jobs():
+    printed = python(PROJECT / "tests" / "planted_jobs.py", 5).stdout
+    assert "cannot tell" not in printed
+    assert printed.count("with a leak: {'leak'") == printed.count("without a leak: {'clean'") == 1
