@@ -9,6 +9,7 @@ from inductor_mem.analysis.outside import Outside
 from inductor_mem.analysis.pools import Pool
 from inductor_mem.analysis.ranks import Ranks
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
+from inductor_mem.recording.children import Child
 from inductor_mem.recording.decisions import Capture, Decision, Reason
 from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.labels import Label
@@ -18,6 +19,7 @@ __all__ = [
     "Capture",
     "Cause",
     "Change",
+    "Child",
     "Decision",
     "DeviceDiff",
     "DeviceReport",

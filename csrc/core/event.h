@@ -27,6 +27,8 @@ enum class Action : uint8_t {
   kModelCall = 17,
   kFunctionCall = 18,
   kSample = 19,
+  kCompiled = 20,
+  kCollected = 21,
 };
 
 constexpr int8_t kCpuDevice = -1;

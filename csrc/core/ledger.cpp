@@ -61,6 +61,11 @@ uint64_t Ledger::mark(Event event) {
   return event.time_ns;
 }
 
+Ledger::Position Ledger::position() {
+  std::lock_guard lock(mutex_);
+  return {logged_, clock_.read()};
+}
+
 // While catching up. A block and its segment may start at one address; the low bit keeps them apart.
 [[gnu::cold]] bool Ledger::is_outdated(const Event& event) {
   if (event.action == Action::kExistingBlock || event.action == Action::kExistingSegment) {

@@ -72,9 +72,16 @@ class Ledger {
   // Takes what an allocator did, or a kExisting* event for what it had before. `ticks` is for EventClock::at.
   void observe(const Event& event, const Origin& origin = {}, uint64_t ticks = 0);
 
-  // Writes an event that is about no block to the open recordings, and returns its time.
   bool is_recording() const { return is_recording_.load(std::memory_order_relaxed); }
+  // Writes an event that is about no block to the open recordings, and returns its time.
   uint64_t mark(Event event);
+
+  // No later event has an earlier time.
+  struct Position {
+    uint64_t events = 0;
+    uint64_t time_ns = 0;
+  };
+  Position position();
 
   // An allocator's state cannot always be read under the lock that its events hold. Between these two calls a
   // kExisting* event is dropped if its address had an event of its own, since the reading may be out of date.

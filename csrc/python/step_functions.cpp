@@ -30,6 +30,17 @@ PyObject* mark_tag_end(PyObject*, Arguments args) {
   Py_RETURN_NONE;
 }
 
+PyObject* mark_compile(PyObject*, Arguments) {
+  steps::mark_compile();
+  Py_RETURN_NONE;
+}
+
+PyObject* on_collection(PyObject*, Arguments args) {
+  if (!PyUnicode_Check(args[0])) throw std::invalid_argument("expected a str");
+  PyUnicode_CompareWithASCIIString(args[0], "start") == 0 ? steps::before_collection() : steps::after_collection();
+  Py_RETURN_NONE;
+}
+
 PyObject* take_sample_request(PyObject*, Arguments) { return PyBool_FromLong(steps::take_sample_request()); }
 
 PyObject* sample_host(PyObject*, Arguments args) {
@@ -53,6 +64,8 @@ PyMethodDef methods[] = {
     method<mark_user_step, 0>("mark_user_step"),
     method<tag_origin, 0>("tag_origin"),
     method<mark_tag_end, 3>("mark_tag_end"),
+    method<mark_compile, 0>("mark_compile"),
+    method<on_collection, 2>("on_collection"),
     method<take_sample_request, 0>("take_sample_request"),
     method<sample_host, 1>("sample_host"),
     method<write_gpu_sample, 2>("write_gpu_sample"),

@@ -14,6 +14,7 @@ namespace inductor_mem::steps {
 namespace {
 
 Lasting<SampleSchedule> the_schedule;
+Ledger::Position collection_start;
 thread_local uint64_t marked_call = 0;
 thread_local bool is_marked_call_bare = false;
 
@@ -78,6 +79,17 @@ void mark_tag_end(TagOrigin origin, uint64_t text_hash, int16_t depth) {
               .pool = depth,
               .action = Action::kTagEnd},
              origin.path);
+}
+
+void mark_compile() {
+  if (ledger().is_recording()) ledger().mark({.action = Action::kCompiled});
+}
+
+void before_collection() { collection_start = ledger().is_recording() ? ledger().position() : Ledger::Position{}; }
+
+void after_collection() {
+  if (collection_start.time_ns == 0 || ledger().position().events == collection_start.events) return;
+  ledger().mark({.address = collection_start.time_ns, .action = Action::kCollected});
 }
 
 bool take_sample_request() { return the_schedule.value.take_request(); }

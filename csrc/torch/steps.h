@@ -7,8 +7,8 @@
 // A sample measures memory that torch's allocators know nothing of. That takes system calls, so a series asks for one
 // at each of its first marks and then ever more rarely. Python takes it a moment later, outside any allocator's lock.
 //
-// Locking: all but resident_outside_allocator() need no GIL, and may be called under an allocator's lock. Without an
-// open recording they do nothing.
+// Locking: all but resident_outside_allocator() may be called under an allocator's lock. Without an open recording they
+// do nothing.
 #pragma once
 
 #include <cstdint>
@@ -35,6 +35,12 @@ struct TagOrigin {
 };
 TagOrigin tag_origin();
 void mark_tag_end(TagOrigin origin, uint64_t text_hash, int16_t depth);
+
+// Dynamo has finished with a frame.
+void mark_compile();
+// Around a run of Python's garbage collector, which is marked if anything happened in it. These need the GIL.
+void before_collection();
+void after_collection();
 
 // Returns true once for each sample that is due.
 bool take_sample_request();

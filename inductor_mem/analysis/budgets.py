@@ -1,5 +1,6 @@
 """Holds a run's memory against what a CI job allows. Nothing passes for lack of evidence."""
 
+import dataclasses
 import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import numpy as np
 
 from inductor_mem._sizes import format_change, format_size
 from inductor_mem.analysis.comparison import compare, describe_change, paired
-from inductor_mem.analysis.distinct import kinds_of, tags_of
+from inductor_mem.analysis.distinct import distinct_rows, labels_of, tags_of
 from inductor_mem.analysis.groups import group_by
 from inductor_mem.analysis.leak_budget import NO_LOOP, leaks_within
 from inductor_mem.analysis.requirements import NothingToCheck, Outcome
@@ -17,11 +18,17 @@ from inductor_mem.analysis.selection import has_tag
 from inductor_mem.analysis.summary import DeviceReport
 from inductor_mem.analysis.timeline import Mask
 from inductor_mem.analysis.views import View
+from inductor_mem.recording.labels import LabelIds
 from inductor_mem.recording.reasons import listed
 
 DEFAULT_TOLERANCE = Fraction(1, 100)
 
 _DETAILS = 4
+_HOW_TO_KNOW = {
+    "module": "Memory that is older than the recording has no module, nor has eager code in a recording of the first "
+    "release. Start recording earlier, as `inductor-mem run` does.",
+    "tag": "The recording's cap dropped the names of some tags: raise config.max_recording_size.",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,17 @@ class Budgets:
     max_module: Mapping[str, int] = field(default_factory=dict)
     max_tag: Mapping[str, int] = field(default_factory=dict)
     max_leak: int | None = None
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A module or a tag that has a limit, as masks over a device's spans."""
+
+    kind: str
+    name: str
+    limit: int
+    known: Mask
+    unowned: Mask  # these may be its own too
 
 
 class Auditor:
@@ -51,11 +69,11 @@ class Auditor:
         if view.tells_peak:
             self._saw_peak = True
         if budgets.max_peak is not None:
-            outcomes.append(_peak_within(subject, report, budgets.max_peak))
-        for kind, name, limit, which in (*self._modules(view), *self._tags(view)):
-            live = view.whole.only(which).live[max(view.window.start - 1, 0) : view.window.stop]
-            peak = int(live.max()) if view.tells_peak else None
-            outcomes.append(_within(f"max-{kind}", f"{subject} {name or '(root)'}", peak, limit, report))
+            outcomes.append(_peak_within(subject, view, report, budgets.max_peak))
+        for part in (*self._modules(view), *self._tags(view)):
+            outcome = _part_within(subject, view, part)
+            if part.known.any() or not outcome.passed:
+                outcomes.append(outcome)
         if budgets.max_leak is not None:
             self._saw_loop |= report.steps_searched > 0
             outcomes.append(leaks_within(subject, view, report, budgets.max_leak))
@@ -72,34 +90,45 @@ class Auditor:
             raise NothingToCheck(NO_LOOP)
         return [outcome for key in order for outcome in self._outcomes[key]]
 
-    def _modules(self, view: View) -> Iterator[tuple[str, str, int, Mask]]:
+    def _modules(self, view: View) -> Iterator[_Part]:
         if not self._budgets.max_module:
             return
-        codes, labels = kinds_of(view.whole.spans, view.whole.labels)
+        spans = view.whole.spans
+        codes, examples = distinct_rows(spans.site, spans.context, spans.owner)
+        kinds = spans[examples]
+        labels = labels_of(kinds, view.whole.labels)
+        ids = map(LabelIds, kinds.site.tolist(), kinds.context.tolist(), kinds.tag.tolist(), kinds.owner.tolist())
+        is_open = [a.module is None and view.whole.labels.hides_module(b) for a, b in zip(labels, ids, strict=True)]
+        unowned = np.array(is_open, bool)[codes]
         paths = [set() if label.module is None else {"", *label.module_path()} for label in labels]
         names = sorted(set().union(*paths), key=lambda name: (name.count("."), name))
         self._known["module"].update(dict.fromkeys(filter(None, names)))
         for pattern, limit in self._budgets.max_module.items():
+            matches = {name: [name in path for path in paths] for name in names if _matches(name, pattern)}
             if pattern not in names and any(is_model := [label.model == pattern for label in labels]):
+                matches = {pattern: is_model, **matches}
+            if matches:
                 self._found.add(("module", pattern))
-                yield "module", pattern, limit, np.array(is_model, bool)[codes]
-            for name in names:
-                # A star stands within one level: blocks.* is each block, and not each of their parts too.
-                if name == pattern or (
-                    name and name.count(".") == pattern.count(".") and fnmatch.fnmatchcase(name, pattern)
-                ):
-                    self._found.add(("module", pattern))
-                    yield "module", name, limit, np.array([name in path for path in paths], bool)[codes]
+            for name, is_own in (matches or {pattern: [False] * len(labels)}).items():
+                yield _Part("module", name, limit, np.array(is_own, bool)[codes], unowned)
 
-    def _tags(self, view: View) -> Iterator[tuple[str, str, int, Mask]]:
+    def _tags(self, view: View) -> Iterator[_Part]:
         if not self._budgets.max_tag:
             return
-        codes, texts = tags_of(view.whole.spans, view.whole.labels)
+        spans, labels = view.whole.spans, view.whole.labels
+        codes, texts = tags_of(spans, labels)
         self._known["tag"].update(dict.fromkeys(filter(None, texts)))
+        unowned = np.isin(spans.tag, [each for each in np.unique(spans.tag).tolist() if not labels.has_tag(each)])
         for tag, limit in self._budgets.max_tag.items():
             if (matches := np.array([has_tag(text, tag) for text in texts], bool)).any():
                 self._found.add(("tag", tag))
-                yield "tag", tag, limit, matches[codes]
+            yield _Part("tag", tag, limit, matches[codes], unowned)
+
+
+def _matches(module: str, pattern: str) -> bool:
+    """A star stands within one level: blocks.* is each block, and not each of their parts too."""
+    is_same_level = bool(module) and module.count(".") == pattern.count(".")
+    return module == pattern or (is_same_level and fnmatch.fnmatchcase(module, pattern))
 
 
 def _subject_of(report: DeviceReport, has_ranks: bool) -> str:
@@ -114,10 +143,15 @@ def against_baseline(
     has_ranks = any(each.rank for each in (*reports, *baseline))
     for before, after in pairs:
         subject = _subject_of(after, has_ranks)
-        if before.running is None or after.running is None:
-            whose = "the baseline" if before.running is None else "the run"
-            yield Outcome("baseline", subject, False, f"{whose} cannot tell its peak")
+        if blind := [each for each in (before, after) if each.running is None or each._may_hide_peak]:
+            whose = "the baseline" if blind[0] is before else "the run"
+            yield Outcome("baseline", subject, False, f"{whose} cannot tell its peak, for lack of history")
             continue
+        aside = ""
+        if before._settled and after._settled and (before.compile_garbage_bytes or after.compile_garbage_bytes):
+            amounts = " and ".join(format_size(each.compile_garbage_bytes) for each in (after, before))
+            aside = f"; without {amounts} of garbage that compiling left"
+            before, after = (dataclasses.replace(each, running=each._settled) for each in (before, after))
         diff = compare(before, after)
         allowed = tolerance if isinstance(tolerance, int) else int(tolerance * diff.before_bytes)
         sizes = f"{format_size(diff.after_bytes)} against {format_size(diff.before_bytes)}"
@@ -125,7 +159,7 @@ def against_baseline(
         details = [cause.explanation for cause in diff.causes]
         details += [describe_change(each) for each in diff.changes[:_DETAILS]]
         passed = diff.change_bytes <= allowed
-        yield Outcome("baseline", subject, passed, summary, details=[] if passed else details)
+        yield Outcome("baseline", subject, passed, summary + aside, details=[] if passed else details)
     for side, index, absence in ((reports, 1, "not in the baseline"), (baseline, 0, "only in the baseline")):
         for report in side:
             if not any(report is pair[index] for pair in pairs):
@@ -133,20 +167,32 @@ def against_baseline(
                 yield Outcome("baseline", _subject_of(report, has_ranks), False, f"{absence}; {flag} leaves it out")
 
 
-def _within(requirement: str, subject: str, peak: int | None, limit: int, report: DeviceReport) -> Outcome:
+def _within(requirement: str, subject: str, view: View, peak: int | None, limit: int) -> Outcome:
     if peak is None:
         return Outcome(requirement, subject, False, "the file cannot tell its peak")
-    margin = f"{format_size(abs(peak - limit))} {'over' if peak > limit else 'under'}"
-    partial = ("cut",) if requirement == "max-peak" else ("cut", "capped")  # a cap keeps the device's own peak
-    extent = ", in what is left of the history" if report.history in partial else ""
-    return Outcome(
-        requirement, subject, peak <= limit, f"peak {format_size(peak)}, {margin} {format_size(limit)}{extent}"
-    )
+    summary = f"peak {format_size(peak)}, {format_size(abs(peak - limit))} {'over' if peak > limit else 'under'} "
+    summary += format_size(limit)
+    if peak <= limit and (view.highest_dropped is None or view.highest_dropped > limit):
+        summary = f"cannot tell: {summary}, but only in what is left of the history"
+        return Outcome(requirement, subject, False, summary, details=[view.what_was_dropped()])
+    return Outcome(requirement, subject, peak <= limit, summary)
 
 
-def _peak_within(subject: str, report: DeviceReport, limit: int) -> Outcome:
-    outcome = _within("max-peak", subject, report.peak_bytes, limit, report)
-    if not outcome.passed and (peak := report.peak) is not None:
+def _part_within(device: str, view: View, part: _Part) -> Outcome:
+    def peak_of(which: Mask) -> int:
+        return int(view.whole.only(which).live[max(view.window.start - 1, 0) : view.window.stop].max())
+
+    requirement, subject = f"max-{part.kind}", f"{device} {part.name or '(root)'}"
+    outcome = _within(requirement, subject, view, peak_of(part.known) if view.tells_peak else None, part.limit)
+    if outcome.passed and part.unowned.any() and (most := peak_of(part.known | part.unowned)) > part.limit:
+        summary = f"cannot tell: {outcome.summary}, but {format_size(most)} with the blocks of unknown {part.kind}"
+        return Outcome(requirement, subject, False, summary, details=[_HOW_TO_KNOW[part.kind]])
+    return outcome
+
+
+def _peak_within(subject: str, view: View, report: DeviceReport, limit: int) -> Outcome:
+    outcome = _within("max-peak", subject, view, report.peak_bytes, limit)
+    if (peak := report.peak) is not None and peak.bytes > limit:
         if peak is report.compiling and report.running is not None:
             outcome.details.append(f"That is while compiling; while running it is {format_size(report.running.bytes)}")
         has_modules = any(each.label.module is not None for each in peak.holders)

@@ -47,9 +47,8 @@ def _unsearched(view: View, report: DeviceReport) -> Iterator[str]:
         live = timeline.live[max(window.start, timeline.first_news) - 1 if timeline.first_news else 0 : window.stop]
         if len(live) and (gained := int(live[-1] - live[0])) > 0:
             yield f"It gained {format_size(gained)}, and no loop was found in which to search. --device leaves it out."
-    if report.history in ("capped", "cut") and window.start < max(timeline.log.gaps, default=1):
-        first = view.steps.numbers[view.steps.ends.searchsorted(max(timeline.log.gaps, default=0))] + 1
-        yield f"The earlier steps were dropped, and not searched. --step {first}.. checks only those that are left."
+    if view.is_partial:
+        yield view.what_was_dropped()
     yield from (unsampled_line(each) for each in report.outside if each.bytes_per_step is None)
 
 

@@ -1,10 +1,9 @@
 """The ranks of a run, side by side: which is worst, what sets it apart, and which are missing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inductor_mem.analysis.comparison import DeviceDiff, compare
-from inductor_mem.analysis.requirements import Outcome
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 
 _MOST_RANKS = 1 << 20
@@ -73,17 +72,6 @@ def survey(processes: Sequence[ProcessReport], is_whole_run: bool) -> Ranks | No
         typical=typical and typical.rank,  # type: ignore[arg-type]
         difference=difference,
     )
-
-
-def completeness(processes: Sequence[ProcessReport], ranks: Ranks | None) -> Iterator[Outcome]:
-    """A failed check for each way in which the folder is not one whole job."""
-    for process in processes:
-        if not process.complete or process.failure:
-            summary = f"the job ended with {process.failure}" if process.failure else "the job died, or still runs"
-            yield Outcome("complete", f"rank {process.rank}", False, summary)
-    for found, summary in ((ranks.missing, "no recording"), (ranks.stale, "from an earlier job")) if ranks else ():
-        if found:
-            yield Outcome("complete", listed_ranks(found), False, summary)
 
 
 def listed_ranks(ranks: Sequence[int]) -> str:

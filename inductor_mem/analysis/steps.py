@@ -69,7 +69,7 @@ def _ends_of(loop: MarkedLoop, limit: int) -> Rows:
         return loop.marks
     # Only the start of a call is marked. If much follows the last one, it is taken to be as long as the longest.
     last, longest = int(loop.marks[-1]), loop.longest_step()
-    return np.append(loop.marks[1:], last + longest if 0 < 2 * longest < limit - last else limit) - 1
+    return np.append(loop.marks[1:] - 1, (last + longest if 0 < 2 * longest < limit - last else limit) - 1)
 
 
 def _steps_since_last(timeline: Timeline, loop: MarkedLoop) -> Rows:

@@ -1,11 +1,12 @@
 """All that a report says of one process."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from inductor_mem.analysis.distinct import distinct_rows, labels_of
-from inductor_mem.analysis.holders import Holder, Peak, holders_at, peak_at
+from inductor_mem.analysis.garbage import left_by_compiling
+from inductor_mem.analysis.holders import Holder, Peak, holders_at, peak_at, peak_moments
 from inductor_mem.analysis.leak_causes import Leak
 from inductor_mem.analysis.leaks import find_leaks
 from inductor_mem.analysis.loops import Evidence, Loop
@@ -13,10 +14,14 @@ from inductor_mem.analysis.out_of_memory import OutOfMemory, explain_failures
 from inductor_mem.analysis.outside import Outside, fastest_growing, find_outside_growth
 from inductor_mem.analysis.pools import Pool, pools_in
 from inductor_mem.analysis.views import View
+from inductor_mem.recording.children import Child, describe_children
 from inductor_mem.recording.contents import History, Recording
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.schema import Action
+
+LEAST_CHILD_BYTES = 8 << 20
+"""A child process that adds less than this has done little more than start and stop."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,6 +48,9 @@ class DeviceReport:
     suspects: list[Leak]  # growth that may or may not be a leak
     outside: list[Outside]  # for the device itself, and for the host on one device of each process
     pools: list[Pool]
+    compile_garbage_bytes: int  # the peak while running would be this much lower without what compiling left behind
+    _settled: Peak | None  # that lower peak; None if the file cannot show such garbage
+    _may_hide_peak: bool  # a higher one may have been among the events that were dropped
     _largest_inputs: dict[tuple[str | None, str], int]  # by module and name; none need be alive at the peak
 
     @property
@@ -78,6 +86,8 @@ class ProcessReport:
     job: str | None
     started_unix_ns: int
     dynamo_events: list[DynamoEvent] | None = None  # None if they were not recorded
+    children: list[Child] = field(default_factory=list)  # those that were not recorded
+    displaced: str | None = None  # where the recording went of a job that was still using the folder
 
     @classmethod
     def of(cls, recording: Recording, devices: list[DeviceReport]) -> "ProcessReport":
@@ -96,11 +106,22 @@ class ProcessReport:
             job=recording.job,
             started_unix_ns=recording.started_unix_ns,
             dynamo_events=recording.dynamo_events,
+            children=recording.children,
+            displaced=recording.displaced,
         )
 
     def notices(self) -> list[str]:
         unfinished = ["the recording is unfinished: the job died, or still runs."] * (not self.complete)
-        return [*self.notes, *unfinished, *[f"the job ended with {self.failure}"] * bool(self.failure)]
+        found = [*self.notes, *unfinished, *[f"the job ended with {self.failure}"] * bool(self.failure)]
+        busy = [c for c in self.children if c.used_gpu or c.host_bytes is None or c.host_bytes > LEAST_CHILD_BYTES]
+        found += [describe_children(busy)] if busy else []
+        return found + [self.displacement()] * (self.displaced is not None)
+
+    def displacement(self) -> str:
+        return (
+            f"another job was still recording into this folder, and its recording is now in {self.displaced}. "
+            "Give each job a folder of its own."
+        )
 
 
 def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
@@ -114,6 +135,8 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
     )
     loops = view.loops()
     leaks, suspects = find_leaks(timeline, loops)
+    peak_bytes = 0 if highest is None else int(timeline.live[highest])
+    settled = _without_compile_garbage(view, running)
     return DeviceReport(
         device=timeline.log.name,
         rank=view.rank,
@@ -135,8 +158,21 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
         suspects=suspects,
         outside=find_outside_growth(view.whole, loops, view.speaks_for_host) if timeline is view.whole else [],
         pools=pools_in(view.whole, view.tells_peak),
+        compile_garbage_bytes=running.bytes - settled.bytes if running and settled else 0,
+        _settled=settled,
+        _may_hide_peak=view.highest_dropped is None or view.highest_dropped > peak_bytes,
         _largest_inputs=_largest_inputs(view),
     )
+
+
+def _without_compile_garbage(view: View, running: Peak | None) -> Peak | None:
+    if running is None or not view.whole.log.has_marks:
+        return None
+    if (garbage := left_by_compiling(view.timeline, view.steps)) is None:
+        return running
+    rest = view.timeline.only(~garbage)
+    moment, _ = peak_moments(rest, view.window, is_part=view.timeline is not view.whole)
+    return running if moment is None else peak_at(rest, moment)
 
 
 def _largest_inputs(view: View) -> dict[tuple[str | None, str], int]:

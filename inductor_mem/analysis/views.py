@@ -25,6 +25,7 @@ class View:
     timeline: Timeline  # only the chosen tag's blocks
     steps: Steps
     window: range  # the chosen steps' moments
+    is_partial: bool  # some events of the chosen steps were dropped
     speaks_for_host: bool = False  # the host's resident memory is reported with this device, and with no other
 
     def loops(self) -> list[MarkedLoop]:
@@ -32,6 +33,22 @@ class View:
         first = max([self.window.start - 1, *self.steps.gaps])
         loops = (each.between(first, self.window[-1]) for each in self.steps.loops)
         return [each for each in loops if len(each.marks)]
+
+    @functools.cached_property
+    def highest_dropped(self) -> int | None:
+        """The most that may have been alive among the dropped events. Only our own cap keeps the peak."""
+        if not self.is_partial:
+            return 0
+        return int(self.whole.live.max()) if self.whole.log.history == "capped" else None
+
+    def what_was_dropped(self) -> str:
+        """Say so, and how to do without it."""
+        is_capped = self.whole.log.history == "capped"
+        cause = "The recording's cap dropped events" if is_capped else "The snapshot's history is cut"
+        first = int(self.steps.numbers[self.steps.ends.searchsorted(max(self.steps.gaps, default=0))]) + 1
+        fixes = ["raise config.max_recording_size" if is_capped else "record all of it"]
+        fixes += [f"check only what is left with --step {first}.."] * (first < self.steps.count)
+        return f"{cause}: {', or '.join(fixes)}"
 
     @functools.cached_property
     def peak_moments(self) -> tuple[int | None, int | None]:
@@ -73,11 +90,11 @@ class Viewer:
                 steps = find_steps(whole)
                 self._step_counts.add(steps.count)
                 self._is_capped |= bool(steps.gaps)
-                if (window := self._window(steps, len(whole))) is not None:
+                if (chosen := self._window(steps, whole)) is not None:
                     self._has_steps = True
                     # The CPU comes last, if it is tracked. Choosing a GPU leaves the host out.
                     for_host = whole.is_cpu or (self._selection.device is None and log is recording.devices[-1])
-                    yield View(recording.rank, len(recording.devices), whole, timeline, steps, window, for_host)
+                    yield View(recording.rank, len(recording.devices), whole, timeline, steps, *chosen, for_host)
 
     def require_something(self, name: str) -> None:
         wanted = self._selection
@@ -99,9 +116,11 @@ class Viewer:
         matches = np.array([has_tag(text, tag) for text in texts], bool)
         return timeline.only(matches[codes]) if matches.any() else None
 
-    def _window(self, steps: Steps, moments: int) -> range | None:
+    def _window(self, steps: Steps, timeline: Timeline) -> tuple[range, bool] | None:
+        """Return the moments of the chosen steps, and whether any of their events were dropped."""
+        moments, gaps = len(timeline), [0] if timeline.log.history == "cut" else steps.gaps
         if self._selection.steps is None:
-            return range(moments)
+            return range(moments), bool(gaps)
         first, last = (each + steps.count if each < 0 else each for each in self._selection.steps)
         if first < 0:
             return None
@@ -111,4 +130,5 @@ class Viewer:
         if steps.count == 0 or first > last:
             return None
         start = max([int(edges[first]), *(gap for gap in steps.gaps if gap < edges[first + 1])])
-        return range(start, int(edges[last + 1])) or None
+        window = range(start, int(edges[last + 1]))
+        return (window, any(edges[first] <= gap < window.stop for gap in gaps)) if window else None

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem._version import __version__
@@ -39,15 +39,35 @@ def _with_steps_joined(words: list[str]) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(_with_steps_joined(list(sys.argv[1:] if argv is None else argv)))
+    words = _with_steps_joined(list(sys.argv[1:] if argv is None else argv))
+    arguments = make_parser().parse_args(words)
     status = 0
     try:
+        if words[0] == "run":  # the output is the script's, and Python deals with it as it always does
+            return int(arguments.handler(arguments))
+        if sys.stdout is None:
+            raise InductorMemError("cannot write the output: stdout is closed")
         status = arguments.handler(arguments)
-        if sys.stdout is sys.__stdout__ and sys.stdout is not None and not sys.stdout.closed:  # a script may close it
-            sys.stdout.flush()
+        sys.stdout.flush()
     except InductorMemError as error:
-        print(f"inductor-mem: {printable(str(error))}", file=sys.stderr)
-        return 2
+        return _refuse(str(error))
     except BrokenPipeError:  # the reader, `head` say, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout)
+    except OSError as error:  # never status 1, which means that a check has failed
+        _discard(sys.stdout)
+        return _refuse(f"{error.filename or 'cannot write the output'}: {error.strerror}")
     return status
+
+
+def _refuse(message: str) -> int:
+    try:
+        print(f"inductor-mem: {printable(message)}", file=sys.stderr, flush=True)
+    except OSError:
+        _discard(sys.stderr)
+    return 2
+
+
+def _discard(stream: TextIO) -> None:
+    """Otherwise Python tries again to write what is left as it exits, and changes the status."""
+    if stream in (sys.__stdout__, sys.__stderr__):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -15,6 +15,7 @@ from inductor_mem.report import outcomes as present
 from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
 
 if TYPE_CHECKING:
+    from inductor_mem.analysis.coverage import Concerns
     from inductor_mem.analysis.runs import Findings
 
 _GRAPH_SETTINGS = ("require_cudagraphs", "allow", "expect", "max_rerecordings", "max_recompiles", "max_graph_breaks")
@@ -54,6 +55,11 @@ def add_parser(commands: Any) -> None:
         "--tolerance",
         type=reading.argument_type(parse_tolerance),
         help="over the baseline: 5%% or a size; by default 1%%",
+    )
+    parser.add_argument(
+        "--ignore-children",
+        action=argparse.BooleanOptionalAction,
+        help="do not fail because of child processes that were not recorded",
     )
     reading.add_filters(parser, with_tag=False)
     parser.add_argument("--junit", type=Path, metavar="FILE", help="also write the outcomes as JUnit XML")
@@ -104,7 +110,7 @@ def _is_about_memory(settings: dict[str, Any]) -> bool:
 
 def _evaluate(path: Path, wanted: Requirements, settings: dict[str, Any]) -> list[Outcome]:
     # Imported late: `run` must not load numpy before the script has set its thread counts.
-    from inductor_mem.analysis.ranks import completeness
+    from inductor_mem.analysis.coverage import uncovered
 
     try:
         if _is_about_memory(settings):
@@ -116,7 +122,20 @@ def _evaluate(path: Path, wanted: Requirements, settings: dict[str, Any]) -> lis
             outcomes += _evaluate_compiles(found, wanted)
     except NothingToCheck as error:
         raise InductorMemError(f"nothing to check in {path}: {error}") from error
-    return [*outcomes, *completeness(found.processes, found.ranks)]
+    return [*outcomes, *uncovered(found, _concerns(settings))]
+
+
+def _concerns(settings: dict[str, Any]) -> "Concerns":
+    from inductor_mem.analysis.coverage import Concerns
+
+    limits = [limit for name in ("max_module", "max_tag") for _, limit in settings.get(name, ())]
+    limits += [settings["max_peak"]] if "max_peak" in settings else []
+    return Concerns(
+        memory_limits=limits if _is_about_memory(settings) else None,
+        host_work=any(name in settings for name in ("max_leak", "baseline", "max_recompiles", "max_graph_breaks")),
+        device=settings.get("device"),
+        ignores_children=settings.get("ignore_children", False),
+    )
 
 
 def _evaluate_compiles(found: "Findings", wanted: Requirements) -> list[Outcome]:
@@ -133,7 +152,7 @@ def _evaluate_compiles(found: "Findings", wanted: Requirements) -> list[Outcome]
 
 
 def _evaluate_memory(path: Path, settings: dict[str, Any]) -> tuple["Findings", list[Outcome]]:
-    from inductor_mem.analysis import budgets
+    from inductor_mem.analysis import budgets, coverage
 
     selection = reading.selection_from(settings)
     named = {name: dict(settings.get(name, ())) for name in ("max_module", "max_tag")}
@@ -144,13 +163,11 @@ def _evaluate_memory(path: Path, settings: dict[str, Any]) -> tuple["Findings", 
     outcomes = auditor.outcomes([(each.rank, each.device) for each in found.devices])
     if "baseline" in settings:
         with reading.opened(settings["baseline"], selection) as run:
-            baseline = run.findings().devices
+            baseline = run.findings()
         tolerance = settings.get("tolerance", budgets.DEFAULT_TOLERANCE)
-        outcomes += budgets.against_baseline(found.devices, baseline, tolerance)
-    unobserved = (each for each in found.processes if each.lacks_memory)
-    return found, outcomes + [
-        Outcome("observed", f"rank {each.rank}", False, " ".join(each.notes)) for each in unobserved
-    ]
+        outcomes += budgets.against_baseline(found.devices, baseline.devices, tolerance)
+        outcomes += coverage.uncovered(baseline, _concerns(settings), prefix="the baseline's ")
+    return found, outcomes
 
 
 def _write_junit(path: Path | None, contents: bytes) -> None:

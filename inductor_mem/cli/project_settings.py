@@ -57,6 +57,7 @@ _SETTINGS: dict[str, tuple[tuple[type, ...], str, Callable[[Any], Any]]] = {
     "max-tag": ((dict,), "a table of sizes", _budgets),
     "baseline": ((str,), "a string", Path),
     "tolerance": ((str, int), "a percentage or a size", parse_tolerance),
+    "ignore-children": ((bool,), "true or false", bool),
     "device": ((str, int), "a device", parse_device),
     "step": ((str, int), "a step", parse_steps),
     "junit": ((str,), "a string", Path),

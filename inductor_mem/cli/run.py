@@ -1,6 +1,7 @@
 """inductor-mem run"""
 
 import argparse
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from inductor_mem._config import config
 from inductor_mem._problems import InductorMemError
 from inductor_mem.launch.program import Program
 from inductor_mem.launch.takeover import Plan, Takeover, stop_following
-from inductor_mem.recording import folders
+from inductor_mem.recording import claims, folders
 
 
 def add_parser(commands: Any) -> None:
@@ -43,6 +44,11 @@ def _run(arguments: argparse.Namespace) -> int:
         repr(config)  # reads every INDUCTOR_MEM_* variable
     except (OSError, ValueError) as error:
         raise InductorMemError(str(error)) from error
+    # Now, because a job that records nothing must not leave an earlier one's recording to be checked in its place.
+    place = folders.launched_place()
+    if not claims.is_claimed(folders.process_folder(output, place.rank)):
+        with contextlib.suppress(OSError):  # the recording warns of a folder that cannot be written
+            folders.make_room(output, place)
 
     is_torchrun = is_module and words[0] in ("torch.distributed.run", "torch.distributed.launch")
     stop_following()
@@ -53,8 +59,12 @@ def _run(arguments: argparse.Namespace) -> int:
         status = program.run()
     finally:
         takeover.error = program.error
-    if is_torchrun and os.getpid() == pid and output.is_dir():  # here, since rank 0 may have been killed
+    if is_torchrun and os.getpid() == pid and _has_ranks(output):  # here, since rank 0 may have been killed
         takeover.say_what_is_next()
-    if "torch" not in sys.modules and os.getpid() == pid and not output.exists():
+    if "torch" not in sys.modules and os.getpid() == pid and not _has_ranks(output):
         print("inductor-mem: nothing was recorded, because the script never imported torch", file=sys.stderr)
     return status
+
+
+def _has_ranks(run_folder: Path) -> bool:
+    return any(run_folder.glob("rank-*"))

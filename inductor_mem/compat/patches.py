@@ -121,5 +121,6 @@ FSDP_ALLOC_GATHERED = Patch(_FSDP, "FSDPParam.alloc_all_gather_outputs", awaits_
 # Under `run`, and the first also within in_place_of_inductor().
 COMPILE = Patch("torch", "compile")
 SET_STANCE = Patch("torch._dynamo.decorators", "_set_stance")
+LOADER_WORKERS = Patch("torch.utils.data._utils.signal_handling", "_set_worker_pids")
 INIT_PROCESS_GROUP = Patch("torch.distributed", "init_process_group")
 C10D_INIT_PROCESS_GROUP = Patch("torch.distributed.distributed_c10d", "init_process_group")

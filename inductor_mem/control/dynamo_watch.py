@@ -104,6 +104,9 @@ def _compile_frame(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         raise
     finally:
         _thread.compile = outer
+        if (native := tracker.tagging) is not None:
+            tracker.compiles += 1
+            native.mark_compile()
     if current is not None:
         with contained(_ACTIVITY):
             _note_success(current)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 
@@ -11,7 +12,8 @@ import torch
 from inductor_mem import _problems
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import dynamo_watch, looks, switch
-from inductor_mem.recording import folders
+from inductor_mem.recording import claims, folders
+from inductor_mem.recording.children import Child
 from inductor_mem.tracking.process_recorder import Recorder
 from inductor_mem.tracking.tracker import tracker
 
@@ -26,8 +28,9 @@ def record(path: str | os.PathLike[str]) -> "RecordingScope":
 
 
 class RecordingScope(contextlib.ContextDecorator):
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], children: Callable[[], list[Child]] = list) -> None:
         self._path = path
+        self._children = children
         self._recorder: Recorder | None = None
 
     def _recreate_cm(self) -> "RecordingScope":
@@ -41,7 +44,7 @@ class RecordingScope(contextlib.ContextDecorator):
             undo.enter_context(switch.held_on())
             undo.enter_context(dynamo_watch.watching())
             looks.look_at_everything()
-            self._recorder = _start(run_folder, place)
+            self._recorder, self._run_folder = _start(run_folder, place), run_folder
             self._undo = undo.pop_all()
 
     @untraced
@@ -49,7 +52,10 @@ class RecordingScope(contextlib.ContextDecorator):
         with self._undo:
             if self._recorder is not None and self._recorder.is_writing():
                 looks.look_at_everything()
-                self._recorder.finish(_failure(error))
+                self._recorder.finish(_failure(error), self._children())
+                if (moved_to := self._recorder.path.parent).name.startswith("earlier-"):
+                    taken = f"another recording took over {self._run_folder} while this one was being written"
+                    print(f"inductor-mem: {taken}. This one is in {moved_to}", file=sys.stderr)
 
 
 def _current_place() -> folders.Place:
@@ -60,9 +66,10 @@ def _current_place() -> folders.Place:
 
 def _start(run_folder: Path, place: folders.Place) -> Recorder | None:
     try:
-        if (earlier := folders.make_room(run_folder, place)) is not None:
-            print(f"inductor-mem: the earlier recording is now in {earlier}", file=sys.stderr)
-        return Recorder(tracker.tagging, folders.process_folder(run_folder, place.rank), place)
+        folder = folders.process_folder(run_folder, place.rank)
+        is_in_use = claims.is_claimed(folder)
+        earlier = folders.make_room(run_folder, place)
+        return Recorder(tracker.tagging, folder, place, earlier.name if earlier and is_in_use else None)
     except OSError as error:
         message = f"nothing is recorded: cannot write to {run_folder} ({error.strerror}). Choose another folder."
         _problems.report_problem(f"recording {run_folder}", message, error)
@@ -71,5 +78,5 @@ def _start(run_folder: Path, place: folders.Place) -> Recorder | None:
 
 def _failure(error: BaseException | None) -> str | None:
     if isinstance(error, SystemExit):
-        return f"exit status {error.code}"[:300] if error.code else None
-    return _problems.summary_of(error) if isinstance(error, Exception | KeyboardInterrupt) else None
+        return f"exit status {error.code}"[:300] if error.code not in (None, 0) else None
+    return None if error is None else _problems.summary_of(error)

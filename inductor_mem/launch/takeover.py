@@ -17,8 +17,10 @@ from typing import Any
 from inductor_mem._import_hook import after_import
 from inductor_mem._problems import contained, reported
 from inductor_mem.compat import patches
+from inductor_mem.launch.children import ChildLog
 from inductor_mem.launch.replacing import in_place_of_inductor
 from inductor_mem.recording import folders
+from inductor_mem.recording.children import Child
 
 _VARIABLE = "INDUCTOR_MEM_RUN"
 
@@ -40,6 +42,10 @@ class Takeover:
         self._recorded: tuple[int, int] | None = None  # pid and rank
         self._is_cancelled = False
         self.error: BaseException | None = None
+        self._children = ChildLog()
+        if os.getpid() == plan.first_pid:
+            self._children.open(Path(plan.output))
+            atexit.register(self._children.take)  # deletes the log, if nothing is recorded
         after_import("torch", self._take_over)
 
     def pass_on(self) -> None:
@@ -57,6 +63,8 @@ class Takeover:
         if self._is_cancelled or (plan.is_torchrun and os.getpid() == plan.first_pid):
             return
         atexit.register(self._patches.close)
+        with contained("watching child processes"):
+            self._patches.enter_context(self._children.watching())
         if torch.distributed.is_available():
             for patch in (patches.INIT_PROCESS_GROUP, patches.C10D_INIT_PROCESS_GROUP):
                 self._patches.enter_context(patch.applied(self._join_process_group))
@@ -73,14 +81,15 @@ class Takeover:
 
     def _start(self, rank: int) -> None:
         with contained("starting the recording"):
-            from inductor_mem.control.recordings import record
+            from inductor_mem.control.recordings import RecordingScope
 
             output, is_new = Path(self._plan.output), self._recorded is None or self._recorded[0] != os.getpid()
             if self._recorded is None:
                 self._patch()
             earlier, self._recording = self._recording, contextlib.ExitStack()
             folders.move_launcher_aside(output, rank, self._plan.first_pid)
-            self._recording.enter_context(record(output))
+            self._children.open(output)
+            self._recording.enter_context(RecordingScope(output, self._take_children))
             earlier.close()  # only now, so that tagging is never off in between
             self._recorded = (os.getpid(), rank)
             if is_new:
@@ -88,6 +97,10 @@ class Takeover:
                 atexit.register(self._finish)
                 if (process := sys.modules.get("multiprocessing")) and process.parent_process():
                     process.util.Finalize(None, self._finish, exitpriority=0)  # a forked one runs no exit handlers
+
+    def _take_children(self) -> list[Child]:
+        """A process that starts again under its real rank leaves them to its last recording."""
+        return self._children.take() if self._recorded is None else []
 
     def _patch(self) -> None:
         if not self._plan.eager:

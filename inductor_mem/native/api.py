@@ -179,6 +179,11 @@ class Native(Protocol):
 
     def mark_tag_end(self, origin: TagOrigin, text: str, depth: int, /) -> None: ...
 
+    def mark_compile(self) -> None: ...
+
+    def on_collection(self, phase: str, info: dict[str, int], /) -> None:
+        """For gc.callbacks."""
+
     def take_sample_request(self) -> bool:
         """Return True once for each sample of memory that is due."""
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem.recording import schema
+from inductor_mem.recording.children import Child
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.graphs import Graph
@@ -28,6 +29,7 @@ class DeviceLog:
     capacities: list[schema.Capacity] = field(default_factory=list)
     gaps: list[int] = field(default_factory=list)  # the rows before which a cap has dropped events
     has_marks: bool = False  # without them, steps that no optimizer ends are inferred from the allocations
+    garbage: list[int] = field(default_factory=list)  # addresses, as in schema.Garbage
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Recording:
     dynamo_events: list[DynamoEvent] | None = None  # None if they were not recorded
     graphs: list[Graph] = field(default_factory=list)
     notes: list[schema.Note] = field(default_factory=list)
+    children: list[Child] = field(default_factory=list)
+    displaced: str | None = None
     complete: bool = True
     failure: str | None = None
     world_size: int | None = None

@@ -73,6 +73,7 @@ class AppendedFile:
     def __init__(self, folder: Folder, name: str) -> None:
         self._folder = folder
         self._name = name
+        self.lines = 0
         flags = self._FLAGS | os.O_CREAT | os.O_EXCL
         self._descriptor = _Descriptor(os.open(name, flags, 0o666, dir_fd=folder.descriptor()))
 
@@ -88,6 +89,7 @@ class AppendedFile:
                 # Another thread may have closed a descriptor just after it was checked. If so, we go round again.
                 if error.errno != errno.EBADF or self._descriptor.is_ours():
                     raise
+        self.lines += contents.count(b"\n")
 
     def close(self) -> None:
         self._descriptor.close()

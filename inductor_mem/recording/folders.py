@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,7 +74,11 @@ def make_room(run_folder: Path, place: Place) -> Path | None:
     if place.rank == 0 and place.world_size is not None and run_folder.is_dir():
         others = numbered_files(run_folder, "rank").items()
         earlier += [folder for rank, folder in others if rank >= place.world_size and _is_recording(folder)]
-    return move_aside(earlier, "earlier") if earlier else None
+    if not earlier:
+        return None
+    destination = move_aside(earlier, "earlier")
+    print(f"inductor-mem: the earlier recording is now in {destination}", file=sys.stderr)
+    return destination
 
 
 def move_launcher_aside(run_folder: Path, rank: int, launcher_pid: int) -> None:

@@ -78,6 +78,21 @@ class Labels:
         found = self._contexts.get(context)
         return self._modules.get(found.modules.get(FRAME_SCOPE, 0)) if found else None
 
+    def hides_module(self, ids: LabelIds) -> bool:
+        """Return whether a block without a module may yet belong to one. Others were made outside any model."""
+        if ids.owner and ids.owner not in self._owners:
+            return True
+        if (site := self._sites.get(ids.site, _NO_SITE)).role == "unknown":
+            return not ids.owner
+        context = self._contexts.get(ids.context - is_compiling(ids.context))
+        if context is None:
+            return bool(ids.context)
+        # A compiled function that calls no model has a context without a module.
+        return bool(context.modules) and (site.scope is None or site.scope in context.modules) and not ids.owner
+
+    def has_tag(self, tag: int) -> bool:
+        return tag == 0 or tag in self._tags
+
     def metadata_of(self, site: int) -> tuple[str | None, bool]:
         """What the site adds to a tag, and whether it replaces it."""
         found = self._sites.get(site, _NO_SITE)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from inductor_mem.recording import schema
+from inductor_mem.recording.children import Child
 from inductor_mem.recording.contents import DeviceLog, Recording, RecordingError
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.dynamo_events import DynamoEvent, distinct
@@ -33,7 +34,8 @@ def process_folders(path: Path) -> list[Path]:
 
 def read_recording(folder: Path, progress: Progress = silent, with_events: bool = True) -> Recording:
     metadata = folder / METADATA_FILE
-    records = _read_metadata(metadata)
+    lines: dict[str, int] = {}
+    records = _read_metadata(metadata, lines)
     process = records[0]
     assert isinstance(process, schema.Process)
     end = next((record for record in records if isinstance(record, schema.End)), None)
@@ -42,10 +44,13 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
         count, events = read_events(folder, progress, is_finished=end is not None)
         if end is None:
             # The job may still be running, and defines each label before an event uses it.
-            records = _read_metadata(metadata)
+            records = _read_metadata(metadata, lines)
         elif end.events != count:
             raise RecordingError(f"{folder} is damaged: it has {count} of the {end.events} events that were written")
-        records += _read_label_files(folder)
+        records += _read_label_files(folder, lines)
+    if end is not None:
+        _require_all_that_was_written(folder, end, lines)
+    garbage = [address for each in records if isinstance(each, schema.Garbage) for address in each.addresses]
     capacities = [record for record in records if isinstance(record, schema.Capacity)]
     devices = [
         DeviceLog(
@@ -53,6 +58,7 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
             events[device].events,
             history="capped" if events[device].gaps else "whole",
             gaps=events[device].gaps,
+            garbage=garbage,
             has_marks=process.has_marks,
             started_ns=process.started_monotonic_ns,
             capacities=[each for each in capacities if each.device == device],
@@ -73,6 +79,8 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
         else None,
         graphs=list({record.id: record for record in records if isinstance(record, Graph)}.values()),
         notes=[record for record in records if isinstance(record, schema.Note)],
+        children=[record for record in records if isinstance(record, Child)],
+        displaced=process.displaced,
         complete=end is not None,
         failure=end.failure if end else None,
         world_size=process.world_size,
@@ -82,30 +90,43 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
     )
 
 
-def _read_metadata(path: Path) -> list[schema.Record]:
-    records = _read_records(path)
+def _require_all_that_was_written(folder: Path, end: schema.End, lines: dict[str, int]) -> None:
+    """`lines` has the count of each file that was read."""
+    present = {each.name for each in folder.iterdir()}
+    for name in (*(f"events-{number:06}.npy" for number in end.chunks), *end.lines):
+        if name not in present:
+            raise RecordingError(f"{folder} is damaged: {name} is missing")
+    for name, found in lines.items():
+        if found < (written := end.lines.get(name, 0) + (name == METADATA_FILE)):
+            raise RecordingError(f"{folder / name} is damaged: it has {found} of the {written} lines that were written")
+
+
+def _read_metadata(path: Path, counts: dict[str, int]) -> list[schema.Record]:
+    records = _read_records(path, counts)
     if not records or not isinstance(records[0], schema.Process):
         raise RecordingError(f"{path} is damaged: it does not start with a process line")
     return records
 
 
-def _read_label_files(folder: Path) -> list[schema.Record]:
+def _read_label_files(folder: Path, counts: dict[str, int]) -> list[schema.Record]:
     records = []
     for path in numbered_files(folder, "labels", ".jsonl").values():
         try:
-            records += _read_records(path)
+            records += _read_records(path, counts)
         except RecordingError:
             if path.exists():  # a running job may have deleted it
                 raise
     return records
 
 
-def _read_records(path: Path) -> list[schema.Record]:
+def _read_records(path: Path, counts: dict[str, int]) -> list[schema.Record]:
+    """Also put the number of its lines into `counts`, including those of types that we do not know."""
     try:
         # What follows the last newline is a line that was being written.
         lines = regular_file(path).read_bytes().removeprefix(b"\xef\xbb\xbf").split(b"\n")[:-1]
     except OSError as error:
         raise RecordingError(f"{path}: {error.strerror}") from error
+    counts[path.name] = sum(1 for line in lines if line.strip())
     records = []
     for number, line in enumerate(lines, start=1):
         try:

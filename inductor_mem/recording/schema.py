@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
+from inductor_mem.recording.children import Child
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.graphs import Graph
@@ -55,6 +56,8 @@ class Action(enum.IntEnum):
     MODEL_CALL = 17
     FUNCTION_CALL = 18
     SAMPLE = 19
+    COMPILED = 20
+    COLLECTED = 21
 
 
 BLOCK_STARTS = (Action.ALLOC, Action.EXISTING_BLOCK)
@@ -84,7 +87,8 @@ class Process:
     world_size: int | None = None
     job: str | None = None  # the launcher's name for it
     watches_dynamo: bool = False  # so a recording without Dynamo's events had none
-    has_marks: bool = False  # whether the writer knew the actions from USER_STEP to SAMPLE
+    has_marks: bool = False  # whether the writer knew the actions from USER_STEP on
+    displaced: str | None = None  # where the recording went of a job that was still using this folder
 
 
 @dataclass(frozen=True)
@@ -171,13 +175,23 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class Garbage:
+    """The blocks that were still alive at the end, and that a run of Python's garbage collector then freed."""
+
+    addresses: list[int]
+
+
+@dataclass(frozen=True)
 class End:
     """Missing when the process died, or is still running."""
 
     events: int
     failure: str | None = None  # what ended the job, if it did not finish
+    # What was in the folder, so that a file or a line that is lost later is not taken for one that the cap dropped.
+    chunks: list[int] = field(default_factory=list)
+    lines: dict[str, int] = field(default_factory=dict)  # by file name, without this line
 
 
 Definition = Site | Context | Module | Owner | Tag
-Record = Process | Definition | Decision | DynamoEvent | Graph | Note | Capacity | End
+Record = Process | Definition | Decision | DynamoEvent | Graph | Note | Capacity | Child | Garbage | End
 RECORD_TYPES: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in typing.get_args(Record)}

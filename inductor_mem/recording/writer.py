@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from inductor_mem.recording.claims import Claim
 from inductor_mem.recording.descriptors import AppendedFile, Folder
 from inductor_mem.recording.folders import METADATA_FILE, numbered_files
-from inductor_mem.recording.schema import CHUNK_EVENTS, EVENT, Definition, Process, Record
+from inductor_mem.recording.schema import CHUNK_EVENTS, EVENT, Definition, End, Process, Record
 
 _LABEL_FILES_IN_A_CAP = 8
 
@@ -22,6 +23,7 @@ class _LabelFile:
 
     name: str
     first_chunk: int
+    lines: int = 0  # once it is closed
     last_chunk: int = 0
     size: int = 0
     opening_size: int = 0
@@ -41,10 +43,11 @@ class MetadataWriter:
         self._most_label_bytes = most_label_bytes
         self._label_files = [_LabelFile(METADATA_FILE, 0)]
         self._made = 0
-        self._opened: list[Folder | AppendedFile] = []
+        self._opened: list[Folder | AppendedFile | Claim] = []
         try:
             self._folder = Folder(unfinished)
             self._opened.append(self._folder)
+            self._opened.append(Claim(unfinished))
             self._metadata = self._labels = self._create(METADATA_FILE)
             self.write([process])
             np.save(unfinished / "events-000000.npy", np.empty(0, EVENT))
@@ -67,6 +70,17 @@ class MetadataWriter:
         else:
             _append(self._metadata, records)
 
+    @property
+    def path(self) -> Path:
+        """Where the folder was at the latest write."""
+        return Path(self._folder.path)
+
+    def write_end(self, events: int, failure: str | None) -> None:
+        lines = {each.name: each.lines for each in self._label_files}
+        lines |= {self._label_files[-1].name: self._labels.lines, METADATA_FILE: self._metadata.lines}
+        chunks = list(numbered_files(self.folder_descriptor, "events", ".npy"))
+        _append(self._metadata, [End(events, failure, chunks, lines)])
+
     def has_full_label_file(self) -> bool:
         current = self._label_files[-1]
         return current.size > max(self._most_label_bytes // _LABEL_FILES_IN_A_CAP, 2 * current.opening_size)
@@ -75,6 +89,7 @@ class MetadataWriter:
         self._made += 1
         file = _LabelFile(f"labels-{self._made:06}.jsonl", first_chunk=events_so_far() // CHUNK_EVENTS)
         earlier, self._labels = self._labels, self._create(file.name)
+        self._label_files[-1].lines = earlier.lines
         if earlier is not self._metadata:
             self._opened.remove(earlier)
             earlier.close()

@@ -30,6 +30,8 @@ def report(found: Findings, grouping: str | None = None) -> _Json:
                 "complete": each.complete,
                 "failure": each.failure,
                 "notes": each.notes,
+                "children": list(map(dataclasses.asdict, each.children)),
+                "displaced": each.displaced,
                 "dynamo_events": each.dynamo_events and list(map(dataclasses.asdict, each.dynamo_events)),
             }
             for each in processes
@@ -57,6 +59,7 @@ def _device(device: DeviceReport, grouping: str | None) -> _Json:
         "final_reserved_bytes": device.final_reserved_bytes,
         "peak_reserved_bytes": device.peak_reserved_bytes,
         **(_peak(device.peak, grouping) or nothing),
+        "compile_garbage_bytes": device.compile_garbage_bytes,
         "peak_step": device.peak_step,
         "steps": device.steps,
         "running": _peak(device.running, grouping),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from inductor_mem.recording.dynamo_events import DynamoEvent
-from inductor_mem.report.tables import plain
+from inductor_mem.report.tables import plain, say
 
 _BRIEF_ROWS = 3
 # In the order in which they are listed: what costs most comes first.
@@ -35,6 +35,6 @@ def print_events(console: Console, events: Sequence[DynamoEvent], prefix: str, i
     console.print(plain(f"{prefix}Dynamo: {counts_of(events)}", "bold"))
     shown = worst_first(events)[: None if in_full else _BRIEF_ROWS]
     for each in shown:
-        console.print(plain(f"  {each.headline()}"))
+        say(console, f"  {each.headline()}")
     if len(shown) < len(events):
         console.print(f"  ({len(events) - len(shown)} more; --cudagraphs lists them all)")

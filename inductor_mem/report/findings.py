@@ -15,6 +15,7 @@ from inductor_mem.analysis.ranks import Ranks, listed_ranks
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.recording.labels import Label
 
+_GARBAGE_WORTH_A_NOTICE = 0.01  # of the peak
 _INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 VERDICT_TITLES = {
@@ -36,6 +37,15 @@ def history_notice(device: DeviceReport) -> str | None:
         peak = "an earlier peak may have been higher" if device.peak else "the peak was before it"
         return f"The history is cut: it begins with {before} alive, and {peak}."
     return f"The history begins with {before} already alive." if device.history == "started_late" else None
+
+
+def garbage_notice(device: DeviceReport) -> str | None:
+    if device.running is None or device.compile_garbage_bytes <= _GARBAGE_WORTH_A_NOTICE * device.running.bytes:
+        return None
+    return (
+        f"{format_size(device.compile_garbage_bytes)} of the peak is garbage that compiling left. "
+        "Call gc.collect() after the steps that compile."
+    )
 
 
 def failure_headline(failures: list[OutOfMemory]) -> str:

@@ -13,9 +13,14 @@ from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
 WIDTH_WITHOUT_TERMINAL = 120
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with status 1, which is that of a failed check
+
+
 def new_console() -> Console:
     escape_what_stdout_cannot_encode()
-    return Console(width=None if sys.stdout.isatty() else WIDTH_WITHOUT_TERMINAL, highlight=False)
+    return _Console(width=None if sys.stdout.isatty() else WIDTH_WITHOUT_TERMINAL, highlight=False)
 
 
 def as_text(show: Callable[[Console], None]) -> str:

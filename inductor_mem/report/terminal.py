@@ -70,7 +70,7 @@ def _rank_prefix(process: ProcessReport, processes: Sequence[ProcessReport]) -> 
 
 def _print_notes(console: Console, process: ProcessReport, rank: str) -> None:
     for note in process.notices():
-        console.print(plain(f"{rank}Note: {note}", "yellow"))
+        say(console, f"{rank}Note: {note}", "yellow")
 
 
 def _print_device(console: Console, title: str, device: DeviceReport, grouping: str | None) -> None:
@@ -85,7 +85,7 @@ def _print_device(console: Console, title: str, device: DeviceReport, grouping: 
     say(console, f"{final} live at the end; {extent} reserved")
     if steps := findings.steps_line(device, _LOOP_ROWS):
         say(console, steps)
-    if notice := findings.history_notice(device):
+    for notice in filter(None, (findings.history_notice(device), findings.garbage_notice(device))):
         say(console, notice, "yellow")
     _print_failure(console, device)
     leaks, doubts = findings.leak_lines(device, _LEAK_ROWS), findings.leak_doubts(device, _DOUBT_ROWS)

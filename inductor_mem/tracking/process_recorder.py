@@ -1,5 +1,6 @@
 """Writes the event log, the definitions and CUDA graph decisions to one process's folder, as they happen."""
 
+import contextlib
 import errno
 import os
 import platform
@@ -16,6 +17,8 @@ from inductor_mem._version import __version__
 from inductor_mem.cudagraphs import windows
 from inductor_mem.native.api import Native
 from inductor_mem.recording import folders, schema, writer
+from inductor_mem.recording.children import Child
+from inductor_mem.tracking import garbage
 from inductor_mem.tracking.tracker import tracker
 
 _LABELS_SHARE = 8  # an eighth of the cap
@@ -28,13 +31,14 @@ def _native_error(number: int) -> OSError:
 class Recorder:
     """Without the native library, of which the switch has warned, it still records CUDA graph decisions."""
 
-    def __init__(self, native: Native | None, folder: Path, place: folders.Place) -> None:
+    def __init__(self, native: Native | None, folder: Path, place: folders.Place, displaced: str | None) -> None:
         self._native = native
         self._folder = folder
         self._pid = os.getpid()
         self._events = 0
         self._failure: OSError | None = None
         self._is_open = False
+        self._compiles_before = tracker.compiles
         self._capacities: dict[int, schema.Capacity] = {}
         self._most_bytes = recording_size(settings.max_recording_size)
         versions = {"inductor_mem": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
@@ -49,6 +53,7 @@ class Recorder:
             job,
             watches_dynamo=True,
             has_marks=True,
+            displaced=displaced,
         )
         self._metadata = writer.MetadataWriter(folder, process, self._most_bytes // _LABELS_SHARE)
         self._noted: set[str] = set()
@@ -69,16 +74,27 @@ class Recorder:
         """False once it has finished, and in a forked child, which leaves its parent's files alone."""
         return os.getpid() == self._pid
 
-    def finish(self, failure: str | None) -> None:
+    @property
+    def path(self) -> Path:
+        """Where the folder is by now."""
+        return self._metadata.path
+
+    def finish(self, failure: str | None, children: Sequence[Child]) -> None:
         self._is_open = False
         self._stop_events()
+        has_compiled = tracker.compiles > self._compiles_before
+        left_over = garbage.uncollected(self._native) if self._native is not None and has_compiled else []
         cut_short = self._failure
         if cut_short is not None:
             self._failure = None
             self._write_line(schema.Note(f"the recording ended before the job did: {cut_short.strerror}.", True))
         with tracker.lock:
             self.write([event for _, event in self._graphs.standing_events()])
-            self.write([*self._graphs.decisions(), schema.End(self._events, failure)])
+            self.write([*self._graphs.decisions(), *children, *left_over])
+            if self._failure is None:
+                with contextlib.suppress(OSError):  # without its last line, the recording reads as unfinished
+                    self._metadata.write_end(self._events, failure)
+            self._pid = 0  # another thread may still be on its way here with a decision
         self._close()
         if cut_short is not None:
             self._warn(cut_short)
@@ -146,7 +162,7 @@ class Recorder:
 
     def _close(self) -> None:
         with tracker.lock:
-            self._pid = 0  # another thread may still be on its way here with a decision
+            self._pid = 0
             tracker.labels.recordings.remove(self)
         self._graphs.close()
         self._metadata.close()

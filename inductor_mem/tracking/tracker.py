@@ -23,6 +23,7 @@ class Tracker:
 
         self.build_error: Exception | None = None
         self.open_recordings = 0  # each keeps tagging on, whatever the config says
+        self.compiles = 0  # of frames by Dynamo, while tagging
         self.has_seen_cpu_work = False
         self.is_cpu_allocator_on = False
         self.threads_with_waiting_metadata: set[int] = set()  # which they set before the library was loaded
