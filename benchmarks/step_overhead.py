@@ -113,7 +113,7 @@ def start_workers(case: str, stack: contextlib.ExitStack) -> dict[str, Worker]:
     launchers = {"stock": (), "control": (), "recording": ("-m", "inductor_mem", "run", "-o", folder)}
     workers = {group: Worker(case, *launcher) for group, launcher in launchers.items()}
     for each in workers.values():
-        stack.callback(each.process.communicate)
+        stack.callback(each.process.wait)
     return workers
 
 
@@ -149,10 +149,15 @@ def main() -> None:
     print(machine(), flush=True)
     with contextlib.ExitStack() as stack:
         sets: dict[str, list[dict[str, Worker]]] = {case: [] for case in cases}
+        inputs = contextlib.ExitStack()  # all are closed before any process is waited for, so that they exit together
         for count in (1, arguments.processes - 1):  # the first compile, and the others find that in the cache
             started = [(case, start_workers(case, stack)) for case in cases for _ in range(count)]
             for case, workers in started:
                 sets[case].append(workers)
+                for each in workers.values():
+                    inputs.callback(each.process.stdin.close)
+            stack.callback(inputs.close)
+            for _, workers in started:
                 for each in workers.values():
                     each.answer()
         for case in cases:

@@ -30,6 +30,7 @@ _Owner = tuple[object, ...]
 class _Finding:
     leak: Leak
     steadiness: float  # the share of the loop's steps in which it grew
+    is_of_whole_loop: bool  # a stage's steps may have those of another stage between them
 
 
 def find_leaks(timeline: Timeline, loops: list[MarkedLoop]) -> tuple[list[Leak], list[Leak]]:
@@ -48,7 +49,8 @@ def find_leaks(timeline: Timeline, loops: list[MarkedLoop]) -> tuple[list[Leak],
 
 
 def _merit(finding: _Finding) -> tuple[object, ...]:
-    return finding.leak.doubt is None, finding.steadiness > 0.5 or finding.steadiness, finding.leak.bytes_per_step
+    leak, steadiness = finding.leak, finding.steadiness > 0.5 or finding.steadiness
+    return leak.doubt is None, steadiness, finding.is_of_whole_loop, leak.bytes_per_step
 
 
 class _Owners:
@@ -97,7 +99,8 @@ class _Search:
                 continue
             is_suspect, doubt = self._judge(owner, label, blocks, growth)
             if is_suspect:
-                yield owner, _Finding(self._leak(owner, rows, growth, doubt), growth.gains / self._steps)
+                leak = self._leak(owner, rows, growth, doubt)
+                yield owner, _Finding(leak, growth.gains / self._steps, self._marks is self._loop.marks)
 
     def _candidates(self) -> Iterator[tuple[_Owner, Label, Rows]]:
         """The owners that keep new blocks for more than a step, or whose sizes change. Most do neither."""

@@ -124,13 +124,7 @@ def _call_series(timeline: Timeline) -> list[MarkedLoop]:
     A module without state may be a loss or a data transform, so those come last.
     """
     events, rows = timeline.log.events, timeline.rows_with(Action.MODEL_CALL, Action.FUNCTION_CALL)
-    # An address may be used again by another model, and a model's first call may have a context of its own.
-    contexts, examples = distinct_rows(events["context"][rows])
-    modules = [timeline.labels.module_of(each) for each in events["context"][rows[examples]].tolist()]
-    module_ids = np.array([each.id if each else 0 for each in modules], np.uint64)[contexts]
-    callees = np.zeros(len(events) if len(rows) else 0, np.uint64)
-    callees[rows] = np.where(module_ids != 0, module_ids, events["address"][rows])
-
+    callees = events["address"]
     series = []
     for group in _repeated(_grouped(rows, events["stream"][rows], callees[rows]), callees):
         is_model = timeline.actions[group[0]] == int(Action.MODEL_CALL)

@@ -41,7 +41,7 @@ def python_interface():
                 yield from parameters(name, value)
             elif inspect.isclass(value):
                 yield from attributes(name, value)
-    for method in ("assert_replayed", "assert_reason"):
+    for method in ("assert_replayed", "assert_reason", "assert_compiled"):
         yield from parameters(f"cudagraphs.{method}", getattr(testing.CudagraphChecks(list), method))
     yield from (f"inductor_mem.config.{name}" for name in typing.get_type_hints(type(inductor_mem.config)))
 

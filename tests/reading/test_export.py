@@ -54,6 +54,7 @@ def test_a_cpu_run_agrees_with_its_export_and_with_its_own_snapshot(recording, t
     older, compiled = torch.ones(100_000), torch.compile(model, backend="inductor_mem")
     with inductor_mem.record(recording):
         compiled(torch.ones(512, 64)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
         del older
         live = inductor_mem.snapshot()
     inductor_mem.export(recording, tmp_path / "out.gz", "snapshot", device="cpu")

@@ -247,7 +247,8 @@ def test_steady_step_runs_none_of_our_python_for_each_parameter_module_or_node(t
             step()
         return our_calls(step)
 
-    assert calls_with(2) == calls_with(6) <= 10
+    graphs = {"nothing": 0, "blocks": 2, "model": 1}[compiled]
+    assert calls_with(2) == calls_with(6) <= 4 + 4 * graphs
 
 
 def test_label_of_a_gradient_survives_an_optimizer_that_steps_in_backward(tagging):

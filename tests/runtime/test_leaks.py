@@ -260,7 +260,7 @@ def test_old_blocks_that_are_freed_all_at_once_do_not_hide_a_leak(recording):
     with inductor_mem.record(recording):
         old = [torch.zeros(256) for _ in range(100)]
         train(nn.Linear(8, 8), 20, lambda number: (kept.append(torch.ones(256)), number == 15 and old.clear()))
-    assert sizes_of(recording) == [(KIB, 20 * KIB)]
+    assert sizes_of(recording) == [(KIB, 19 * KIB)]  # the twentieth is made after the last step
 
 
 @pytest.mark.parametrize("epochs", [1, 3])

@@ -149,7 +149,8 @@ def test_each_outermost_call_is_one_step(recording, wrapper):
     (loop,) = host_of(recording).loops
     is_function = wrapper in ("function", "graph_breaks")
     assert (loop.steps, loop.source) == (40, line_with("call(torch", serve))
-    assert (loop.evidence, loop.model) == (("function_call", None) if is_function else ("model_call", "Sequential"))
+    model_class = loop.model and loop.model.partition("#")[0]  # earlier tests' models may still be alive
+    assert (loop.evidence, model_class) == (("function_call", None) if is_function else ("model_call", "Sequential"))
 
 
 def test_calls_that_are_written_out_are_steps_too(recording):
