@@ -75,7 +75,8 @@ class Score:
 
     @property
     def error(self):
-        return abs(self.found_bytes / self.true_bytes - 1) if self.job.leak and self.verdict == "leak" else 0
+        is_found = self.job.leak and self.verdict == "leak"
+        return abs(self.found_bytes / max(self.true_bytes, 1) - 1) if is_found else 0
 
     @property
     def fault(self):

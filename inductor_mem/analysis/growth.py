@@ -120,7 +120,9 @@ def _piling(blocks: Blocks, is_one_place: bool) -> Growth | None:
     rate, steps = _rate(floor, gains, half)
     kept = _leaked(blocks[blocks.stays], int(np.diff(floor)[gains[1:] - 1].max()), is_one_place)
     recent = kept.size[kept.born >= min(half + 1, kept.born.max())]
-    size = _settled(float(kept.size.mean()), float(recent.mean()), 0.4)
+    # With random sizes, the mean of a few recent blocks is often far from that of all by chance.
+    by_chance = 3 * float(kept.size.std() / kept.size.mean()) / len(recent) ** 0.5
+    size = _settled(float(kept.size.mean()), float(recent.mean()), max(0.4, by_chance))
     return Growth(rate * size, rate, int(kept.size.sum()), steps, len(gains), bool(is_certain))
 
 
