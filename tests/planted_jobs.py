@@ -111,7 +111,7 @@ class Leaker:
     def release(self):
         before, self.hooked = requested_bytes(), None
         self.released_bytes += sum(each.nbytes for each in self.kept if isinstance(each, np.ndarray))
-        self.kept = []
+        self.kept.clear()
         self.released_bytes += before - requested_bytes()
 
 

@@ -43,9 +43,26 @@ def find_leaks(timeline: Timeline, loops: list[MarkedLoop]) -> tuple[list[Leak],
         for owner, finding in search.findings(owners):
             findings[owner].append(finding)
     # A leak in each epoch's evaluation also shows in the training around it. It belongs where it is steadiest.
-    best = [max(each, key=_merit).leak for each in findings.values()]
+    best = [_best_of(each) for each in findings.values()]
     leaks = by_cause([each for each in best if each.doubt is None])
     return leaks, by_cause([each for each in best if each.doubt is not None])
+
+
+def _best_of(findings: list[_Finding]) -> Leak:
+    """One loop may be in pieces, as an evaluation within a training and after it is. They have one rate."""
+    best = max(findings, key=_merit)
+
+    def origin(finding: _Finding) -> object:
+        return _merit(finding)[:3], dataclasses.replace(finding.leak.loop, steps=0)
+
+    pieces = [each.leak for each in findings if origin(each) == origin(best)] if best.is_of_whole_loop else [best.leak]
+    weights = [each.loop.steps for each in pieces]
+    return dataclasses.replace(
+        max(pieces, key=lambda each: each.held_bytes),
+        bytes_per_step=round(np.average([each.bytes_per_step for each in pieces], weights=weights)),
+        blocks_per_step=float(np.average([each.blocks_per_step for each in pieces], weights=weights)),
+        steps=sum(each.steps for each in pieces),
+    )
 
 
 def _merit(finding: _Finding) -> tuple[object, ...]:
