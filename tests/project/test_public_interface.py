@@ -69,12 +69,13 @@ def keys(path, value):
 def json_keys():
     """Labels and peaks are the same wherever they stand, so each is listed once."""
     paths = (FIXTURES / "troubled.imem", PROBLEMS / "training.imem", PROBLEMS / "graph_pools.imem", SHARDED)
-    reports = [inductor_mem.analyze(path, by="role") for path in (FIXTURES / "replayed.imem", *paths)]
+    others = (FIXTURES / "replayed.imem", FIXTURES / "marked.imem")
+    reports = [inductor_mem.analyze(path, by="role") for path in (*others, *paths)]
     found = {key for each in reports for key in keys("report", each.to_dict())}
     ranks = (inductor_mem.analyze(paths[-1], rank=rank) for rank in (0, 1))
     found |= set(keys("diff", inductor_mem.diff(*ranks).to_dict()))
     repeated = ["running", "compiling", "default_pool", "asked_by", "difference", "mostly", "at_end[]", "holders[]"]
-    repeated += ["graphs[].at_peak[]", "graphs[].groups[]"]
+    repeated += ["graphs[].at_peak[]", "graphs[].groups[]", "suspects[]", "parts[]", "loop"]
     return (key for key in found if not any(f".{each}." in key for each in repeated))
 
 

@@ -48,7 +48,7 @@ def test_json_has_the_documented_keys(report):
     assert_expected_inline(" ".join(document), """schema devices processes cudagraphs ranks""")
     assert_expected_inline(
         " ".join(device),
-        """device rank history initial_bytes final_bytes final_reserved_bytes peak_reserved_bytes peak_bytes peak_seconds at_peak peak_step steps running compiling at_end ooms leaks steps_searched default_pool pools""",
+        """device rank history initial_bytes final_bytes final_reserved_bytes peak_reserved_bytes peak_bytes peak_seconds at_peak compile_garbage_bytes peak_step steps running compiling at_end ooms leaks steps_searched step_evidence loops suspects outside default_pool pools""",
     )
     assert_expected_inline(" ".join(device["running"]), """peak_bytes peak_seconds at_peak""")
     assert_expected_inline(
@@ -64,6 +64,7 @@ def test_terminal_report(report):
 cuda:0: peak while running 205.0 MiB, at 34.51 s, in 0/0 backward, tag step 1
 cuda:0: peak while compiling 189.7 MiB, at 28.40 s, in 0/0 forward compiling, tag step 0
 81.6 MiB live at the end; at most 286.0 MiB reserved
+No loop was found; cannot tell whether it leaks
 
 By module, in MiB          total     %  param  grad  optim  saved  temp  work
 Transformer                205.0  100%    5.5   2.3   11.1   88.1  33.0  65.0
