@@ -109,14 +109,14 @@ def _inputs(
     was, now = input_bytes or _sizes(own)
     if not min(was, now) or _sign(now - was) != direction or max(was, now) < _LEAST_INPUT_RATIO * min(was, now):
         return
-    # Inputs do not explain a change in the model's state, or more blocks of a kind that both runs have, as in a leak.
-    in_other_run = {(block.site, block.size) for block, _ in _blocks_of(pairs, -direction)}
+    # Inputs do not explain a change in the model's state, or a pile of blocks from one place, as in a leak.
+    here, there = (_counts_by_site(pairs, way) for way in (direction, -direction))
     moved = [each for each in unclaimed if _sign(each.change_bytes) == direction]
     following = [
         each
         for each in moved
         if each.larger.role not in STATE_ROLES
-        and (each.is_resized or (each.larger.site, each.larger.size) not in in_other_run)
+        and (each.is_resized or here[each.larger.site] <= max(there[each.larger.site], 1))
     ]
     if abs(_change(following)) < _LEAST_SHARE * abs(_change(moved)):
         return
@@ -126,6 +126,13 @@ def _inputs(
     likeness = "a larger batch or longer sequences" if direction > 0 else "a smaller batch or shorter sequences"
     text = f"The inputs are {_times(was, now)}, {format_size(now)} against {format_size(was)}, as with {likeness}."
     yield Cause("larger_inputs" if direction > 0 else "smaller_inputs", _change(claimed), text, None, "input")
+
+
+def _counts_by_site(pairs: Sequence[Pair], direction: int) -> Counter[Hashable]:
+    counts: Counter[Hashable] = Counter()
+    for block, count in _blocks_of(pairs, direction):
+        counts[block.site] += count
+    return counts
 
 
 def _casts(pairs: Sequence[Pair], unclaimed: list[Pair], direction: int) -> Iterator[Cause]:

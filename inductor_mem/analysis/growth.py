@@ -57,6 +57,7 @@ class Growth:
     gains: int  # the steps in which it grew
     is_certain: bool
     is_cleared: bool = False
+    has_stopped: bool = False  # late in the loop, and without the turnover of a queue that has filled
 
 
 def later_half(steps: int) -> int:
@@ -113,7 +114,8 @@ def _piling(blocks: Blocks, is_one_place: bool) -> Growth | None:
     may_go_on = not is_full_queue and quiet <= 4 * longest_wait and 3 * quiet <= blocks.steps
     # The requests that other threads are serving come and go.
     gained, noise = int(counts[-1] - counts[half]), deepest_fall(counts[half:])
-    if not (goes_on or may_go_on) or gained <= noise or counts[-1] <= counts[: half + 1].max():
+    has_stopped = not (goes_on or is_full_queue) and len(gains[gains > half]) >= _FEWEST_GAINS
+    if not (goes_on or may_go_on or has_stopped) or gained <= noise or counts[-1] <= counts[: half + 1].max():
         return None
     is_certain = goes_on and min(len(gains), births) >= _FEWEST_GAINS and gains[-2] > half and gained > 2 * noise
 
@@ -123,7 +125,7 @@ def _piling(blocks: Blocks, is_one_place: bool) -> Growth | None:
     # With random sizes, the mean of a few recent blocks is often far from that of all by chance.
     by_chance = 3 * float(kept.size.std() / kept.size.mean()) / len(recent) ** 0.5
     size = _settled(float(kept.size.mean()), float(recent.mean()), max(0.4, by_chance))
-    return Growth(rate * size, rate, int(kept.size.sum()), steps, len(gains), bool(is_certain))
+    return Growth(rate * size, rate, int(kept.size.sum()), steps, len(gains), bool(is_certain), has_stopped=has_stopped)
 
 
 def _rate(floor: Rows, gains: Rows, half: int) -> tuple[float, int]:

@@ -28,7 +28,11 @@ def leaks_within(subject: str, view: View, report: DeviceReport, limit: int) -> 
         return Outcome("max-leak", subject, False, summary, details=details)
 
     missing = list(_unsearched(view, report))
-    if growth + sum(each.bytes_per_step for each in report.suspects) > limit:
+    if doubtful := sum(each.bytes_per_step for each in report.suspects):
+        summary = (
+            f"grows by {format_size(growth)} to {format_size(growth + doubtful)} a step, limit {format_size(limit)}"
+        )
+    if growth + doubtful > limit:
         missing += map(suspect_line, report.suspects[:_DETAILS])
     if missing:
         return Outcome(

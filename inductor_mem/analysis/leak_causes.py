@@ -14,7 +14,7 @@ class Leak:
     blocks_per_step: float  # 0 where the same blocks keep getting larger
     held_bytes: int  # at the last step; if it is cleared, the most that it held
     steps: int  # over which it was measured
-    label: Label  # of its largest block, with the metadata that all its blocks share
+    label: Label  # of its largest block, with as much of the module, op and metadata as all its blocks share
     loop: Loop
     is_cleared: bool = False  # now and then, at the end of an epoch say
     parts: list["Leak"] = field(default_factory=list)  # if it has several owners; the label is that of the first

@@ -12,7 +12,7 @@ def leak_line(leak: Leak) -> str:
     if leak.parts:
         owner = f"{len(leak.parts)} owners, the largest being {owner}"
     held = format_size(leak.held_bytes)
-    extent = f"up to {held} before it is cleared" if leak.is_cleared else f"{held} by now"
+    extent = f"up to {held} before it is cleared" if leak.is_cleared else f"{held} by the last step"
     return f"{format_size(leak.bytes_per_step)} a step, {extent}: {owner}"
 
 

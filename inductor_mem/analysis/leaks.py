@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from inductor_mem.recording.tags import shared_start
 _BOUNDED_ROLES = ("optimizer_state", "compile")  # these grow for a while by design
 
 _FEW_GAINS = "it grew, but not often enough to tell a leak from warm-up. Record more steps."
+_HAS_STOPPED = "it grew until late in the loop, and nothing has freed or replaced it since. Record more steps."
 _FOLLOWS_INPUTS = "it grew along with the model's inputs, which got larger in each step."
 _MAY_BE_A_CACHE = (
     "it grew with each call, as the cache of one generation does. Call inductor_mem.step() after each request."
@@ -26,11 +27,13 @@ _MAY_BE_A_CACHE = (
 _Owner = tuple[object, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Finding:
     leak: Leak
     steadiness: float  # the share of the loop's steps in which it grew
     is_of_whole_loop: bool  # a stage's steps may have those of another stage between them
+    starts: Rows  # the moments at which the leaked blocks were made
+    births: Rows  # and their steps
 
 
 def find_leaks(timeline: Timeline, loops: list[MarkedLoop]) -> tuple[list[Leak], list[Leak]]:
@@ -38,17 +41,33 @@ def find_leaks(timeline: Timeline, loops: list[MarkedLoop]) -> tuple[list[Leak],
     stretches = [(loop, marks) for loop in loops for marks in (loop.marks, *loop.stages)]
     searches = [_Search(timeline, loop, marks) for loop, marks in stretches if len(marks) >= FEWEST_STEPS - 1]
     owners = _Owners([label for each in searches for label in each.labels])
+    best = _best_for_each(owners.of, searches)
+    # One line may leak through one module after another, so that no single owner grows for long.
+    for whole in _best_for_each(_line_of, searches):
+        parts = [each for each in best if np.isin(each.starts, whole.starts).any()]
+        known = [each.starts for each in parts if each.leak.doubt is None or whole.leak.doubt is not None]
+        is_unexplained = ~np.isin(whole.starts, np.concatenate([[], *known]))
+        if whole.leak.blocks_per_step and len(np.unique(whole.births[is_unexplained])) >= FEWEST_STEPS - 1:
+            best = [*(each for each in best if each not in parts), whole]
+    found = [each.leak for each in best]
+    leaks = by_cause([each for each in found if each.doubt is None])
+    return leaks, by_cause([each for each in found if each.doubt is not None])
+
+
+def _line_of(label: Label) -> _Owner:
+    return label.model, label.role, label.source, label.user_source, label.stack
+
+
+def _best_for_each(owner_of: Callable[[Label], _Owner], searches: list["_Search"]) -> list[_Finding]:
     findings: dict[_Owner, list[_Finding]] = defaultdict(list)
     for search in searches:
-        for owner, finding in search.findings(owners):
+        for owner, finding in search.findings(owner_of):
             findings[owner].append(finding)
     # A leak in each epoch's evaluation also shows in the training around it. It belongs where it is steadiest.
-    best = [_best_of(each) for each in findings.values()]
-    leaks = by_cause([each for each in best if each.doubt is None])
-    return leaks, by_cause([each for each in best if each.doubt is not None])
+    return [_best_of(each) for each in findings.values()]
 
 
-def _best_of(findings: list[_Finding]) -> Leak:
+def _best_of(findings: list[_Finding]) -> _Finding:
     """One loop may be in pieces, as an evaluation within a training and after it is. They have one rate."""
     best = max(findings, key=_merit)
 
@@ -57,12 +76,17 @@ def _best_of(findings: list[_Finding]) -> Leak:
 
     pieces = [each.leak for each in findings if origin(each) == origin(best)] if best.is_of_whole_loop else [best.leak]
     weights = [each.loop.steps for each in pieces]
-    return dataclasses.replace(
+    leak = dataclasses.replace(
         max(pieces, key=lambda each: each.held_bytes),
         bytes_per_step=round(np.average([each.bytes_per_step for each in pieces], weights=weights)),
         blocks_per_step=float(np.average([each.blocks_per_step for each in pieces], weights=weights)),
         steps=sum(each.steps for each in pieces),
     )
+    starts, births = (
+        np.concatenate([each.starts for each in findings]),
+        np.concatenate([each.births for each in findings]),
+    )
+    return dataclasses.replace(best, leak=leak, starts=starts, births=births)
 
 
 def _merit(finding: _Finding) -> tuple[object, ...]:
@@ -107,8 +131,8 @@ class _Search:
         self._blocks = Blocks(born[is_seen], np.searchsorted(marks, self._spans.end), self._spans.size, self._steps)
         self._kinds, self.labels = kinds_of(self._spans, timeline.labels)
 
-    def findings(self, owners: _Owners) -> Iterator[tuple[_Owner, _Finding]]:
-        self._owners = owners
+    def findings(self, owner_of: Callable[[Label], _Owner]) -> Iterator[tuple[_Owner, _Finding]]:
+        self._owner_of = owner_of
         for owner, label, rows in self._candidates():
             blocks = self._blocks[rows]
             is_one_place = bool(label.source or label.stack)
@@ -116,14 +140,13 @@ class _Search:
                 continue
             is_suspect, doubt = self._judge(owner, label, blocks, growth)
             if is_suspect:
-                leak = self._leak(owner, rows, growth, doubt)
-                yield owner, _Finding(leak, growth.gains / self._steps, self._marks is self._loop.marks)
+                yield owner, self._finding(owner, rows, growth, doubt)
 
     def _candidates(self) -> Iterator[tuple[_Owner, Label, Rows]]:
         """The owners that keep new blocks for more than a step, or whose sizes change. Most do neither."""
         kinds, labels = self._kinds, self.labels
         numbers: dict[_Owner, int] = {}
-        number_of_kind = [numbers.setdefault(self._owners.of(each), len(numbers)) for each in labels]
+        number_of_kind = [numbers.setdefault(self._owner_of(each), len(numbers)) for each in labels]
         examples = dict(zip(number_of_kind, labels, strict=True))
         owners, blocks = np.array(number_of_kind, np.intp)[kinds], self._blocks
         is_new = blocks.born > 0
@@ -135,11 +158,11 @@ class _Search:
         rows = rows[np.argsort(owners[rows], kind="stable")]
         for group in np.split(rows, np.flatnonzero(np.diff(owners[rows])) + 1) if len(rows) else ():
             label = examples[int(owners[group[0]])]
-            yield self._owners.of(label), label, group
+            yield self._owner_of(label), label, group
 
     def _judge(self, owner: _Owner, label: Label, blocks: Blocks, growth: Growth) -> tuple[bool, str | None]:
         """Return whether the growth is worth reporting, and if it may be no leak, why."""
-        doubt = None if growth.is_certain else _FEW_GAINS
+        doubt = None if growth.is_certain else _HAS_STOPPED if growth.has_stopped else _FEW_GAINS
         if self._marks is not self._loop.marks and self._has_turnover_afterwards(owner):
             return False, None  # a queue that was still filling when this stage ended
         if growth.blocks_per_step:
@@ -190,7 +213,7 @@ class _Search:
         bounds = np.searchsorted(spans.start, [self._marks[-1], limit or len(self._timeline)], side="right")
         spans = spans[np.arange(*bounds)]
         kinds, labels = kinds_of(spans, self._timeline.labels)
-        return spans[np.array([self._owners.of(each) == owner for each in labels], bool)[kinds]]
+        return spans[np.array([self._owner_of(each) == owner for each in labels], bool)[kinds]]
 
     def _last_step_limit(self) -> int:
         return int(self._marks[-1]) + 2 * self._loop.longest_step()
@@ -207,7 +230,7 @@ class _Search:
         _, labels = kinds_of(spans.alive_at(len(self._timeline) - 1), self._timeline.labels)
         return bool(spans.start[-1] > moment) or any(each.role == "parameter" for each in labels)
 
-    def _leak(self, owner: _Owner, rows: Rows, growth: Growth, doubt: str | None) -> Leak:
+    def _finding(self, owner: _Owner, rows: Rows, growth: Growth, doubt: str | None) -> _Finding:
         blocks, spans = self._blocks[rows], self._spans[rows]
         is_shown: Mask = blocks.born > min(1, blocks.born.max() - 1)
         if not growth.is_cleared and (is_shown & blocks.stays).any():
@@ -221,10 +244,18 @@ class _Search:
         loop = dataclasses.replace(self._loop, marks=self._marks).public()
         label = _common_label(spans[is_shown], self._timeline)
         rate = max(round(growth.bytes_per_step), 1)
-        return Leak(rate, growth.blocks_per_step, held, growth.steps, label, loop, growth.is_cleared, doubt=doubt)
+        last_end = int(spans.end[is_shown].max())
+        is_freed_later = bool(growth.blocks_per_step) and last_end < len(self._timeline)
+        is_cleared = growth.is_cleared or (is_freed_later and self._job_goes_on_after(last_end))
+        leak = Leak(rate, growth.blocks_per_step, held, growth.steps, label, loop, is_cleared, doubt=doubt)
+        is_whole = self._marks is self._loop.marks
+        return _Finding(leak, growth.gains / self._steps, is_whole, spans.start[is_shown], blocks.born[is_shown])
 
 
 def _common_label(held: Spans, timeline: Timeline) -> Label:
     first, largest, last = labels_of(held[np.array([0, np.argmax(held.size), len(held) - 1])], timeline.labels)
     shared = shared_start((each.user_metadata or "" for each in (first, largest, last)), "/")
-    return dataclasses.replace(largest, user_metadata=shared or None)
+    _, labels = kinds_of(held, timeline.labels)
+    module = largest.module and shared_start((each.module or "" for each in labels), ".")
+    op = largest.op if all(each.op == largest.op for each in labels) else None
+    return dataclasses.replace(largest, module=module, op=op, user_metadata=shared or None)

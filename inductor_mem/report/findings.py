@@ -9,6 +9,7 @@ from inductor_mem._sizes import format_size
 from inductor_mem.analysis.comparison import Change
 from inductor_mem.analysis.holders import Holder
 from inductor_mem.analysis.leak_wording import leak_line, outside_line, suspect_line, unsampled_line
+from inductor_mem.analysis.loops import Loop
 from inductor_mem.analysis.out_of_memory import OutOfMemory
 from inductor_mem.analysis.owners import describe_owner
 from inductor_mem.analysis.ranks import Ranks, listed_ranks
@@ -84,7 +85,10 @@ def steps_line(device: DeviceReport, most: int) -> str | None:
     """Which loops there were, and whether the search of them found nothing."""
     if device.leaks is None:
         return None
-    loops = sorted(device.loops, key=lambda each: -each.steps)
+    steps: Counter[Loop] = Counter()
+    for each in device.loops:  # an evaluation within a training and after it is one loop to the reader
+        steps[dataclasses.replace(each, steps=0)] += each.steps
+    loops = [dataclasses.replace(each, steps=count) for each, count in steps.most_common()]
     parts = [each.describe() for each in loops[:most]] + [f"{len(loops) - most} more loops"] * (len(loops) > most)
     if not device.steps_searched:
         return "; ".join([*(parts or ["No loop was found"]), "cannot tell whether it leaks"])

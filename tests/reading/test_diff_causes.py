@@ -322,9 +322,9 @@ def test_larger_inputs_are_a_cause_if_other_blocks_grew_with_them():
     assert "2.00 times as large, 2.0 MiB against 1.0 MiB" in diff.causes[0].explanation
 
 
-@pytest.mark.parametrize("role", ["output", "optimizer_state"])
-def test_larger_inputs_are_no_cause_of_a_leak_or_of_new_state(role):
-    before = labelled_run(Blocks(1, 1, "input", line=5), Blocks(role == "output", 8, role))
+@pytest.mark.parametrize(("role", "earlier"), [("output", 1), ("output", 0), ("optimizer_state", 0)])
+def test_larger_inputs_are_no_cause_of_a_leak_or_of_new_state(role, earlier):
+    before = labelled_run(Blocks(1, 1, "input", line=5), Blocks(earlier, 8, role))
     diff = diff_of(before, labelled_run(Blocks(1, 2, "input", line=5), Blocks(5, 8, role)))
     assert [(each.code, each.role) for each in diff.causes] == [("more_blocks", role)]
 

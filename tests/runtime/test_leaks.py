@@ -144,8 +144,9 @@ def test_an_evaluation_is_searched_wherever_it_runs(recording, command, when, is
     with inductor_mem.record(recording):
         evaluate(-1)
         train(model, 30, evaluate)
-    leaks = [(each.bytes_per_step, each.loop.source) for each in host_of(recording).leaks]
-    assert leaks == [(KIB, line_with("kept.extend", evaluate.__wrapped__))] * is_leaking
+    leaks = [(each.bytes_per_step, each.loop.source, each.is_cleared) for each in host_of(recording).leaks]
+    assert leaks == [(KIB, line_with("kept.extend", evaluate.__wrapped__), is_dropped)] * is_leaking
+    assert command("report", recording, status=0).count("a call of Linear") == 1
     check(command, recording, passes=not is_leaking)
 
 
@@ -209,6 +210,36 @@ def test_a_leak_in_every_tenth_step(recording):
     with inductor_mem.record(recording):
         train(nn.Linear(8, 8), 55, lambda number: number % 10 or kept.append(torch.ones(2560)))
     assert sizes_of(recording) == [(KIB, 60 * KIB)]
+
+
+@pytest.mark.parametrize("last_kept", [34, 38])
+def test_a_pile_that_stops_growing_late_is_no_pass(recording, command, last_kept):
+    kept = []
+    with inductor_mem.record(recording):
+        train(nn.Linear(8, 8), 44, lambda number: number < last_kept and kept.append(torch.ones(256)))
+    assert "nothing has freed or replaced it" in check(command, recording, passes=False)
+    assert "grows by 0 B to 1.0 KiB a step" in command("check", recording, "--max-leak", "1KiB", status=0)
+
+
+@leaking_and_clean
+@pytest.mark.parametrize("heads", [4, 20, 40])
+def test_a_leak_that_moves_from_module_to_module(recording, command, heads, is_leaking):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ModuleList(nn.Linear(8, 64) for _ in range(heads))
+
+        def forward(self, x, head):
+            return self.heads[head](x)
+
+    model, kept = Model(), []
+    with inductor_mem.record(recording), torch.no_grad():
+        for number in range(40):
+            kept += [model(torch.ones(4, 8), number * heads // 40)] * is_leaking
+            inductor_mem.step()
+    leaks = [(each.bytes_per_step, each.held_bytes, each.label.module) for each in host_of(recording).leaks]
+    assert leaks == [(KIB, 40 * KIB, "heads")] * is_leaking
+    check(command, recording, passes=not is_leaking)
 
 
 def test_a_leak_in_the_first_of_two_stages(recording):
