@@ -16,7 +16,7 @@ from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import looks, out_of_memory
 from inductor_mem.native import build
 from inductor_mem.native.api import Native
-from inductor_mem.native.toolchain import BuildError, find_cuda_includes
+from inductor_mem.native.compiler import BuildError, find_cuda_includes
 from inductor_mem.recording.reasons import CACHING_SWITCHES
 from inductor_mem.tracking import garbage, metadata, outside_memory
 from inductor_mem.tracking.tracker import tracker
@@ -162,7 +162,7 @@ def _follow_cuda() -> None:
     except RuntimeError as error:
         if not runtime.is_nvidia_build():
             reason = "ROCm is not supported"
-        elif not find_cuda_includes():
+        elif not find_cuda_includes(torch.version.cuda):
             reason = "CUDA's headers were not found; pip install triton, or set CUDA_HOME to a toolkit"
         else:
             reason = "PyTorch's native caching allocator is not in use; remove backend:cudaMallocAsync from the "

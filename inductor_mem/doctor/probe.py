@@ -47,7 +47,7 @@ def main() -> None:
     import torch
 
     from inductor_mem.compat import runtime
-    from inductor_mem.native import build, toolchain
+    from inductor_mem.native import build, compiler, toolchain
 
     _tell("gpu_build", runtime.is_gpu_build)
     _tell("features", _features)
@@ -55,7 +55,9 @@ def main() -> None:
         _tell("library", lambda: build.load(library := build.build()) and str(library))
     if _tell("gpu", lambda: torch.cuda.get_device_name() if torch.cuda.is_available() else None):
         _tell("backend", torch.cuda.get_allocator_backend)
-        _tell("cuda_headers", lambda: runtime.is_nvidia_build() and bool(toolchain.find_cuda_includes()))
+        _tell(
+            "cuda_headers", lambda: runtime.is_nvidia_build() and bool(compiler.find_cuda_includes(torch.version.cuda))
+        )
         _tell("obstacle", _graphs_obstacle)
         _tell("node_ids", _node_ids)
         if torch.cuda.get_allocator_backend() == "native":

@@ -5,7 +5,8 @@ import pytest
 import torch
 from helpers import cli, report_of, run_script, write_script
 
-from inductor_mem.native import build, toolchain
+from inductor_mem.native import build, cache, toolchain
+from inductor_mem.native.compiler import BuildError
 
 
 @pytest.fixture
@@ -34,9 +35,9 @@ def test_concurrent_first_uses_build_once_and_say_so(counting_compiler, capsys):
 
 
 def test_another_torch_or_other_sources_get_another_library(counting_compiler, monkeypatch, tmp_path):
-    sources = shutil.copytree(build.source_folder(), tmp_path / "csrc")
+    sources = shutil.copytree(cache.source_folder(), tmp_path / "csrc")
     libraries = [build.build()]
-    monkeypatch.setattr(build, "source_folder", lambda: sources)
+    monkeypatch.setattr(cache, "source_folder", lambda: sources)
     assert build.build() == libraries[0]
     (sources / "core" / "event.h").write_text("changed")
     libraries.append(build.build())
@@ -54,7 +55,7 @@ def test_library_that_was_cut_short_is_built_again(counting_compiler, kept):
 
 
 def test_library_that_does_not_load_is_named(counting_compiler):
-    with pytest.raises(toolchain.BuildError, match=r"native-\w+\.so does not load"):
+    with pytest.raises(BuildError, match=r"native-\w+\.so does not load"):
         build.load()
 
 
