@@ -13,9 +13,11 @@ from inductor_mem.recording.children import Child
 from inductor_mem.recording.decisions import Capture, Decision, Reason
 from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.labels import Label
+from inductor_mem.recording.simulation import Assumption, Simulation
 from inductor_mem.report.api import Diff, Report
 
 __all__ = [
+    "Assumption",
     "Capture",
     "Cause",
     "Change",
@@ -37,4 +39,5 @@ __all__ = [
     "Ranks",
     "Reason",
     "Report",
+    "Simulation",
 ]

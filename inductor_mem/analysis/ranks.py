@@ -51,7 +51,7 @@ def survey(processes: Sequence[ProcessReport], is_whole_run: bool) -> Ranks | No
     world_size = max(filter(None, (each.world_size for each in processes if each.rank not in stale)), default=None)
     present = {each.rank for each in processes}
     expected = range(min(max(world_size or 0, max(present) * (len(present) > 1)), _MOST_RANKS))
-    missing = [rank for rank in expected if rank not in present] if is_whole_run else []
+    missing = [rank for rank in expected if rank not in present] if is_whole_run and not latest.simulated else []
     if len(processes) == 1 and not missing:
         return None
 

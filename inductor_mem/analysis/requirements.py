@@ -1,5 +1,6 @@
 """Holds CUDA graph decisions against what a CI job asks for. Nothing passes for lack of evidence."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from inductor_mem._problems import InductorMemError
 from inductor_mem.recording.decisions import Decision, Reason, title_of
 from inductor_mem.recording.reasons import listed, reason, require_known
+from inductor_mem.recording.simulation import is_line
 
 _CAUSES = {
     "size": "a new value of",
@@ -30,7 +32,7 @@ class Requirements:
     max_graph_breaks: int | None = None
 
     def __post_init__(self) -> None:
-        for code in (*self.allow, *self.expect):
+        for code in (*itertools.filterfalse(is_line, self.allow), *self.expect):
             require_known(code)
         if "not_observed" in self.allow:
             raise ValueError("not_observed cannot be allowed: a check never passes on what was not observed")

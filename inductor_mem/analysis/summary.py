@@ -19,6 +19,7 @@ from inductor_mem.recording.contents import History, Recording
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.schema import Action
+from inductor_mem.recording.simulation import Simulation
 
 LEAST_CHILD_BYTES = 8 << 20
 """A child process that adds less than this has done little more than start and stop."""
@@ -88,6 +89,7 @@ class ProcessReport:
     dynamo_events: list[DynamoEvent] | None = None  # None if they were not recorded
     children: list[Child] = field(default_factory=list)  # those that were not recorded
     displaced: str | None = None  # where the recording went of a job that was still using the folder
+    simulated: Simulation | None = None  # None if the run was real
 
     @classmethod
     def of(cls, recording: Recording, devices: list[DeviceReport]) -> "ProcessReport":
@@ -108,6 +110,7 @@ class ProcessReport:
             dynamo_events=recording.dynamo_events,
             children=recording.children,
             displaced=recording.displaced,
+            simulated=recording.simulated,
         )
 
     def notices(self) -> list[str]:

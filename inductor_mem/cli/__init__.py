@@ -1,4 +1,4 @@
-"""The inductor-mem command. Status 0: fine; 1: a check failed; 2: bad usage or input; `run` gives its script's."""
+"""The inductor-mem command. Status 0: fine; 1: a check failed; 2: bad usage or input; or that of a script."""
 
 import argparse
 import os
@@ -8,8 +8,10 @@ from typing import NoReturn, TextIO
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem._version import __version__
-from inductor_mem.cli import annotate, build, check, diff, doctor, export, report, run
+from inductor_mem.cli import annotate, build, check, diff, doctor, export, predict, report, run
 from inductor_mem.report.text import printable
+
+_RUNNING_A_SCRIPT = (["run"], ["predict"])
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,14 +27,14 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"inductor-mem {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, report, check, diff, export, annotate, doctor, build):
+    for command in (run, predict, report, check, diff, export, annotate, doctor, build):
         command.add_parser(commands)
     return parser
 
 
 def _with_steps_joined(words: list[str]) -> list[str]:
     """argparse would take the -3..-1 after --step for a flag."""
-    if words[:1] != ["run"] and "--step" in words[:-1]:
+    if words[:1] not in _RUNNING_A_SCRIPT and "--step" in words[:-1]:
         place = words.index("--step")
         words[place : place + 2] = [f"--step={words[place + 1]}"]
     return words
@@ -43,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(words)
     status = 0
     try:
-        if words[0] == "run":  # the output is the script's, and Python deals with it as it always does
+        if words[:1] in _RUNNING_A_SCRIPT:  # the output is the script's, and Python deals with it as it always does
             return int(arguments.handler(arguments))
         if sys.stdout is None:
             raise InductorMemError("cannot write the output: stdout is closed")

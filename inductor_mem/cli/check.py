@@ -11,6 +11,7 @@ from inductor_mem.analysis.dynamo_limits import evaluate_events
 from inductor_mem.analysis.requirements import NothingToCheck, Outcome, Requirements, evaluate
 from inductor_mem.cli import reading
 from inductor_mem.cli.project_settings import find_settings, parse_budget, parse_tolerance
+from inductor_mem.recording.simulation import is_line
 from inductor_mem.report import outcomes as present
 from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
 
@@ -39,7 +40,11 @@ def add_parser(commands: Any) -> None:
         action=argparse.BooleanOptionalAction,
         help="every graph must have been replayed in full",
     )
-    parser.add_argument("--allow", **codes, help="a reason that does not fail --require-cudagraphs; may be repeated")
+    parser.add_argument(
+        "--allow",
+        **codes,
+        help="a reason that does not fail --require-cudagraphs, or a FILE:LINE that may read made-up values",
+    )
     parser.add_argument("--expect", **codes, help="a reason that some graph must have, and that is allowed")
     parser.add_argument("--max-rerecordings", type=int, metavar="N", help="for each graph, beyond its first recording")
     parser.add_argument("--max-recompiles", type=int, metavar="N", help="in each process, of all functions together")
@@ -135,6 +140,7 @@ def _concerns(settings: dict[str, Any]) -> "Concerns":
         host_work=any(name in settings for name in ("max_leak", "baseline", "max_recompiles", "max_graph_breaks")),
         device=settings.get("device"),
         ignores_children=settings.get("ignore_children", False),
+        allowed_lines=list(filter(is_line, settings.get("allow", ()))),
     )
 
 

@@ -2,19 +2,28 @@
 
 import argparse
 import contextlib
+from pathlib import Path
 from typing import Any
 
-from inductor_mem.doctor.checks import examine
+from inductor_mem._files import write_whole
+from inductor_mem.doctor.checks import examine, gpu_profile
 from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("doctor", help="check torch, the compiler, the GPU and the allocator settings")
+    parser.add_argument(
+        "--write-gpu-profile", type=Path, metavar="FILE", help="describe this GPU for `predict --gpu FILE`, and no more"
+    )
     parser.set_defaults(handler=_doctor)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
     escape_what_stdout_cannot_encode()
+    if arguments.write_gpu_profile is not None:
+        write_whole(arguments.write_gpu_profile, gpu_profile().encode())
+        print(printable(f"Wrote {arguments.write_gpu_profile}. Other processes on the GPU count as its context."))
+        return 0
     problems = 0
     for finding in examine():
         problems += finding.is_problem

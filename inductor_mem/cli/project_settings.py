@@ -1,7 +1,6 @@
 """The settings of `check`, from its flags and from [tool.inductor-mem] in pyproject.toml."""
 
 import difflib
-import sys
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
@@ -9,12 +8,8 @@ from typing import Any
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem._sizes import parse_share, parse_size
+from inductor_mem._toml import read_toml
 from inductor_mem.analysis.selection import parse_device, parse_steps
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 
 def parse_budget(text: str) -> tuple[str, int]:
@@ -76,12 +71,7 @@ def find_settings(chosen: Path | None) -> tuple[Path | None, dict[str, Any]]:
 
 
 def _read_table(path: Path) -> Any:
-    try:
-        tools = tomllib.loads(path.read_bytes().decode("utf-8-sig")).get("tool")
-    except OSError as error:
-        raise InductorMemError(f"{path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise InductorMemError(f"{path} is not valid TOML: {error}") from error
+    tools = read_toml(path).get("tool")
     return tools.get("inductor-mem", tools.get("inductor_mem")) if isinstance(tools, dict) else None
 
 

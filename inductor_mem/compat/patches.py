@@ -124,3 +124,24 @@ SET_STANCE = Patch("torch._dynamo.decorators", "_set_stance")
 LOADER_WORKERS = Patch("torch.utils.data._utils.signal_handling", "_set_worker_pids")
 INIT_PROCESS_GROUP = Patch("torch.distributed", "init_process_group")
 C10D_INIT_PROCESS_GROUP = Patch("torch.distributed.distributed_c10d", "init_process_group")
+
+# On the simulated GPU.
+RUN_INDUCTOR_KERNEL = Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run", awaits_import=True)
+RUN_TRITON_KERNEL = Patch("triton.runtime.jit", "JITFunction.run", awaits_import=True, is_optional=True)
+COMPILE_TRITON = Patch("torch._inductor.async_compile", "AsyncCompile.triton", awaits_import=True)
+
+# Under `predict`, to be one rank of many.
+RENDEZVOUS = Patch("torch.distributed.distributed_c10d", "rendezvous")
+NEW_PROCESS_GROUP = Patch("torch.distributed.distributed_c10d", "_new_process_group_helper")
+DDP_PARAMETER_CHECK = Patch("torch.distributed", "_verify_params_across_processes")
+START_PROCESSES = Patch("torch.multiprocessing.spawn", "start_processes")
+
+# Under `predict`, to shelter the user's files. Most are Python's own.
+OPENING = (Patch("builtins", "open"), Patch("io", "open"))
+OPEN_DESCRIPTOR = Patch("os", "open")
+MAKE_FOLDER = Patch("os", "mkdir")
+RENAMING = (Patch("os", "rename"), Patch("os", "replace"))
+DELETING = (Patch("os", "remove"), Patch("os", "unlink"), Patch("os", "rmdir"))
+LINKING = (Patch("os", "symlink"),)
+TORCH_SAVE = Patch("torch.serialization", "_open_zipfile_writer", awaits_import=True)
+SAFETENSORS_SAVE = Patch("safetensors", "serialize_file", awaits_import=True, is_optional=True)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from inductor_mem._problems import InductorMemError
 from inductor_mem._version import NEWEST_TESTED_TORCH, OLDEST_TORCH
 from inductor_mem.allocator_settings import parser
 from inductor_mem.doctor import environment, probe
@@ -66,6 +67,14 @@ def examine() -> Iterator[Finding]:
     yield from (Finding(topics.get(name, name), error, is_problem=True) for name, error in facts.errors.items())
     if facts.crash is not None:
         yield Finding("probe", f"it ended early: {facts.crash}", is_problem=True)
+
+
+def gpu_profile() -> str:
+    command = [sys.executable, "-m", "inductor_mem.simulator.real_card"]
+    child = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if child.returncode != 0:
+        raise InductorMemError(f"cannot describe the GPU: {_last_words(child.stderr)}. Run this where the card is")
+    return child.stdout
 
 
 def _installed_torch() -> str:

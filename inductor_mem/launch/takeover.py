@@ -42,6 +42,7 @@ class Takeover:
         self._recorded: tuple[int, int] | None = None  # pid and rank
         self._is_cancelled = False
         self.error: BaseException | None = None
+        self.is_silent = False
         self._children = ChildLog()
         if os.getpid() == plan.first_pid:
             self._children.open(Path(plan.output))
@@ -121,7 +122,7 @@ class Takeover:
         error = self.error if is_first else getattr(sys, "last_value", None) or sys.exc_info()[1]
         self._recording.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
         # Without the folder, a warning has said why there is nothing.
-        if is_first and rank == 0 and f"recording {self._plan.output}" not in reported:
+        if is_first and rank == 0 and not self.is_silent and f"recording {self._plan.output}" not in reported:
             self.say_what_is_next()
 
     def say_what_is_next(self) -> None:

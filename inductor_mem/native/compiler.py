@@ -51,7 +51,7 @@ def find_cuda_includes(cuda_version: str | None, *more_headers: str) -> list[Pat
     The runtime wheel that torch depends on lacks crt/, which Triton's copy supplies, so no toolkit is needed.
     """
     major = str(cuda_version).split(".")[0]
-    parts = (f"cu{major}", "cuda_runtime", "cublas", "cudnn")  # CUDA 12 has a folder for each library
+    parts = (f"cu{major}", "cuda_runtime", "cudnn")  # CUDA 12 has a folder for each library
     candidates = [
         *(folder / part / "include" for part in parts for folder in package_folders("nvidia")),
         *(folder / "backends" / "nvidia" / "include" for folder in package_folders("triton")),

@@ -10,6 +10,7 @@ from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.graphs import Graph
 from inductor_mem.recording.labels import Labels
+from inductor_mem.recording.simulation import Simulation
 
 History = Literal["whole", "started_late", "cut", "capped", "none"]
 
@@ -30,6 +31,7 @@ class DeviceLog:
     gaps: list[int] = field(default_factory=list)  # the rows before which a cap has dropped events
     has_marks: bool = False  # without them, steps that no optimizer ends are inferred from the allocations
     garbage: list[int] = field(default_factory=list)  # addresses, as in schema.Garbage
+    simulated: Simulation | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Recording:
     notes: list[schema.Note] = field(default_factory=list)
     children: list[Child] = field(default_factory=list)
     displaced: str | None = None
+    simulated: Simulation | None = None
     complete: bool = True
     failure: str | None = None
     world_size: int | None = None

@@ -15,6 +15,7 @@ from inductor_mem.recording.graphs import Graph
 from inductor_mem.recording.labels import Labels
 from inductor_mem.recording.progress import Progress, silent
 from inductor_mem.recording.records import build
+from inductor_mem.recording.simulation import Assumption, Simulation
 
 
 def process_folders(path: Path) -> list[Path]:
@@ -52,6 +53,8 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
         _require_all_that_was_written(folder, end, lines)
     garbage = [address for each in records if isinstance(each, schema.Garbage) for address in each.addresses]
     capacities = [record for record in records if isinstance(record, schema.Capacity)]
+    assumptions = [record for record in records if isinstance(record, Assumption)]
+    simulated = process.simulated and Simulation(**vars(process.simulated), assumptions=assumptions)
     devices = [
         DeviceLog(
             schema.device_name(device),
@@ -59,6 +62,7 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
             history="capped" if events[device].gaps else "whole",
             gaps=events[device].gaps,
             garbage=garbage,
+            simulated=simulated,
             has_marks=process.has_marks,
             started_ns=process.started_monotonic_ns,
             capacities=[each for each in capacities if each.device == device],
@@ -81,6 +85,7 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
         notes=[record for record in records if isinstance(record, schema.Note)],
         children=[record for record in records if isinstance(record, Child)],
         displaced=process.displaced,
+        simulated=simulated,
         complete=end is not None,
         failure=end.failure if end else None,
         world_size=process.world_size,

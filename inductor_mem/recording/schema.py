@@ -11,6 +11,7 @@ from inductor_mem.recording.children import Child
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.graphs import Graph
+from inductor_mem.recording.simulation import Assumption, SimulatedGpu
 
 FORMAT_VERSION = 1
 CHUNK_EVENTS = 1 << 16
@@ -89,6 +90,7 @@ class Process:
     watches_dynamo: bool = False  # so a recording without Dynamo's events had none
     has_marks: bool = False  # whether the writer knew the actions from USER_STEP on
     displaced: str | None = None  # where the recording went of a job that was still using this folder
+    simulated: SimulatedGpu | None = None
 
 
 @dataclass(frozen=True)
@@ -193,5 +195,5 @@ class End:
 
 
 Definition = Site | Context | Module | Owner | Tag
-Record = Process | Definition | Decision | DynamoEvent | Graph | Note | Capacity | Child | Garbage | End
+Record = Process | Definition | Decision | DynamoEvent | Graph | Note | Capacity | Child | Garbage | Assumption | End
 RECORD_TYPES: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in typing.get_args(Record)}

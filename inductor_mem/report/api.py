@@ -93,6 +93,8 @@ def diff(before: Source | Report, after: Source | Report) -> Diff:
         notes += [
             f"in the {which}, the history of {each.device} is cut." for each in report.devices if each.history == "cut"
         ]
+        cards = {each.simulated.name for each in report.processes if each.simulated}
+        notes += [f"the {which} ran on a simulated {name}." for name in sorted(cards)]
         if report.ranks is not None and report.ranks.missing:
             notes.append(f"the {which} lacks {listed_ranks(report.ranks.missing)}.")
     return Diff(sorted((comparison.compare(*pair) for pair in pairs), key=lambda each: -each.change_bytes), notes)

@@ -32,6 +32,7 @@ def report(found: Findings, grouping: str | None = None) -> _Json:
                 "notes": each.notes,
                 "children": list(map(dataclasses.asdict, each.children)),
                 "displaced": each.displaced,
+                "simulated": each.simulated and dataclasses.asdict(each.simulated),
                 "dynamo_events": each.dynamo_events and list(map(dataclasses.asdict, each.dynamo_events)),
             }
             for each in processes

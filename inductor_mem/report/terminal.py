@@ -11,7 +11,7 @@ from inductor_mem.analysis.ranks import listed_ranks
 from inductor_mem.analysis.runs import Findings
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.recording.decisions import EAGER
-from inductor_mem.report import dynamo, findings, graphs
+from inductor_mem.report import dynamo, findings, graphs, prediction
 from inductor_mem.report.holder_tables import buffers_table, groups_table
 from inductor_mem.report.rank_table import print_ranks
 from inductor_mem.report.tables import new_table, plain, say
@@ -28,6 +28,7 @@ _UNNAMED_WORTH_A_HINT = 0.2  # of the peak
 
 def print_report(console: Console, found: Findings, grouping: str | None = None) -> None:
     processes, sections = found.processes, itertools.count()
+    _print_prediction(console, processes)
     if found.ranks is not None:
         print_ranks(console, processes, found.ranks)
     for process in processes[:1]:
@@ -53,6 +54,7 @@ def print_report(console: Console, found: Findings, grouping: str | None = None)
 
 
 def print_cudagraphs(console: Console, processes: Sequence[ProcessReport]) -> None:
+    _print_prediction(console, processes)
     for process in processes:
         rank = _rank_prefix(process, processes)
         ran = sum(each.graph != EAGER for each in process.cudagraphs)
@@ -64,6 +66,11 @@ def print_cudagraphs(console: Console, processes: Sequence[ProcessReport]) -> No
         _print_notes(console, process, rank)
 
 
+def _print_prediction(console: Console, processes: Sequence[ProcessReport]) -> None:
+    if processes and processes[0].simulated is not None:
+        say(console, f"Prediction: {prediction.verdict(processes[0])}", "bold cyan")
+
+
 def _rank_prefix(process: ProcessReport, processes: Sequence[ProcessReport]) -> str:
     return f"rank {process.rank} " if len(processes) > 1 or process.rank else ""
 
@@ -71,6 +78,8 @@ def _rank_prefix(process: ProcessReport, processes: Sequence[ProcessReport]) -> 
 def _print_notes(console: Console, process: ProcessReport, rank: str) -> None:
     for note in process.notices():
         say(console, f"{rank}Note: {note}", "yellow")
+    for line in prediction.assumption_lines(process):
+        say(console, f"{rank}{line}", "cyan")
 
 
 def _print_device(console: Console, title: str, device: DeviceReport, grouping: str | None) -> None:

@@ -19,6 +19,7 @@ from inductor_mem.native.api import Native
 from inductor_mem.recording import folders, schema, writer
 from inductor_mem.recording.children import Child
 from inductor_mem.tracking import garbage
+from inductor_mem.tracking.simulated import simulated
 from inductor_mem.tracking.tracker import tracker
 
 _LABELS_SHARE = 8  # an eighth of the cap
@@ -54,9 +55,10 @@ class Recorder:
             watches_dynamo=True,
             has_marks=True,
             displaced=displaced,
+            simulated=simulated.gpu,
         )
         self._metadata = writer.MetadataWriter(folder, process, self._most_bytes // _LABELS_SHARE)
-        self._noted: set[str] = set()
+        self._noted: set[object] = set()
         with tracker.lock:
             self.write(tracker.labels.sweep())
             self.write(tracker.graphs.everything())
@@ -146,11 +148,12 @@ class Recorder:
         with tracker.lock:
             self.write(self._graphs.decisions())
 
-    def _new_notes(self) -> list[schema.Note]:
-        """The problems that have been reported since the last write, apart from those of recordings."""
+    def _new_notes(self) -> list[schema.Record]:
+        """What has been assumed or reported since the last write, apart from the problems of recordings."""
         topics = [each for each in list(_problems.reported) if each not in self._noted]
-        self._noted.update(topics)
-        return [
+        assumptions: list[schema.Record] = [each for each in list(simulated.assumptions) if each not in self._noted]
+        self._noted.update(topics, assumptions)
+        return assumptions + [
             schema.Note(_problems.reported[topic], memory_is_missing=topic in ("native", "cpu", "cuda"))
             for topic in topics
             if not topic.startswith("recording ")

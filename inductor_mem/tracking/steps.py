@@ -1,6 +1,7 @@
 """step(), with which a job says where its steps end."""
 
 from inductor_mem.compat.untraced import untraced
+from inductor_mem.tracking.simulated import simulated
 from inductor_mem.tracking.tracker import tracker
 
 
@@ -12,3 +13,5 @@ def step() -> None:
     """
     if (native := tracker.tagging) is not None:
         native.mark_user_step()
+    if simulated.after_step is not None:
+        simulated.after_step()

@@ -1,5 +1,6 @@
 """Turns a snapshot's segments and traces into the events of a recording."""
 
+import dataclasses
 import itertools
 import re
 from collections import defaultdict
@@ -10,7 +11,9 @@ import numpy as np
 
 from inductor_mem.recording.contents import DeviceLog, History, Recording, RecordingError
 from inductor_mem.recording.ranges import Segment
+from inductor_mem.recording.records import build
 from inductor_mem.recording.schema import CPU_DEVICE, EVENT, UNKNOWN_ROOM, Action, Events, Note, device_name
+from inductor_mem.recording.simulation import Simulation
 from inductor_mem.recording.snapshots import lost_events, replay
 from inductor_mem.recording.snapshots.attribution import Attribution
 from inductor_mem.recording.snapshots.fields import Malformed, dicts, number, numbers, pool_number, values
@@ -75,7 +78,17 @@ class _Converter:
             if len((log := self._device(self._device_number(index), segments[index], trace)).events):
                 devices.append(log)
         labels = self._attribution.labels()
-        return Recording(name, 0, None, devices, labels, notes=self._notes, is_snapshot=True)
+        simulated = self._simulation()
+        devices = [dataclasses.replace(each, simulated=simulated) for each in devices]
+        return Recording(name, 0, None, devices, labels, notes=self._notes, simulated=simulated, is_snapshot=True)
+
+    def _simulation(self) -> Simulation | None:
+        """Our own export of a prediction says that it is one."""
+        try:
+            fields = self._snapshot.get("simulated")
+            return build(Simulation, fields) if isinstance(fields, dict) else None
+        except ValueError as error:
+            raise Malformed(f"in its simulated GPU, {error}") from error
 
     def _device_number(self, index: int) -> int:
         """Our own snapshots name their devices, since the CPU is among them."""

@@ -1,6 +1,7 @@
 """A table with a row for each thing that a block held."""
 
 import dataclasses
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO
 
@@ -40,6 +41,8 @@ def write_parquet(views: Iterable[View], file: BinaryIO) -> None:
     schema = pyarrow.schema({"device": text, **_NUMBERS, **dict.fromkeys(_LABEL_FIELDS, text)}.items())
     with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
         for view in views:
+            if (simulated := view.whole.log.simulated) is not None:
+                writer.add_key_value_metadata({"simulated": json.dumps(dataclasses.asdict(simulated))})
             spans = view.timeline.spans
             inside = np.flatnonzero((spans.start < view.window.stop) & (spans.end > view.window.start))
             for first in range(0, len(inside), _ROWS_AT_ONCE):

@@ -22,7 +22,9 @@ def write_perfetto(views: Iterable[View], file: BinaryIO) -> None:
     file.write(b'{"displayTimeUnit": "ms", "traceEvents": [')
     separator = b"\n"
     for pid, view in enumerate(views, start=1):
-        title = {"ph": "M", "name": "process_name", "args": {"name": f"rank {view.rank} {view.whole.log.name}"}}
+        log = view.whole.log
+        name = f"rank {view.rank} {log.name}" + (f", simulated {log.simulated.name}" if log.simulated else "")
+        title = {"ph": "M", "name": "process_name", "args": {"name": name}}
         for event in (title, *_counters(view), *_marks(view), *_blocks(view)):
             file.write(separator + json.dumps({"pid": pid, "tid": pid, **event}).encode())
             separator = b",\n"

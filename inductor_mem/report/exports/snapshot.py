@@ -1,6 +1,7 @@
 """A snapshot that PyTorch's memory viewer opens, of a recording or of the running process."""
 
 import bisect
+import dataclasses
 import functools
 import pickle
 from collections.abc import Iterator, Sequence
@@ -36,7 +37,10 @@ def write_snapshot(views: Sequence[View], unix_offset_ns: int, file: BinaryIO) -
         traces[number] = writer.trace(view.whole, view.window, with_late_finds=True)
         segments += _final_segments(view, writer, number)
     is_cut = any(view.whole.log.history in ("cut", "capped") for view in views)
-    pickle.dump(writer.assemble(names, segments, traces, is_cut), file, protocol=PICKLE_PROTOCOL)
+    snapshot = writer.assemble(names, segments, traces, is_cut)
+    if views and (simulated := views[0].whole.log.simulated) is not None:
+        snapshot["simulated"] = dataclasses.asdict(simulated)
+    pickle.dump(snapshot, file, protocol=PICKLE_PROTOCOL)
 
 
 def _ids(spans: Spans) -> Iterator[LabelIds]:

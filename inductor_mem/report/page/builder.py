@@ -20,7 +20,7 @@ from inductor_mem.analysis.summary import DeviceReport
 from inductor_mem.analysis.views import View
 from inductor_mem.recording.decisions import title_of
 from inductor_mem.recording.schema import Action
-from inductor_mem.report import differences, dynamo, findings
+from inductor_mem.report import differences, dynamo, findings, prediction
 from inductor_mem.report.text import printable
 
 _MOST_ROWS = 300_000  # about 3 MB, for all timelines together
@@ -70,6 +70,7 @@ class Page:
             notes=notes,
             findings=findings,
             dynamo=dynamo,
+            prediction=prediction,
             diff_headline=differences.headline,
             title_of=title_of,
             style="\n".join(map(_asset, _STYLES)),

@@ -1,0 +1,84 @@
+// The simulated machine: its cards, its clock, and the one callback through which Python hears of what is made up.
+//
+// The files of this folder build one library that is loaded before torch under the name libcuda.so.1. Its functions
+// then come first in symbol lookup, and stand in for those of the driver, the runtime, NVML, cuBLAS and cuDNN. Nothing
+// here includes torch or Python. Work takes effect at once and in the order of the calls, and no kernel runs.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+
+namespace inductor_mem::simulator {
+
+// inductor_mem/simulator/library.py has the same layout.
+struct Card {
+  char name[256];
+  uint64_t total_bytes;
+  uint64_t context_bytes;  // what CUDA and its libraries take outside any allocation
+  int32_t major;
+  int32_t minor;
+  int32_t multiprocessors;
+  int32_t l2_cache_bytes;
+  int32_t threads_per_multiprocessor;
+  int32_t blocks_per_multiprocessor;
+  int32_t shared_bytes_per_multiprocessor;
+  int32_t clock_khz;
+  int32_t memory_clock_khz;
+  int32_t memory_bus_bits;
+};
+
+enum class Notice : int32_t {
+  kMadeUpRead = 1,  // the host has read bytes that no real computation wrote
+  kMadeUpTime = 2,  // it has asked how long some work took
+  kRefusal = 3,     // the text names a call that is not modelled
+  kEstimate = 4,    // the text says which size is a guess
+};
+using Observer = void (*)(Notice notice, const char* text);
+
+// These hold for every card from compute capability 8.0 on.
+constexpr int kWarpSize = 32;
+constexpr int kThreadsPerBlock = 1024;
+constexpr int kRegistersPerMultiprocessor = 65536;
+constexpr int kStaticSharedBytes = 48 << 10;
+constexpr int kReservedSharedBytes = 1 << 10;
+constexpr int kMostBlockSizes[3] = {1024, 1024, 64};
+constexpr int kMostGridSizes[3] = {2147483647, 65535, 65535};
+
+// Every kernel is said to need this many, so that registers never limit how many threads run.
+constexpr int kRegistersPerThread = 32;
+
+// CUDA_VISIBLE_DEVICES chooses among this many, as on a real machine.
+constexpr int kInstalledCards = 8;
+
+void configure(const Card& card, Observer observer);
+const Card& card();
+int shared_bytes_per_block();
+// The runtime and the driver number their attributes alike. Empty if the attribute is not modelled.
+std::optional<int> attribute(int number);
+
+int visible_devices();
+bool is_device(int device);
+int& current_device();  // of this thread
+void start_context(int device);
+bool has_context(int device);
+
+// Guards memory, contents, streams and graphs. The observer is never called under it, since that waits for the GIL.
+std::recursive_mutex& machine_lock();
+void notify(Notice notice, const char* text = "");
+// Tells the observer that a call is not modelled, and returns `status`.
+int refuse(const char* call, int status);
+
+// A real library that we call on may look for a driver. Within this scope it is told that there is none.
+class WithoutDriver {
+ public:
+  WithoutDriver();
+  ~WithoutDriver();
+  static bool is_in_force();
+};
+
+// Made-up milliseconds. They only serve to rank the choices that torch makes by timing.
+double now_ms();
+void pass_time(double milliseconds);
+
+}  // namespace inductor_mem::simulator

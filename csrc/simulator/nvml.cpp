@@ -1,0 +1,69 @@
+// Stands in for NVML's functions that torch calls. Its header is not among torch's dependencies. Status 0 is success.
+#include <cuda.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "simulator/machine.h"
+
+namespace inductor_mem::simulator {
+namespace {
+
+constexpr int kNvmlInvalidArgument = 2;
+constexpr int kNvmlNotSupported = 3;
+
+}  // namespace
+
+extern "C" {
+
+int nvmlInit() { return 0; }
+
+int nvmlInit_v2() { return 0; }
+
+int nvmlInitWithFlags(unsigned) { return 0; }
+
+int nvmlShutdown() { return 0; }
+
+const char* nvmlErrorString(int) { return "not modelled by the simulated GPU"; }
+
+int nvmlSystemGetCudaDriverVersion_v2(int* version) {
+  *version = CUDA_VERSION;
+  return 0;
+}
+
+int nvmlDeviceGetCount_v2(unsigned* count) {
+  *count = kInstalledCards;
+  return 0;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t* device) {
+  *device = index + 1;
+  return index < kInstalledCards ? 0 : kNvmlInvalidArgument;
+}
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char* bus, uintptr_t* device) {
+  unsigned number = 0;
+  std::sscanf(bus, "%*x:%x", &number);
+  return nvmlDeviceGetHandleByIndex_v2(number - 1, device);
+}
+
+int nvmlDeviceGetUUID(uintptr_t device, char* text, unsigned length) {
+  std::snprintf(text, length, "GPU-00000000-0000-0000-0000-%012x", static_cast<unsigned>(device));
+  return 0;
+}
+
+// The job has the card to itself.
+int nvmlDeviceGetComputeRunningProcesses(uintptr_t, unsigned* count, void*) {
+  *count = 0;
+  return 0;
+}
+
+// A card without NVLink, or outside a fabric, answers in the same way.
+int nvmlDeviceGetNvLinkRemoteDeviceType(uintptr_t, unsigned, void*) { return kNvmlNotSupported; }
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(uintptr_t, unsigned, void*) { return kNvmlNotSupported; }
+
+int nvmlDeviceGetGpuFabricInfoV(uintptr_t, void*) { return kNvmlNotSupported; }
+
+}  // extern "C"
+}  // namespace inductor_mem::simulator

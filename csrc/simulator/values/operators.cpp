@@ -1,0 +1,240 @@
+// Keeps the values of small tensors true, by running on the CPU each operator that launched a kernel for them.
+//
+// It watches through a RecordFunction callback, because a dispatch mode would send operators down other paths, which
+// allocate differently. An operator that only calls others needs nothing: each of those is seen in its turn.
+//
+// - If all that an operator reads and writes is small and true, so are its results.
+// - Integers and booleans are also worked out from made-up inputs, so that `done = token == end` is a sensible guess.
+// - All other results become made-up zeros.
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
+
+#include <string_view>
+
+#include "simulator/streams.h"
+#include "simulator/values/mirror.h"
+#include "simulator/work.h"
+
+namespace inductor_mem::simulator {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+void collect(const c10::IValue& value, Tensors& found) {
+  if (value.isTensor() && value.toTensor().defined()) found.push_back(value.toTensor());
+  if (!value.isList()) return;
+  for (const c10::IValue& each : value.toListRef()) collect(each, found);
+}
+
+Tensors tensors_in(const c10::IValue& value) {
+  Tensors found;
+  collect(value, found);
+  return found;
+}
+
+bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+// Our own operators run as plain CPU code, whatever modes, autocast and profilers the job has on.
+struct PlainCpu {
+  at::DisableRecordFunctionGuard unobserved;
+  c10::AutoGradMode without_gradients{false};
+  c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set,
+                                        c10::default_excluded_set | c10::autograd_dispatch_keyset};
+};
+
+class Call : public at::ObserverContext {
+ public:
+  Call(c10::OperatorHandle op, c10::ArrayRef<const c10::IValue> arguments)
+      : op_(op), arguments_(arguments.begin(), arguments.end()) {}
+
+  void start() {
+    for (size_t index = 0; index < arguments_.size(); ++index) {
+      if (!writes(index)) continue;
+      for (const at::Tensor& tensor : tensors_in(arguments_[index])) {
+        if (has_device_memory(tensor)) operation_.upload_limit = limit_for(tensor.scalar_type());
+      }
+    }
+    const bool can_run = name().starts_with("aten::") && !operation_.is_within_one_that_has_launched();
+    is_runnable_ = can_run && are_all_small(arguments_);
+    if (!is_runnable_) return;
+    const PlainCpu scope;
+    // Now, because operators inside this one may change these before it ends.
+    for (size_t index = 0; index < arguments_.size(); ++index) {
+      if (writes(index)) on_host_[index] = to_host(arguments_[index], !overwrites(index));
+    }
+    if (is_one_of(name(), {"aten::nonzero", "aten::_unique", "aten::_unique2", "aten::unique_consecutive"})) {
+      const bool is_flags = name() != "aten::nonzero" && arguments_[0].toTensor().scalar_type() == at::kBool;
+      if (!is_flags) operation_.count = {run_on_host().front().size(0), are_inputs_true_};
+    }
+  }
+
+  void give_up() { is_runnable_ = false; }
+
+  void finish(c10::ArrayRef<c10::IValue> stack) {
+    if (name().starts_with("c10d::")) return doubt_what_other_ranks_send();
+    if (!operation_.has_launched) return;
+    const PlainCpu scope;
+    const Tensors results = results_among(stack, arguments_);
+    try {
+      if (compute(results)) return;
+    } catch (const std::exception&) {  // the CPU lacks this kernel, or made-up inputs are not valid for it
+    }
+    for (const at::Tensor& each : results) forget_tensor(each);
+  }
+
+ private:
+  std::string_view name() const { return op_.schema().name(); }
+
+  // Batch norm's schemas do not own up to changing their statistics.
+  bool writes(size_t index) const {
+    const c10::Argument& argument = op_.schema().arguments()[index];
+    return (argument.alias_info() && argument.alias_info()->isWrite()) || argument.name().starts_with("running_");
+  }
+
+  bool overwrites(size_t index) const {
+    return op_.schema().arguments()[index].is_out() || op_.hasTag(at::Tag::nondeterministic_seeded) ||
+           is_one_of(name(),
+                     {"aten::fill_", "aten::zero_", "aten::copy_", "aten::_foreach_copy_", "aten::_foreach_zero_"});
+  }
+
+  // Whether some tensor is on the device, and each one is small or on the host.
+  static bool are_all_small(const std::vector<c10::IValue>& values) {
+    Tensors tensors;
+    for (const c10::IValue& each : values) collect(each, tensors);
+    const auto is_on_host = [](const at::Tensor& each) {
+      return each.key_set().has_backend(c10::BackendComponent::CPUBit);
+    };
+    return !std::ranges::all_of(tensors, is_on_host) &&
+           std::ranges::all_of(tensors, [&](const at::Tensor& each) { return is_on_host(each) || is_small(each); });
+  }
+
+  // What it returns, which is at the top of the stack, and then the arguments that it writes.
+  Tensors results_among(c10::ArrayRef<c10::IValue> stack, const std::vector<c10::IValue>& arguments) const {
+    Tensors results;
+    const size_t returned = std::min(op_.schema().returns().size(), stack.size());
+    for (const c10::IValue& each : stack.slice(stack.size() - returned)) collect(each, results);
+    for (size_t index = 0; index < arguments.size(); ++index) {
+      if (writes(index)) collect(arguments[index], results);
+    }
+    return results;
+  }
+
+  c10::IValue to_host(const c10::IValue& value, bool is_read) {
+    if (value.isDevice()) return c10::Device(c10::kCPU);
+    if (value.isList()) {
+      c10::impl::GenericList list(value.toList().elementType());
+      for (const c10::IValue& each : value.toListRef()) list.push_back(to_host(each, is_read));
+      return list;
+    }
+    if (!value.isTensor() || !value.toTensor().defined()) return value;
+    const at::Tensor& tensor = value.toTensor();
+    // The job's own host tensors must not be written twice. A wrapped number is only ever read.
+    if (!tensor.is_cuda()) return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
+    const Mirror mirror(tensor);
+    are_inputs_true_ = are_inputs_true_ && (!is_read || mirror.is_true());
+    return mirror.values();
+  }
+
+  // Random numbers are drawn apart from the CPU's own, by a seed that follows the card's generator.
+  at::Generator stand_in_for(const c10::IValue& given) const {
+    at::Generator real = given.isGenerator() ? given.toGenerator() : at::Generator();
+    if (!real.defined()) real = at::globalContext().defaultGenerator(c10::Device(c10::kCUDA));
+    return at::detail::createCPUGenerator(real.current_seed() * 2654435761 + real.get_offset());
+  }
+
+  std::vector<c10::IValue> host_arguments() {
+    std::vector<c10::IValue> arguments;
+    bool has_generator = false;
+    for (size_t index = 0; index < arguments_.size(); ++index) {
+      const bool is_generator = op_.schema().arguments()[index].name() == "generator";
+      has_generator = has_generator || is_generator;
+      arguments.push_back(is_generator    ? stand_in_for(arguments_[index])
+                          : writes(index) ? on_host_.at(index)
+                                          : to_host(arguments_[index], true));
+    }
+    TORCH_CHECK(has_generator || !op_.hasTag(at::Tag::nondeterministic_seeded));
+    return arguments;
+  }
+
+  Tensors run_on_host() { return run_on_host(host_arguments()); }
+
+  Tensors run_on_host(const std::vector<c10::IValue>& arguments) {
+    std::vector<c10::IValue> stack = arguments;
+    op_.callBoxed(stack);
+    return results_among(stack, arguments);
+  }
+
+  static bool is_exact(const at::Tensor& tensor) { return c10::isIntegralType(tensor.scalar_type(), true); }
+
+  bool compute(const Tensors& results) {
+    if (!is_runnable_ || was_last_work_captured() || !op_.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU) ||
+        !std::ranges::all_of(results, is_small)) {
+      return false;
+    }
+    const std::vector<c10::IValue> arguments = host_arguments();
+    if (!are_inputs_true_ && std::ranges::none_of(results, is_exact)) return false;
+    const Tensors values = run_on_host(arguments);
+    const auto is_alike = [](const at::Tensor& a, const at::Tensor& b) { return a.sizes() == b.sizes(); };
+    if (!std::ranges::equal(results, values, is_alike)) return false;
+    for (size_t index = 0; index < results.size(); ++index) {
+      if (are_inputs_true_ || is_exact(results[index])) {
+        Mirror(results[index]).store(values[index], are_inputs_true_);
+      } else {
+        forget_tensor(results[index]);
+      }
+    }
+    return true;
+  }
+
+  // A collective writes its first argument. The simulated rank is rank 0, so what that broadcasts stays true.
+  void doubt_what_other_ranks_send() const {
+    const std::optional<int> root = op_.schema().argumentIndexWithName("root_rank");
+    if (name() == "c10d::send" || (name() == "c10d::broadcast_" && root && arguments_[*root].toInt() == 0)) return;
+    for (const at::Tensor& each : tensors_in(arguments_.at(0))) {
+      if (has_device_memory(each) && each.numel() > 0) {
+        contents::doubt(reinterpret_cast<uintptr_t>(each.const_data_ptr()), span_of(each));
+      }
+    }
+  }
+
+  Operation operation_;
+  const c10::OperatorHandle op_;
+  const std::vector<c10::IValue> arguments_;
+  std::unordered_map<size_t, c10::IValue> on_host_;  // the arguments that it writes, as they were before
+  bool is_runnable_ = false;
+  bool are_inputs_true_ = true;
+};
+
+std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& function) {
+  const std::optional<c10::OperatorName> name = function.operator_name();
+  const std::optional<c10::OperatorHandle> op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+  if (!op || function.inputs().size() < op->schema().arguments().size()) return nullptr;
+  const size_t count = op->schema().arguments().size();
+  auto call = std::make_unique<Call>(*op, function.inputs().slice(function.inputs().size() - count));
+  try {
+    call->start();
+  } catch (const std::exception&) {  // invalid arguments, which the operator itself will report
+    call->give_up();
+  }
+  return call;
+}
+
+void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
+  if (context != nullptr) static_cast<Call*>(context)->finish(function.outputs());
+}
+
+}  // namespace
+
+extern "C" void simulator_watch_operators() {
+  at::addGlobalCallback(at::RecordFunctionCallback(on_start, on_end)
+                            .needsInputs(true)
+                            .needsOutputs(true)
+                            .scopes({at::RecordScope::FUNCTION}));
+}
+
+}  // namespace inductor_mem::simulator

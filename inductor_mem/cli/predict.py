@@ -1,0 +1,48 @@
+"""inductor-mem predict"""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from inductor_mem.cli.run import add_job_arguments, job_from
+from inductor_mem.simulator import profiles
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "predict",
+        help="record an unchanged script on a simulated GPU, and say whether it fits",
+        usage="%(prog)s [--gpu NAME|FILE] [--ranks N] [--fast] [-o PATH] (script.py | -m module) [args]",
+        epilog="Example: inductor-mem predict --gpu a100-80gb train.py --batch-size 32. It needs a CUDA build of "
+        "torch, and no GPU. The status is the script's, 2 for bad input, or 124 at the time limit.",
+        allow_abbrev=False,
+    )
+    gpus = f"{', '.join(profiles.names())}, or a profile; default: %(default)s"
+    parser.add_argument("--gpu", default=profiles.DEFAULT, metavar="NAME|FILE", help=gpus)
+    parser.add_argument("--ranks", type=_within(1, 1 << 20), metavar="N", help="be rank 0 of a job with this many")
+    parser.add_argument("--devices", type=_within(1, 8), metavar="N", help="how many GPUs the script sees")
+    parser.add_argument("--fast", action="store_true", help="compile no Triton kernels, and so leave out autotuning")
+    steps = "stop after this many steady steps, or with 0 run to the end; default: %(default)s"
+    parser.add_argument("--steps", type=_within(0, 1 << 30), default=4, metavar="N", help=steps)
+    limit = "0 for none; default: %(default)s"
+    parser.add_argument("--time-limit", type=_within(0, 1 << 30), default=1200, metavar="SECONDS", help=limit)
+    add_job_arguments(parser, "predicted.imem")
+    parser.set_defaults(handler=_predict)
+
+
+def _within(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.strip().isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def _predict(arguments: argparse.Namespace) -> int:
+    from inductor_mem.launch.prediction import Options, Prediction
+
+    options = Options(
+        arguments.gpu, arguments.ranks, arguments.devices, arguments.fast, arguments.steps, arguments.time_limit
+    )
+    return Prediction(job_from(arguments, "predict"), options).run()

@@ -1,0 +1,53 @@
+"""A user's script, and the folder into which it is recorded."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from inductor_mem._config import config
+from inductor_mem._problems import InductorMemError
+from inductor_mem.launch.program import Program
+from inductor_mem.launch.takeover import Plan, Takeover, stop_following
+from inductor_mem.recording import claims, folders
+
+
+class Job:
+    def __init__(self, words: list[str], is_module: bool, output: str) -> None:
+        """Refuse bad input, and change nothing yet."""
+        if words[0] == "torchrun" and not is_module and not os.path.exists(words[0]):
+            words, is_module = ["torch.distributed.run", *words[1:]], True
+        self.is_torchrun = is_module and words[0] in ("torch.distributed.run", "torch.distributed.launch")
+        self.program = Program(words, is_module)
+        self.output, self._as_typed = Path(output).absolute(), output
+        try:
+            folders.check_destination(self.output, folders.launched_place().rank)
+            repr(config)  # reads every INDUCTOR_MEM_* variable
+        except (OSError, ValueError) as error:
+            raise InductorMemError(str(error)) from error
+
+    def clear_output(self) -> None:
+        """A job that records nothing must not leave an earlier one's recording to be checked in its place."""
+        place = folders.launched_place()
+        if not claims.is_claimed(folders.process_folder(self.output, place.rank)):
+            with contextlib.suppress(OSError):  # the recording warns of a folder that cannot be written
+                folders.make_room(self.output, place)
+
+    def run(self, is_eager: bool = False) -> int:
+        """Return the script's status. The recording is finished as the process exits."""
+        stop_following()
+        pid = os.getpid()
+        self.takeover = Takeover(Plan(str(self.output), self._as_typed, is_eager, pid, self.is_torchrun))
+        self.takeover.pass_on()
+        try:
+            status = self.program.run()
+        finally:
+            self.takeover.error = self.program.error
+        if self.is_torchrun and os.getpid() == pid and self.has_recorded():  # here, since rank 0 may have been killed
+            self.takeover.say_what_is_next()
+        if "torch" not in sys.modules and os.getpid() == pid and not self.has_recorded():
+            print("inductor-mem: nothing was recorded, because the script never imported torch", file=sys.stderr)
+        return status
+
+    def has_recorded(self) -> bool:
+        return any(self.output.glob("rank-*"))

@@ -1,0 +1,135 @@
+"""What `predict` does around a job: a simulated GPU under it, an early end, and a shelter for what it writes."""
+
+import atexit
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from inductor_mem._import_hook import after_import
+from inductor_mem._problems import InductorMemError, JobFailed
+from inductor_mem._settings import settings
+from inductor_mem.launch.job import Job
+from inductor_mem.launch.shelter import Shelter
+from inductor_mem.native import cache
+from inductor_mem.report.text import printable
+from inductor_mem.simulator import ranks, stopping
+from inductor_mem.simulator.machine import MOST_DEVICES, Machine
+from inductor_mem.tracking.simulated import simulated
+
+_LISTED_FILES = 3
+
+
+@dataclass(frozen=True)
+class Options:
+    gpu: str
+    ranks: int | None
+    devices: int | None
+    is_fast: bool
+    steady_steps: int  # 0 to run the job to its end
+    seconds: float  # 0 for no limit
+
+
+class Prediction:
+    def __init__(self, job: Job, options: Options) -> None:
+        if job.is_torchrun:
+            raise InductorMemError("predict starts no ranks: leave out torchrun, and give --ranks N")
+        self._job, self._options, self._pid = job, options, os.getpid()
+        self._machine = Machine(options.gpu, options.devices or min(options.ranks or 1, MOST_DEVICES), options.is_fast)
+        self._stack = contextlib.ExitStack()
+        self._refusal: str | None = None
+        unprotected = [job.output, self._machine.scratch, cache.cache_folder(), *_download_folders()]
+        self._shelter = Shelter(job.output / f".written-{self._pid}-{time.time_ns()}", unprotected)
+
+    def run(self) -> int:
+        job, options = self._job, self._options
+        os.environ.update({} if options.ranks is None else ranks.environment(options.ranks))
+        os.environ.update(TMPDIR=str(self._machine.scratch), WANDB_MODE="disabled")
+        tempfile.tempdir = None
+        settings.cpu_allocator = "never"  # the host's memory is not that of a real run
+        job.clear_output()
+        _say(f"simulating one {self._machine.profile.name}. Weights and losses will be made up.")
+        atexit.register(self._finish)  # first, so that it runs after the recording has been finished
+        self._stack.enter_context(self._shelter.protecting())
+        after_import("torch", self._attach_to_torch)
+        self._stock_hook, sys.excepthook = sys.excepthook, self._show_error
+        limit = stopping.TimeLimit(options.seconds) if options.seconds else None
+        try:
+            status = job.run()
+        finally:
+            if limit is not None:
+                limit.cancel()
+        if limit is not None and limit.has_passed:
+            job.takeover.error = JobFailed(f"{limit.description}. Raise --time-limit, or try --fast")
+            return stopping.TIMED_OUT
+        if status != 0 and (refusals := self._refusals()):
+            self._refusal = refusals[0]
+            job.takeover.error = JobFailed(f"a call that the simulated GPU does not model: {self._refusal}")
+            job.takeover.is_silent = True
+            return 2
+        return status
+
+    def _attach_to_torch(self, torch: Any) -> None:
+        from inductor_mem.compat import runtime
+        from inductor_mem.simulator.hollow import HollowWeights
+
+        self._stack.enter_context(HollowWeights().watching())
+        if torch.distributed.is_available():
+            self._stack.enter_context(ranks.faking_process_groups(self._options.ranks))
+        if self._options.steady_steps:
+            steady = stopping.SteadySteps(self._options.steady_steps)
+            runtime.call_after_optimizer_steps(steady.after_optimizer_step)
+            simulated.after_step = steady.after_step
+
+    def _refusals(self) -> list[str]:
+        return self._machine.notices.refusals if self._machine.notices else []
+
+    def _show_error(self, kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        if not self._refusals():  # otherwise the error is only a consequence, and our last line names the cause
+            self._stock_hook(kind, error, frames)
+
+    def _finish(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._stack.close()
+        self._move_written_files()
+        if self._refusal is not None:
+            _say(
+                f"the simulated GPU does not model {self._refusal}. Use `run` on a real GPU, or have the script leave "
+                "that part out when INDUCTOR_MEM_SIMULATED_GPU is set"
+            )
+        elif self._job.has_recorded():
+            from inductor_mem.report import api, prediction
+
+            try:
+                (process,) = api.analyze(self._job.output, rank=0).processes
+            except InductorMemError as error:
+                return _say(f"cannot tell whether it fits: {error}")
+            for line in (*prediction.assumption_lines(process, only_doubts=True), prediction.verdict(process)):
+                _say(line)
+
+    def _move_written_files(self) -> None:
+        if not (paths := [os.path.relpath(each) for each in self._shelter.collect()]):
+            return
+        folder = self._shelter.folder
+        with contextlib.suppress(OSError):  # beside its recording, so that the two are kept together
+            folder = folder.rename(self._job.output / "rank-0" / "written")
+        more = f" and {len(paths) - _LISTED_FILES} more" * (len(paths) > _LISTED_FILES)
+        listed = ", ".join(paths[:_LISTED_FILES]) + more
+        _say(f"your files are unchanged. What the script wrote to {listed} is under {os.path.relpath(folder)}")
+
+
+def _download_folders() -> list[Path]:
+    """Models that the job fetches are real, and worth keeping."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    chosen = (os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME"))
+    return [home / "huggingface", home / "torch" / "hub", *map(Path, filter(None, chosen))]
+
+
+def _say(message: str) -> None:
+    print(f"inductor-mem: {printable(message)}", file=sys.stderr)

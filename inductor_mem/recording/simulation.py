@@ -1,0 +1,41 @@
+"""What a recording says of the simulated GPU on which it was made. Imports no numpy."""
+
+import fnmatch
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SimulatedGpu:
+    gpu: str  # as given to --gpu
+    name: str
+    total_bytes: int
+    context_bytes: int
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """Something in which a real card may differ."""
+
+    code: str
+    message: str
+    source: str | None = None
+    user_source: str | None = None  # the nearest line of the user's own code, if `source` is a library's
+    needs_allowance: bool = False  # the job's sizes or branches may depend on it
+
+    def describe(self) -> str:
+        caller = f", called from {self.user_source}" if self.user_source else ""
+        return f"{self.source}{caller}: {self.message}" if self.source else self.message
+
+    def is_allowed_by(self, lines: Iterable[str]) -> bool:
+        return any(fnmatch.fnmatchcase(self.source or "", each.rpartition("/")[2]) for each in lines)
+
+
+@dataclass(frozen=True)
+class Simulation(SimulatedGpu):
+    assumptions: list[Assumption]
+
+
+def is_line(allowance: str) -> bool:
+    """Return whether this value of --allow is FILE:LINE, and not the code of a reason."""
+    return ":" in allowance

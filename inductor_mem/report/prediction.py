@@ -1,0 +1,56 @@
+"""The sentences about a run on a simulated GPU: whether it fits, and what was assumed."""
+
+from inductor_mem._sizes import format_size
+from inductor_mem.analysis.summary import DeviceReport, ProcessReport
+
+_MOST_ASSUMPTIONS = 8
+
+
+def verdict(process: ProcessReport) -> str:
+    assert process.simulated is not None
+    card, gpus = process.simulated, [each for each in process.devices if each.device != "cpu"]
+    where = f"a simulated {card.name}"
+    has_ended_badly = process.failure is not None or not process.complete
+    if has_ended_badly and not ("OutOfMemory" in (process.failure or "") and any(each.ooms for each in gpus)):
+        ending = f"ended with {process.failure}" if process.failure else "died, or still runs"
+        so_far = f"; the peak until then was {format_size(_fullest(gpus).peak_bytes or 0)}" if gpus else ""
+        return f"cannot tell whether it fits on {where}: the job {ending}{so_far}"
+    if process.lacks_memory or not gpus:
+        cause = "its memory was not observed" if process.lacks_memory else "the job used no GPU memory"
+        return f"cannot tell whether it fits on {where}: {cause}"
+
+    gpu = _fullest(gpus)
+    where += f" ({gpu.device})" * (len(gpus) > 1)
+    total, context = format_size(card.total_bytes), format_size(card.context_bytes)
+    doubts = sum(each.needs_allowance for each in card.assumptions)
+    caveat = f"; this rests on made-up values at {doubts} line{'s' * (doubts > 1)}" * bool(doubts)
+    if has_ended_badly:
+        last = gpu.ooms[-1]
+        return (
+            f"does not fit on {where}: it asked for {format_size(last.requested_bytes)} more with "
+            f"{format_size(last.live_bytes)} live, {format_size(last.reserved_bytes)} reserved and {context} of CUDA "
+            f"context, out of {total}{caveat}"
+        )
+    reserved = gpu.peak_reserved_bytes or 0
+    room = format_size(max(card.total_bytes - card.context_bytes - reserved, 0))
+    if leaking := sum(each.bytes_per_step for each in gpu.leaks or () if not each.is_cleared):
+        caveat += f"; but it leaks {format_size(leaking)} a step"
+    caveat += "; it recovered from running out of memory" * bool(gpu.ooms)
+    return (
+        f"fits on {where}: peak {format_size(gpu.peak_bytes or 0)}, and {room} of {total} left after "
+        f"{format_size(reserved)} reserved and {context} of CUDA context{caveat}"
+    )
+
+
+def assumption_lines(process: ProcessReport, only_doubts: bool = False) -> list[str]:
+    """Those that need an allowance come first. `only_doubts` leaves out the values that were only shown."""
+    found = sorted(
+        process.simulated.assumptions if process.simulated else (), key=lambda each: not each.needs_allowance
+    )
+    found = [each for each in found if each.needs_allowance or not (only_doubts and each.code == "made_up_value")]
+    more = [f"{len(found) - _MOST_ASSUMPTIONS} more; report --json has them all"] * (len(found) > _MOST_ASSUMPTIONS)
+    return [f"Assumed: {each}" for each in (*(each.describe() for each in found[:_MOST_ASSUMPTIONS]), *more)]
+
+
+def _fullest(gpus: list[DeviceReport]) -> DeviceReport:
+    return max(gpus, key=lambda each: (bool(each.ooms), each.peak_reserved_bytes or 0))

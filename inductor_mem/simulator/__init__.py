@@ -1,0 +1,1 @@
+"""A simulated GPU, under the real CUDA build of torch. csrc/simulator has the native half."""

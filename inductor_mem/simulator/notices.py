@@ -1,0 +1,105 @@
+"""Turns what the simulated GPU makes up, or refuses, into assumptions with their lines."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+from inductor_mem._problems import contained
+from inductor_mem.compat import landmarks
+from inductor_mem.compat.untraced import never_compiled
+from inductor_mem.recording.simulation import Assumption
+from inductor_mem.simulator import value_uses
+from inductor_mem.simulator.library import Library, Notice
+from inductor_mem.tracking.simulated import simulated
+
+# A read in these files only makes text, or a file that `predict` keeps away from the user's.
+_ONLY_SHOWING = ("torch/_tensor_str.py", "torch/serialization.py", "safetensors/torch.py")
+_TIMED_CHOICES = {
+    "fx_passes/pad_mm.py": "Inductor times whether to pad a matrix product, and padding makes copies. Products of "
+    "16-bit matrices with misaligned rows were taken to be slow. TORCHINDUCTOR_SHAPE_PADDING=0 removes the choice.",
+    "_inductor/select_algorithm.py": "max-autotune chooses kernels by timing, so a real card may choose others.",
+    # These choose only how a kernel is launched.
+    "runtime/triton_heuristics.py": None,
+    "triton/runtime/autotuner.py": None,
+}
+_CUDNN_BENCHMARK = (
+    "cudnn.benchmark chooses algorithms by timing, so a real card may choose some with larger workspaces."
+)
+_LIBRARIES = {
+    "cufft": "cuFFT",
+    "cusolver": "cuSOLVER",
+    "cusparse": "cuSPARSE",
+    "cublas": "cuBLAS",
+    "cudnn": "cuDNN",
+    "curand": "cuRAND",
+    "nccl": "NCCL",
+}
+
+
+class Notices:
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._handled: set[object] = set()
+        self.refusals: list[str] = []  # each says what was called, and where
+
+    def clear(self) -> None:
+        self._handled.clear()
+        self.refusals.clear()
+
+    @never_compiled
+    def observe(self, notice: int, text: bytes) -> None:
+        # Backward's thread has no frames of its own. The main thread is then waiting in the call that started it.
+        frames = list(_outward(sys._getframe().f_back or sys._current_frames().get(threading.main_thread().ident or 0)))
+        key = (notice, text, *((each.f_code, each.f_lasti) for each in frames))
+        if frames and key not in self._handled:
+            self._handled.add(key)
+            with contained("noting what the simulated GPU made up"):
+                self._handle(Notice(notice), text.decode(errors="replace"), frames)
+
+    def _handle(self, notice: Notice, text: str, frames: list[FrameType]) -> None:
+        files = [each.f_code.co_filename for each in frames]
+        lines = [landmarks.Line(each.f_code.co_filename, each.f_lineno, each.f_code.co_name) for each in frames]
+        line, users = landmarks.telling_lines(lines)
+
+        def assume(code: str, message: str, needs_allowance: bool = False) -> None:
+            simulated.assume(Assumption(code, message, line.source(), users and users.source(), needs_allowance))
+
+        def is_within(ending: str) -> bool:
+            return any(each.endswith(ending) for each in files)
+
+        if notice is Notice.ESTIMATE:
+            simulated.assume(Assumption("estimate", f"{text}."))
+        elif notice is Notice.REFUSAL and text.startswith("cupti"):
+            simulated.assume(Assumption("no_profiler", "The profiler sees no work on a simulated GPU."))
+        elif notice is Notice.REFUSAL:
+            library = next((f" of {name}" for start, name in _LIBRARIES.items() if text.startswith(start)), "")
+            self.refusals.append(f"{text}{library}, used at {(users or line).source()}")
+            assume("unmodelled_call", f"{text}{library} is not modelled, and returned an error.", True)
+        elif notice is Notice.MADE_UP_TIME and (chooser := next(filter(is_within, _TIMED_CHOICES), None)):
+            if message := _TIMED_CHOICES[chooser]:
+                simulated.assume(Assumption("timed_choice", message))
+        elif notice is Notice.MADE_UP_TIME and self._library.is_in_operation():
+            simulated.assume(Assumption("timed_choice", _CUDNN_BENCHMARK))
+        else:
+            what = "time" if notice is Notice.MADE_UP_TIME else "value"
+            if any(map(is_within, _ONLY_SHOWING)) or _is_formatting(frames[0]) or value_uses.is_only_shown(frames[0]):
+                assume("made_up_value", f"A made-up {what} was read, and only printed, logged or saved.")
+            else:
+                inside = "" if line is lines[0] else f" by torch's {os.path.basename(files[0])}"
+                assume(
+                    "made_up_value",
+                    f"A made-up {what} was read{inside}, and may have decided a size or a branch.",
+                    True,
+                )
+
+
+def _outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_formatting(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "__format__" and frame.f_code.co_filename.endswith("torch/_tensor.py")
