@@ -1,17 +1,30 @@
 """The pytest plugin. pytest loads it into every suite, so it imports torch only for a test that asks for it."""
 
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
+from inductor_mem._problems import InductorMemError
+from inductor_mem._sizes import parse_size
+from inductor_mem.analysis.assumptions import evaluate_assumptions
 from inductor_mem.analysis.dynamo_limits import evaluate_events
-from inductor_mem.analysis.requirements import NothingToCheck, Requirements, evaluate
+from inductor_mem.analysis.requirements import NothingToCheck, Outcome, Requirements, evaluate
 from inductor_mem.cudagraphs.windows import Window
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.report.outcomes import as_lines
+from inductor_mem.tracking.simulated import simulated
 
-__all__ = ["CudagraphChecks", "skip_if_allocator_bypassed"]
+if TYPE_CHECKING:
+    pass
+
+__all__ = ["CudagraphChecks", "MemoryBudget", "skip_if_allocator_bypassed"]
+
+_MACHINE = pytest.StashKey["Machine"]()
 
 skip_if_allocator_bypassed = pytest.mark.skip_if_allocator_bypassed
 """Skips a test or class when the CUDA allocator cannot serve CUDA graphs. It asks just before the test would run."""
@@ -29,20 +42,23 @@ class CudagraphChecks:
     def assert_replayed(self, *, allow: str | Iterable[str] = (), max_rerecordings: int | None = None) -> None:
         """As ``check --require-cudagraphs``."""
         __tracebackhide__ = True
-        codes = [allow] if isinstance(allow, str) else list(allow)
-        self._assert(Requirements(require_cudagraphs=True, allow=codes, max_rerecordings=max_rerecordings))
+        self._assert(Requirements(require_cudagraphs=True, allow=_listed(allow), max_rerecordings=max_rerecordings))
 
-    def assert_reason(self, code: str) -> None:
+    def assert_reason(self, code: str, *, allow: str | Iterable[str] = ()) -> None:
         """As ``check --expect``."""
         __tracebackhide__ = True
-        self._assert(Requirements(expect=[code]))
+        self._assert(Requirements(expect=[code], allow=_listed(allow)))
 
-    def assert_compiled(self, *, max_recompiles: int | None = 0, max_graph_breaks: int | None = 0) -> None:
+    def assert_compiled(
+        self, *, max_recompiles: int | None = 0, max_graph_breaks: int | None = 0, allow: str | Iterable[str] = ()
+    ) -> None:
         """As ``check --max-recompiles --max-graph-breaks``, where None is no limit. It needs no GPU."""
         __tracebackhide__ = True
         if max_recompiles is None and max_graph_breaks is None:
             raise ValueError("give max_recompiles or max_graph_breaks a limit")
-        self._assert(Requirements(max_recompiles=max_recompiles, max_graph_breaks=max_graph_breaks))
+        self._assert(
+            Requirements(allow=_listed(allow), max_recompiles=max_recompiles, max_graph_breaks=max_graph_breaks)
+        )
 
     def _assert(self, wanted: Requirements) -> None:
         __tracebackhide__ = True
@@ -52,8 +68,60 @@ class CudagraphChecks:
             outcomes += evaluate_events("this test", events, bool(decisions), wanted)
         except NothingToCheck as error:
             raise AssertionError(str(error)) from None
-        if failures := [each for each in outcomes if not each.passed]:
-            raise AssertionError("\n".join(as_lines(failures)))
+        if (simulation := simulated.so_far()) is not None:
+            outcomes += evaluate_assumptions("this test", simulation, wanted.allow)
+        _require(outcomes)
+
+
+class MemoryBudget:
+    """What the `memory_budget` fixture gives."""
+
+    def __init__(self, folder: Path) -> None:
+        self._paths = (folder / f"budget-{number}.imem" for number in itertools.count(1))
+
+    @contextlib.contextmanager
+    def __call__(
+        self,
+        max_peak: int | str | None = None,
+        *,
+        max_module: Mapping[str, int | str] | None = None,
+        max_tag: Mapping[str, int | str] | None = None,
+        max_leak: int | str | None = None,
+        device: str | int | None = None,
+        allow: str | Iterable[str] = (),
+    ) -> Iterator[Path]:
+        """Record the block, and fail unless it keeps to these limits, as ``check`` would. It yields the recording."""
+        __tracebackhide__ = True
+        from inductor_mem.analysis import budgets, coverage, runs, selection
+        from inductor_mem.control.recordings import record
+
+        peak, leak = (None if each is None else parse_size(each) for each in (max_peak, max_leak))
+        modules, tags = (
+            {name: parse_size(size) for name, size in (each or {}).items()} for each in (max_module, max_tag)
+        )
+        if (limits := budgets.Budgets(peak, modules, tags, leak)) == budgets.Budgets():
+            raise ValueError("give max_peak, max_module, max_tag or max_leak a limit")
+        chosen = selection.Selection(None if device is None else selection.parse_device(device))
+        with record(path := next(self._paths)):
+            yield path
+        auditor = budgets.Auditor(limits, has_ranks=False)
+        try:
+            found = runs.Run(path, chosen).findings(auditor.look_at)
+            outcomes = auditor.outcomes([(each.rank, each.device) for each in found.devices])
+        except (NothingToCheck, selection.NothingSelected) as error:
+            raise AssertionError(f"nothing to check in {path}: {error}") from None
+        concerns = coverage.Concerns([], False, chosen.device, True, _listed(allow))
+        _require([*outcomes, *coverage.uncovered(found, concerns)], f"Next: inductor-mem report {path}")
+
+
+def _listed(values: str | Iterable[str]) -> list[str]:
+    return [values] if isinstance(values, str) else list(values)
+
+
+def _require(outcomes: Iterable[Outcome], *advice: str) -> None:
+    __tracebackhide__ = True
+    if failures := [each for each in outcomes if not each.passed]:
+        raise AssertionError("\n".join([*as_lines(failures), *advice]))
 
 
 @pytest.fixture
@@ -64,6 +132,34 @@ def cudagraphs() -> Iterator[CudagraphChecks]:
     window.close()
 
 
+@pytest.fixture
+def memory_budget(tmp_path_factory: pytest.TempPathFactory) -> MemoryBudget:
+    """Hold a block to a limit on its memory: ``with memory_budget("2GiB"): ...``"""
+    return MemoryBudget(tmp_path_factory.mktemp("inductor-mem"))
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("inductor-mem").addoption(
+        "--simulate-gpu", metavar="NAME|FILE", help="run the tests on a simulated GPU, such as h100"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """This is the last moment before a conftest.py can import torch."""
+    if (gpu := early_config.known_args_namespace.simulate_gpu) is not None:
+        from inductor_mem.simulator.machine import Machine
+
+        try:
+            early_config.stash[_MACHINE] = Machine(gpu)
+        except InductorMemError as error:
+            raise pytest.UsageError(f"--simulate-gpu: {error}") from error
+
+
+def pytest_report_header(config: pytest.Config) -> str | None:
+    return simulated.gpu and f"inductor-mem: the GPU is a simulated {simulated.gpu.name}, and computes no results"
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "skip_if_allocator_bypassed: skip if the CUDA allocator cannot serve CUDA graphs"
@@ -72,6 +168,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    if (machine := item.config.stash.get(_MACHINE, None)) is not None:
+        machine.forget_assumptions()  # which are those of other tests
     if item.get_closest_marker("skip_if_allocator_bypassed") is not None:
         import torch
 

@@ -1,6 +1,7 @@
 import os
 import re
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -20,13 +21,21 @@ from inductor_mem import _problems
 from inductor_mem.cli import main
 from inductor_mem.control import dynamo_watch, out_of_memory, switch
 from inductor_mem.cudagraphs import guard
+from inductor_mem.tracking.simulated import simulated
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in (each for each in items if each.get_closest_marker("gpu")):
+        if not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        elif simulated.gpu and (marker := item.get_closest_marker("real_gpu")):
+            item.add_marker(pytest.mark.skip(reason=f"needs a real GPU, for {marker.args[0]}"))
+
+
+@pytest.fixture(autouse=True)
+def _simulated_children(monkeypatch):
+    if simulated.gpu:
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "simulated_children"), prepend=os.pathsep)
 
 
 @pytest.fixture(autouse=True)

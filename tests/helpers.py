@@ -1,3 +1,4 @@
+import ctypes
 import functools
 import gzip
 import importlib.util
@@ -14,6 +15,7 @@ from pathlib import Path
 import torch
 
 import inductor_mem
+from inductor_mem.tracking.simulated import simulated
 
 PROJECT = Path(__file__).parent.parent
 FIXTURES = PROJECT / "tests" / "fixtures"
@@ -94,7 +96,12 @@ def profiled(step, *activities):
 
 
 def graph_launches(step):
-    """As the profiler counts them."""
+    """As the profiler counts them, or the simulated driver."""
+    if simulated.gpu:
+        count = ctypes.CDLL("libcuda.so.1").simulator_graph_launches
+        before = count()
+        step()
+        return count() - before
     return sum(event.name.startswith("cudaGraphLaunch") for event in profiled(step).events())
 
 

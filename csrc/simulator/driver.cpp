@@ -60,6 +60,7 @@ CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CU
 // A library with a CUDA runtime of its own asks for the driver's undocumented tables, and cannot work without them.
 CUresult cuGetExportTable(const void** table, const CUuuid*) {
   *table = nullptr;
+  if (WithoutDriver::is_in_force()) return CUDA_ERROR_NOT_SUPPORTED;
   Dl_info caller{};
   dladdr(__builtin_return_address(0), &caller);
   const std::string library = caller.dli_fname ? basename(caller.dli_fname) : "a library";
@@ -137,6 +138,30 @@ CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
   *function = reinterpret_cast<CUfunction>(const_cast<char*>(kernel_named(name)));
   return CUDA_SUCCESS;
+}
+
+// cuDNN loads the kernels that it compiles while planning.
+
+CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option*, void**, unsigned, CUlibraryOption*,
+                           void**, unsigned) {
+  return cuModuleLoadData(reinterpret_cast<CUmodule*>(library), image);
+}
+
+CUresult cuLibraryUnload(CUlibrary) { return CUDA_SUCCESS; }
+
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary, const char* name) {
+  return cuModuleGetFunction(reinterpret_cast<CUfunction*>(kernel), nullptr, name);
+}
+
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
+  *function = reinterpret_cast<CUfunction>(kernel);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuKernelSetAttribute(CUfunction_attribute, int, CUkernel, CUdevice) { return CUDA_SUCCESS; }
+
+CUresult cuKernelGetAttribute(int* value, CUfunction_attribute number, CUkernel kernel, CUdevice) {
+  return cuFuncGetAttribute(value, number, reinterpret_cast<CUfunction>(kernel));
 }
 
 CUresult cuFuncGetName(const char** name, CUfunction function) {

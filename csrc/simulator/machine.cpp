@@ -117,7 +117,7 @@ void notify(Notice notice, const char* text) {
 }
 
 int refuse(const char* call, int status) {
-  if (!WithoutDriver::is_in_force()) notify(Notice::kRefusal, call);
+  notify(Notice::kRefusal, call);
   return status;
 }
 

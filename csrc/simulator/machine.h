@@ -69,7 +69,7 @@ void notify(Notice notice, const char* text = "");
 // Tells the observer that a call is not modelled, and returns `status`.
 int refuse(const char* call, int status);
 
-// A real library that we call on may look for a driver. Within this scope it is told that there is none.
+// A real library that we call on has a CUDA runtime inside it. Within this scope, that is told that there is no driver.
 class WithoutDriver {
  public:
   WithoutDriver();

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from inductor_mem.analysis.assumptions import evaluate_assumptions
 from inductor_mem.analysis.ranks import listed_ranks
 from inductor_mem.analysis.requirements import Outcome
 from inductor_mem.analysis.runs import Findings
 from inductor_mem.analysis.summary import LEAST_CHILD_BYTES, ProcessReport
 from inductor_mem.recording.children import Child, describe_children
-from inductor_mem.recording.simulation import Simulation
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def uncovered(found: Findings, concerns: Concerns, prefix: str = "") -> Iterator
     for process in found.processes:
         subject = f"{prefix}rank {process.rank}"
         if process.simulated is not None:
-            yield from assumed(process.simulated, concerns.allowed_lines, subject)
+            yield from evaluate_assumptions(subject, process.simulated, concerns.allowed_lines)
         if process.lacks_memory and concerns.memory_limits is not None:
             yield Outcome("observed", subject, False, " ".join(process.notes))
         if children := [each for each in process.children if _matters(each, process, concerns)]:
@@ -41,17 +41,6 @@ def uncovered(found: Findings, concerns: Concerns, prefix: str = "") -> Iterator
         for ranks, summary in ((found.ranks.missing, "no recording"), (found.ranks.stale, "from an earlier job")):
             if ranks:
                 yield Outcome("complete", prefix + listed_ranks(ranks), False, summary)
-
-
-def assumed(simulation: Simulation, allowed_lines: Sequence[str], subject: str) -> Iterator[Outcome]:
-    doubts = [each for each in simulation.assumptions if each.needs_allowance and not each.is_allowed_by(allowed_lines)]
-    others = [each.describe() for each in simulation.assumptions if each not in doubts]
-    summary = f"these figures are a prediction, for a simulated {simulation.name}"
-    if not doubts:
-        yield Outcome("simulated", subject, True, summary, details=others)
-    for each in doubts:
-        advice = f"If the real value would not change the job's memory or graphs, give --allow {each.source}."
-        yield Outcome("simulated", subject, False, each.describe(), details=[advice])
 
 
 def _matters(child: Child, process: ProcessReport, concerns: Concerns) -> bool:

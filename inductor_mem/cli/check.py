@@ -11,7 +11,6 @@ from inductor_mem.analysis.dynamo_limits import evaluate_events
 from inductor_mem.analysis.requirements import NothingToCheck, Outcome, Requirements, evaluate
 from inductor_mem.cli import reading
 from inductor_mem.cli.project_settings import find_settings, parse_budget, parse_tolerance
-from inductor_mem.recording.simulation import is_line
 from inductor_mem.report import outcomes as present
 from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
 
@@ -140,7 +139,7 @@ def _concerns(settings: dict[str, Any]) -> "Concerns":
         host_work=any(name in settings for name in ("max_leak", "baseline", "max_recompiles", "max_graph_breaks")),
         device=settings.get("device"),
         ignores_children=settings.get("ignore_children", False),
-        allowed_lines=list(filter(is_line, settings.get("allow", ()))),
+        allowed_lines=settings.get("allow", ()),
     )
 
 

@@ -27,8 +27,10 @@ class Assumption:
         caller = f", called from {self.user_source}" if self.user_source else ""
         return f"{self.source}{caller}: {self.message}" if self.source else self.message
 
-    def is_allowed_by(self, lines: Iterable[str]) -> bool:
-        return any(fnmatch.fnmatchcase(self.source or "", each.rpartition("/")[2]) for each in lines)
+    def is_allowed_by(self, allowances: Iterable[str]) -> bool:
+        return any(
+            fnmatch.fnmatchcase(self.source or "", each.rpartition("/")[2]) for each in filter(is_line, allowances)
+        )
 
 
 @dataclass(frozen=True)

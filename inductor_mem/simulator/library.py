@@ -57,7 +57,6 @@ class Library:
         )
         self._observers: list[object] = []  # a thread may still be on its way into one that was replaced
         self.observe(None)
-        self._calls.simulator_graph_launches.restype = c_uint64
         self._calls.simulator_is_in_operation.restype = c_bool
 
     def observe(self, observer: Callable[[int, bytes], None] | None) -> None:
@@ -79,6 +78,3 @@ class Library:
 
     def forget_result(self, address: int, size: int) -> None:
         self._calls.simulator_forget_result(c_void_p(address), c_size_t(size))
-
-    def graph_launches(self) -> int:
-        return int(self._calls.simulator_graph_launches())

@@ -29,8 +29,7 @@ _FAST = (
 
 
 class Machine:
-    def __init__(self, gpu: str, devices: int = 1, is_fast: bool = False, caches: Path | None = None) -> None:
-        """Without `caches`, Inductor starts cold, as it does on a new machine."""
+    def __init__(self, gpu: str, devices: int = 1, is_fast: bool = False) -> None:
         if "torch" in sys.modules:
             raise InductorMemError("the simulated GPU must be started before torch is imported")
         short_name, self.profile = profiles.find(gpu)
@@ -40,7 +39,7 @@ class Machine:
         self.notices: Notices | None = None  # once torch is imported
         self.scratch = Path(tempfile.mkdtemp(prefix="inductor-mem-"))
         atexit.register(self._close, os.getpid())
-        os.environ.update(self._environment(short_name, devices, caches or self.scratch))
+        os.environ.update(self._environment(gpu, devices))
         profile = self.profile
         simulated.gpu = SimulatedGpu(short_name, profile.name, profile.total_bytes, profile.context_bytes)
         self.forget_assumptions()
@@ -53,16 +52,16 @@ class Machine:
         if self._is_fast:
             simulated.assume(Assumption("fast", _FAST))
 
-    def _environment(self, short_name: str, devices: int, caches: Path) -> dict[str, str]:
+    def _environment(self, gpu: str, devices: int) -> dict[str, str]:
         folder = self.library.folder
         library_path = filter(None, (str(build.no_driver_in(folder)), os.environ.get("LD_LIBRARY_PATH")))
         return {
-            "INDUCTOR_MEM_SIMULATED_GPU": short_name,
+            "INDUCTOR_MEM_SIMULATED_GPU": gpu,
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(devices))),
             "LD_LIBRARY_PATH": os.pathsep.join(library_path),  # so that no child process finds a real GPU
             "TRITON_LIBCUDA_PATH": str(folder),
             # Made-up timings must never reach a real job. Kernels themselves are worth keeping between predictions.
-            "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
+            "TORCHINDUCTOR_CACHE_DIR": str(self.scratch / "inductor"),
             "TRITON_CACHE_DIR": str(cache.cache_folder() / "simulator-kernels" / "triton"),
             "PYTORCH_KERNEL_CACHE_PATH": str(cache.cache_folder() / "simulator-kernels"),
             **{f"TORCHINDUCTOR_{each}_REMOTE_CACHE": "0" for each in _REMOTE_CACHES},

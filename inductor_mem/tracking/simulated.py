@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from inductor_mem.recording.simulation import Assumption, SimulatedGpu
+from inductor_mem.recording.simulation import Assumption, SimulatedGpu, Simulation
 
 
 @dataclass
@@ -14,6 +14,9 @@ class Simulated:
 
     def assume(self, assumption: Assumption) -> None:
         self.assumptions[assumption] = None
+
+    def so_far(self) -> Simulation | None:
+        return self.gpu and Simulation(**vars(self.gpu), assumptions=list(self.assumptions))
 
 
 simulated = Simulated()

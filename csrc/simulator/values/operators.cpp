@@ -44,7 +44,7 @@ struct PlainCpu {
   at::DisableRecordFunctionGuard unobserved;
   c10::AutoGradMode without_gradients{false};
   c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set,
-                                        c10::default_excluded_set | c10::autograd_dispatch_keyset};
+                                        c10::default_excluded_set | c10::autograd_dispatch_keyset | c10::python_ks};
 };
 
 class Call : public at::ObserverContext {
