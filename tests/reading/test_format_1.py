@@ -50,3 +50,12 @@ def test_capped_recording_has_what_was_planted(tmp_path):
     assert pick(device["at_peak"][0], "bytes", "user_metadata") == (50_000_000, f"job/step 700/{'.' * 500}")
     assert bytes_by(device["at_end"], "user_metadata")["job"] == 1_000_003
     assert bytes_by(device["at_end"], "module", "role")["0", "parameter"] == 36_000
+
+
+def test_server_on_a_gpu_has_its_steps_leak_compiles_and_child():
+    report = report_of(FIXTURES / "marked.imem")
+    (device,), (process,) = report["devices"], report["processes"]
+    assert pick(device, "steps", "step_evidence") == (12, "tag")
+    assert [pick(each, "bytes_per_step", "held_bytes") for each in device["leaks"]] == [(64 << 10, 768 << 10)]
+    assert sorted(each["kind"] for each in process["dynamo_events"]) == ["graph_break", "recompile", "recompile"]
+    assert [each["used_gpu"] for each in process["children"]] == [True]
