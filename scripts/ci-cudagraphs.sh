@@ -3,6 +3,7 @@
 #
 #   ci-cudagraphs.sh [check's flags --] (script.py | -m module) [args]
 #
+# On a runner with no GPU, set INDUCTOR_MEM_GPU to the card to simulate, such as h100.
 # Leaves the recording, report.txt and junit.xml in $INDUCTOR_MEM_RESULTS (default: inductor-mem-results).
 set -uo pipefail
 
@@ -22,7 +23,8 @@ mkdir -p -- "$results" && rm -f -- "$results/junit.xml" "$results/report.txt" ||
 recording=$(mktemp -d -- "$results/run-XXXXXX.imem") || exit 2
 
 inductor_mem() { "${PYTHON:-python}" -m inductor_mem "$@"; }
-inductor_mem run --output="$recording" "$@"
+if [[ -n ${INDUCTOR_MEM_GPU-} ]]; then how=(predict --gpu="$INDUCTOR_MEM_GPU"); else how=(run); fi
+inductor_mem "${how[@]}" --output="$recording" "$@"
 job_status=$?
 inductor_mem report --cudagraphs -- "$recording" | tee -- "$results/report.txt"
 inductor_mem check --require-cudagraphs --junit="$results/junit.xml" ${flags[@]+"${flags[@]}"} -- "$recording"

@@ -25,6 +25,8 @@ from inductor_mem.tracking.simulated import simulated
 
 
 def pytest_collection_modifyitems(items):
+    for item in (each for each in items if each.get_closest_marker("cuda_build") and torch.version.cuda is None):
+        item.add_marker(pytest.mark.skip(reason="needs a CUDA build of torch, though no GPU"))
     for item in (each for each in items if each.get_closest_marker("gpu")):
         if not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -33,8 +35,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _simulated_children(monkeypatch):
-    if simulated.gpu:
+def _simulated_children(monkeypatch, request):
+    if simulated.gpu and request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "simulated_children"), prepend=os.pathsep)
 
 

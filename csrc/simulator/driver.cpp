@@ -209,6 +209,13 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute number, CUdevice
   return memory::range_of(reinterpret_cast<void*>(pointer)) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t size) {
+  *address = reinterpret_cast<CUdeviceptr>(memory::allocate(current_device(), size));
+  return *address != 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuMemFree_v2(CUdeviceptr address) { return cuMemAddressFree(address, 0); }
+
 CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*, CUmemAllocationGranularity_flags) {
   *bytes = memory::kGranularity;
   return CUDA_SUCCESS;

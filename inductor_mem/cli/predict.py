@@ -1,6 +1,7 @@
 """inductor-mem predict"""
 
 import argparse
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +22,17 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--gpu", default=profiles.DEFAULT, metavar="NAME|FILE", help=gpus)
     parser.add_argument("--ranks", type=_within(1, 1 << 20), metavar="N", help="be rank 0 of a job with this many")
     parser.add_argument("--devices", type=_within(1, 8), metavar="N", help="how many GPUs the script sees")
-    parser.add_argument("--fast", action="store_true", help="compile no Triton kernels, and so leave out autotuning")
+    parser.add_argument(
+        "--fast", dest="is_fast", action="store_true", help="compile no Triton kernels, and so leave out autotuning"
+    )
+    weights = "have Transformers' from_pretrained read only the config, and fetch no weights"
+    parser.add_argument("--skip-weights", dest="skips_weights", action="store_true", help=weights)
     steps = "stop after this many steady steps, or with 0 run to the end; default: %(default)s"
-    parser.add_argument("--steps", type=_within(0, 1 << 30), default=4, metavar="N", help=steps)
+    parser.add_argument("--steps", dest="steady_steps", type=_within(0, 1 << 30), default=4, metavar="N", help=steps)
     limit = "0 for none; default: %(default)s"
-    parser.add_argument("--time-limit", type=_within(0, 1 << 30), default=1200, metavar="SECONDS", help=limit)
+    parser.add_argument(
+        "--time-limit", dest="seconds", type=_within(0, 1 << 30), default=1200, metavar="SECONDS", help=limit
+    )
     add_job_arguments(parser, "predicted.imem")
     parser.set_defaults(handler=_predict)
 
@@ -42,7 +49,5 @@ def _within(least: int, most: int) -> Callable[[str], int]:
 def _predict(arguments: argparse.Namespace) -> int:
     from inductor_mem.launch.prediction import Options, Prediction
 
-    options = Options(
-        arguments.gpu, arguments.ranks, arguments.devices, arguments.fast, arguments.steps, arguments.time_limit
-    )
+    options = Options(**{each.name: getattr(arguments, each.name) for each in dataclasses.fields(Options)})
     return Prediction(job_from(arguments, "predict"), options).run()

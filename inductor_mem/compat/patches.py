@@ -130,6 +130,10 @@ RUN_INDUCTOR_KERNEL = Patch("torch._inductor.runtime.triton_heuristics", "Cachin
 RUN_TRITON_KERNEL = Patch("triton.runtime.jit", "JITFunction.run", awaits_import=True, is_optional=True)
 COMPILE_TRITON = Patch("torch._inductor.async_compile", "AsyncCompile.triton", awaits_import=True)
 
+# Under `predict`, to do without a model's weights.
+_MODELING = "transformers.modeling_utils"
+FIND_CHECKPOINT = Patch(_MODELING, "_get_resolved_checkpoint_files", awaits_import=True, is_optional=True)
+
 # Under `predict`, to be one rank of many.
 RENDEZVOUS = Patch("torch.distributed.distributed_c10d", "rendezvous")
 NEW_PROCESS_GROUP = Patch("torch.distributed.distributed_c10d", "_new_process_group_helper")
@@ -137,11 +141,20 @@ DDP_PARAMETER_CHECK = Patch("torch.distributed", "_verify_params_across_processe
 START_PROCESSES = Patch("torch.multiprocessing.spawn", "start_processes")
 
 # Under `predict`, to shelter the user's files. Most are Python's own.
-OPENING = (Patch("builtins", "open"), Patch("io", "open"))
+
+
+def _with_pathlibs_copies(module: str, *names: str) -> tuple[Patch, ...]:
+    """Python 3.10's pathlib keeps references of its own to these functions."""
+    copies = (Patch("pathlib", f"_normal_accessor.{each}", is_optional=True) for each in names)
+    return (*(Patch(module, each) for each in names), *copies)
+
+
+OPENING = (Patch("builtins", "open"), *_with_pathlibs_copies("io", "open"))
 OPEN_DESCRIPTOR = Patch("os", "open")
-MAKE_FOLDER = Patch("os", "mkdir")
-RENAMING = (Patch("os", "rename"), Patch("os", "replace"))
-DELETING = (Patch("os", "remove"), Patch("os", "unlink"), Patch("os", "rmdir"))
-LINKING = (Patch("os", "symlink"),)
+MAKING_FOLDERS = _with_pathlibs_copies("os", "mkdir")
+RENAMING = _with_pathlibs_copies("os", "rename", "replace")
+DELETING = _with_pathlibs_copies("os", "remove", "unlink", "rmdir")
+LINKING = _with_pathlibs_copies("os", "symlink")
+DATABASES = tuple(Patch(each, "connect", awaits_import=True) for each in ("sqlite3", "sqlite3.dbapi2"))
 TORCH_SAVE = Patch("torch.serialization", "_open_zipfile_writer", awaits_import=True)
 SAFETENSORS_SAVE = Patch("safetensors", "serialize_file", awaits_import=True, is_optional=True)

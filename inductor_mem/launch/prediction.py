@@ -18,7 +18,7 @@ from inductor_mem.launch.job import Job
 from inductor_mem.launch.shelter import Shelter
 from inductor_mem.native import cache
 from inductor_mem.report.text import printable
-from inductor_mem.simulator import ranks, stopping
+from inductor_mem.simulator import pretrained, ranks, stopping
 from inductor_mem.simulator.machine import MOST_DEVICES, Machine
 from inductor_mem.tracking.simulated import simulated
 
@@ -31,6 +31,7 @@ class Options:
     ranks: int | None
     devices: int | None
     is_fast: bool
+    skips_weights: bool
     steady_steps: int  # 0 to run the job to its end
     seconds: float  # 0 for no limit
 
@@ -56,6 +57,7 @@ class Prediction:
         _say(f"simulating one {self._machine.profile.name}. Weights and losses will be made up.")
         atexit.register(self._finish)  # first, so that it runs after the recording has been finished
         self._stack.enter_context(self._shelter.protecting())
+        self._stack.enter_context(pretrained.without_weights(self._machine.scratch, options.skips_weights))
         after_import("torch", self._attach_to_torch)
         self._stock_hook, sys.excepthook = sys.excepthook, self._show_error
         limit = stopping.TimeLimit(options.seconds) if options.seconds else None
@@ -78,7 +80,7 @@ class Prediction:
         from inductor_mem.compat import runtime
         from inductor_mem.simulator.hollow import HollowWeights
 
-        self._stack.enter_context(HollowWeights().watching())
+        self._stack.enter_context(HollowWeights(self._machine.values).watching())
         if torch.distributed.is_available():
             self._stack.enter_context(ranks.faking_process_groups(self._options.ranks))
         if self._options.steady_steps:
@@ -110,7 +112,7 @@ class Prediction:
                 (process,) = api.analyze(self._job.output, rank=0).processes
             except InductorMemError as error:
                 return _say(f"cannot tell whether it fits: {error}")
-            for line in (*prediction.assumption_lines(process, only_doubts=True), prediction.verdict(process)):
+            for line in (*prediction.assumption_lines(process, is_brief=True), prediction.verdict(process)):
                 _say(line)
 
     def _move_written_files(self) -> None:

@@ -2,7 +2,7 @@
 
 A file that was there before is never changed, renamed or deleted: the job works on a copy in the shelter, and reads
 that from then on. A new file is written in its place, so that the job can list and find it, and is moved to the shelter
-at the end. This covers Python's own file functions, torch.save and safetensors. Imports no torch.
+at the end. This covers Python's own file functions, SQLite, torch.save and safetensors. Imports no torch.
 """
 
 import contextlib
@@ -11,14 +11,17 @@ import functools
 import os
 import shutil
 import stat
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from inductor_mem.compat import patches
+from inductor_mem.compat.untraced import never_compiled
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_CHANGING_EVENTS = {"open", "os.rename", "os.remove", "os.truncate"}
 
 
 class Shelter:
@@ -30,16 +33,18 @@ class Shelter:
         self._new: set[str] = set()  # files and folders, with all that is in them
         self._copies: dict[str, str] = {}
         self._thread = threading.local()
+        self._is_active = False
 
     @contextlib.contextmanager
     def protecting(self) -> Iterator[None]:
         replacements: dict[Callable[..., Any], tuple[patches.Patch, ...]] = {
             self._open: patches.OPENING,
             self._open_descriptor: (patches.OPEN_DESCRIPTOR,),
-            self._make_folder: (patches.MAKE_FOLDER,),
+            self._make_folder: patches.MAKING_FOLDERS,
             self._rename: patches.RENAMING,
             self._delete: patches.DELETING,
             self._link: patches.LINKING,
+            self._connect: patches.DATABASES,
             functools.partial(self._save, 0): (patches.TORCH_SAVE,),
             functools.partial(self._save, 1): (patches.SAFETENSORS_SAVE,),
         }
@@ -47,6 +52,9 @@ class Shelter:
             for replacement, targets in replacements.items():
                 for each in targets:
                     stack.enter_context(each.applied(functools.partial(self._unless_ours, replacement)))
+            sys.addaudithook(self._refuse_other_ways)  # which cannot be removed again
+            self._is_active = True
+            stack.callback(setattr, self, "_is_active", False)
             yield
 
     def collect(self) -> list[str]:
@@ -68,6 +76,19 @@ class Shelter:
             return replacement(stock, *args, **kwargs)
         finally:
             self._thread.is_busy = False
+
+    @never_compiled
+    def _refuse_other_ways(self, event: str, args: tuple[Any, ...]) -> None:
+        """Python also reports calls that go around our patches, such as io.FileIO. Those can only be refused."""
+        if event not in _CHANGING_EVENTS or not self._is_active or getattr(self._thread, "is_busy", False):
+            return
+        if event == "open" and not args[2] & _WRITING:
+            return
+        for path in args[: 1 + (event == "os.rename")]:
+            if (whole := self._protected(path)) is not None and os.path.isfile(whole):
+                raise PermissionError(errno.EACCES, "inductor-mem predict keeps this file from being changed", path)
+            if whole is not None and not os.path.lexists(whole):
+                self._new.add(whole)
 
     def _protected(self, path: Any, folder: int | None = None, follows_link: bool = True) -> str | None:
         """The whole path, or None if the job may do with it as it likes."""
@@ -113,10 +134,17 @@ class Shelter:
     def _save(self, place: int, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return stock(*args[:place], self._for_writing(args[place], False), *args[place + 1 :], **kwargs)
 
+    def _connect(self, stock: Callable[..., Any], database: Any, *args: Any, **kwargs: Any) -> Any:
+        if os.fsdecode(database).startswith("file:"):  # an address with options
+            address, mark, options = os.fsdecode(database).removeprefix("file:").partition("?")
+            return stock(f"file:{self._for_writing(address, True)}{mark}{options}", *args, **kwargs)
+        return stock(self._for_writing(database, True), *args, **kwargs)
+
     def _make_folder(self, stock: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
         whole = self._protected(path, kwargs.get("dir_fd"))
         stock(path, *args, **kwargs)
-        self._new.update(filter(None, [whole]))
+        if whole is not None and not any(each.startswith(f"{whole}/") for each in self._unprotected):
+            self._new.add(whole)
 
     def _link(self, stock: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
         whole = self._protected(dst, kwargs.get("dir_fd"), follows_link=False)
@@ -145,8 +173,8 @@ class Shelter:
             shutil.rmtree(place) if stat.S_ISDIR(os.lstat(place).st_mode) else os.unlink(place)
         if source is None:
             shutil.move(src, place)
-        elif os.path.lexists(source):
-            os.symlink(self._copies.get(source, source), place)  # the user's file stays, and gets a second name
+        elif os.path.isdir(source):
+            os.symlink(source, place)  # the user's folder stays, and gets a second name
         else:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), src)
+            shutil.copyfile(self._copies.get(source, source), place)
         return None

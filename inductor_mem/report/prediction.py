@@ -4,6 +4,7 @@ from inductor_mem._sizes import format_size
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 
 _MOST_ASSUMPTIONS = 8
+_MINOR = ("made_up_value", "hollow_weights")
 
 
 def verdict(process: ProcessReport) -> str:
@@ -42,12 +43,12 @@ def verdict(process: ProcessReport) -> str:
     )
 
 
-def assumption_lines(process: ProcessReport, only_doubts: bool = False) -> list[str]:
-    """Those that need an allowance come first. `only_doubts` leaves out the values that were only shown."""
+def assumption_lines(process: ProcessReport, is_brief: bool = False) -> list[str]:
+    """Those that need an allowance come first. `is_brief` leaves out those that hardly ever matter."""
     found = sorted(
         process.simulated.assumptions if process.simulated else (), key=lambda each: not each.needs_allowance
     )
-    found = [each for each in found if each.needs_allowance or not (only_doubts and each.code == "made_up_value")]
+    found = [each for each in found if each.needs_allowance or not (is_brief and each.code in _MINOR)]
     more = [f"{len(found) - _MOST_ASSUMPTIONS} more; report --json has them all"] * (len(found) > _MOST_ASSUMPTIONS)
     return [f"Assumed: {each}" for each in (*(each.describe() for each in found[:_MOST_ASSUMPTIONS]), *more)]
 

@@ -73,7 +73,8 @@ class Machine:
         from inductor_mem.simulator import kernels, values
         from inductor_mem.simulator.notices import Notices
 
-        values.watch_operators(self.library.folder)
+        self.values = values.load(self.library.folder)
+        self.values.simulator_watch_operators()
         self._stack.enter_context(kernels.watching(self.library, self._is_fast))
         self.notices = Notices(self.library)
         self.library.observe(self.notices.observe)

@@ -20,10 +20,9 @@ _TIMED_CHOICES = {
     "fx_passes/pad_mm.py": "Inductor times whether to pad a matrix product, and padding makes copies. Products of "
     "16-bit matrices with misaligned rows were taken to be slow. TORCHINDUCTOR_SHAPE_PADDING=0 removes the choice.",
     "_inductor/select_algorithm.py": "max-autotune chooses kernels by timing, so a real card may choose others.",
-    # These choose only how a kernel is launched.
-    "runtime/triton_heuristics.py": None,
-    "triton/runtime/autotuner.py": None,
 }
+# These time how best to launch a kernel, and set its arguments aside meanwhile. Neither changes the job.
+_KERNEL_TUNERS = ("runtime/triton_heuristics.py", "triton/runtime/autotuner.py")
 _CUDNN_BENCHMARK = (
     "cudnn.benchmark chooses algorithms by timing, so a real card may choose some with larger workspaces."
 )
@@ -78,8 +77,9 @@ class Notices:
             self.refusals.append(f"{text}{library}, used at {(users or line).source()}")
             assume("unmodelled_call", f"{text}{library} is not modelled, and returned an error.", True)
         elif notice is Notice.MADE_UP_TIME and (chooser := next(filter(is_within, _TIMED_CHOICES), None)):
-            if message := _TIMED_CHOICES[chooser]:
-                simulated.assume(Assumption("timed_choice", message))
+            simulated.assume(Assumption("timed_choice", _TIMED_CHOICES[chooser]))
+        elif any(map(is_within, _KERNEL_TUNERS)):
+            return
         elif notice is Notice.MADE_UP_TIME and self._library.is_in_operation():
             simulated.assume(Assumption("timed_choice", _CUDNN_BENCHMARK))
         else:

@@ -30,9 +30,26 @@ def faking_process_groups(ranks: int | None) -> Iterator[None]:
         stack.enter_context(patches.RENDEZVOUS.applied(functools.partial(_meet_nobody, ranks or 1)))
         stack.enter_context(patches.NEW_PROCESS_GROUP.applied(_new_fake_group))
         stack.enter_context(patches.DDP_PARAMETER_CHECK.applied(lambda *args, **kwargs: None))
+        stack.enter_context(_all_reduce_with_a_result())
         if ranks is not None:
             stack.enter_context(patches.START_PROCESSES.applied(_run_rank_0))
         yield
+
+
+@contextlib.contextmanager
+def _all_reduce_with_a_result() -> Iterator[None]:
+    """DDP reads the result from the work's future, which torch's fake group leaves empty."""
+    import torch
+
+    def all_reduce(tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> tuple[list[torch.Tensor], Any]:
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(tensors)
+        return tensors, torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+    # The library takes its kernel away when it is dropped. This key comes before those of all devices.
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl("allreduce_", all_reduce, "BackendSelect")
+    yield
 
 
 def _fakes() -> Any:

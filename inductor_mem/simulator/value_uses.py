@@ -85,6 +85,10 @@ class _Flow:
         if node in self._seen:
             return True
         self._seen.add(node)
+        if isinstance(node, ast.BinOp) and any(
+            isinstance(each, ast.List | ast.Tuple) for each in (node.left, node.right)
+        ):
+            return False  # it may be the length of a list
         match parent := _parent(node):
             case ast.Expr() | ast.FormattedValue():
                 return True

@@ -1,4 +1,4 @@
-"""Builds and starts csrc/simulator/values, which keeps the values of small tensors true."""
+"""Builds and loads csrc/simulator/values, the part of the simulated GPU that knows torch's tensors."""
 
 import ctypes
 from pathlib import Path
@@ -12,7 +12,7 @@ from inductor_mem.simulator import build
 _FOLDER = "simulator/values"
 
 
-def watch_operators(driver_folder: Path) -> None:
+def load(driver_folder: Path) -> ctypes.CDLL:
     toolchain = find_toolchain()
     key = cache.key_of((toolchain, torch.version.git_version), (_FOLDER, *build.FOLDERS))
 
@@ -22,4 +22,4 @@ def watch_operators(driver_folder: Path) -> None:
         compiler.run(driver_folder / "build.log", command, cache.as_one_unit(cache.sources_in([_FOLDER], "*.cpp")))
 
     library = cache.cached(driver_folder / f"values-{key}.so", make, "the simulated GPU's arithmetic")
-    ctypes.CDLL(str(library)).simulator_watch_operators()
+    return ctypes.PyDLL(str(library))

@@ -56,6 +56,7 @@ def all_annotations():
     [({}, False), ({}, True), ({"graph_partition": False}, True), ({"triton.cudagraph_trees": False}, False)],
     ids=["plain", "tagging", "whole", "no trees"],
 )
+@pytest.mark.real_gpu("the profiler")
 def test_odd_kernel_lands_on_its_block_forward_and_backward_cold_and_warm(replayed, options, is_tagging):
     model = cases.Stack(odd_block=2).cuda()
     line = line_with("# blame", cases.Block.forward)
@@ -83,6 +84,7 @@ def test_odd_kernel_lands_on_its_block_forward_and_backward_cold_and_warm(replay
 
 
 @pytest.mark.parametrize("is_tagging", [False, True])
+@pytest.mark.real_gpu("the profiler")
 def test_blocks_that_share_a_graph_are_told_apart(replayed, is_tagging):
     model = cases.Stack().cuda()
     for block in model.blocks:
@@ -95,6 +97,7 @@ def test_blocks_that_share_a_graph_are_told_apart(replayed, is_tagging):
 
 
 @pytest.mark.parametrize("is_tagging", [False, True])
+@pytest.mark.real_gpu("the profiler")
 def test_calls_of_a_nested_region_are_told_apart(replayed, is_tagging):
     class Shared(cases.Block):
         forward = torch.compiler.nested_compile_region(cases.Block.forward)
@@ -109,6 +112,7 @@ def test_calls_of_a_nested_region_are_told_apart(replayed, is_tagging):
     assert list(dict.fromkeys(products)) == expected
 
 
+@pytest.mark.real_gpu("the profiler")
 def test_backward_captured_after_replayed_forwards_knows_its_block(replayed):
     model = cases.Stack().cuda()
     for block in model.blocks:
@@ -122,6 +126,7 @@ def test_backward_captured_after_replayed_forwards_knows_its_block(replayed):
 
 
 @torch.no_grad()
+@pytest.mark.real_gpu("the profiler")
 def test_fused_kernel_lists_all_its_modules_and_none_that_it_only_reads(replayed):
     model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Sequential(nn.Tanh(), nn.Sigmoid())).cuda()
     compiled, x = compile_graphed(model), torch.randn(2, 16, 64, device="cuda")
@@ -130,6 +135,7 @@ def test_fused_kernel_lists_all_its_modules_and_none_that_it_only_reads(replayed
     assert fused["ops"] == ["aten.tanh", "aten.sigmoid"]
 
 
+@pytest.mark.real_gpu("the profiler")
 def test_each_partition_and_each_rerecording(replayed):
     compiled = compile_graphed(cases.calls_unsafe, dynamic=True)
     kernels = replayed(lambda: [compiled(torch.ones(rows, 64, device="cuda")) for rows in (32, 4096)])
@@ -138,6 +144,7 @@ def test_each_partition_and_each_rerecording(replayed):
 
 
 @pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.real_gpu("the profiler")
 def test_scopes_inside_and_around_the_compiled_function(replayed, breaks):
     def function(x):
         with tag("inner"), mark_kernels({"part": "odd", "owner": "inner"}):
@@ -164,6 +171,7 @@ def test_scopes_inside_and_around_the_compiled_function(replayed, breaks):
     assert {(each["tag"], each["owner"], "part" in each) for each in rest} == {('"late"', "outer", False)}
 
 
+@pytest.mark.real_gpu("the profiler")
 def test_tags_reach_backward_without_the_native_library(tmp_path):
     script = """
         import torch, inductor_mem
@@ -182,6 +190,7 @@ def test_tags_reach_backward_without_the_native_library(tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.real_gpu("the profiler")
 def test_compiled_code_in_the_users_own_capture(replayed):
     model, x = cases.Stack(odd_block=1).cuda(), torch.randn(32, 64, device="cuda")
     compiled = compile_ours(model)
@@ -193,6 +202,7 @@ def test_compiled_code_in_the_users_own_capture(replayed):
     assert only(kernels, "digamma") == {"str": "decode"}
 
 
+@pytest.mark.real_gpu("the profiler")
 def test_switch_recording_and_release(tmp_path):
     model = cases.Stack(odd_block=0).cuda()
 
@@ -232,6 +242,7 @@ def test_fault_of_ours_leaves_the_graph_working(lenient, monkeypatch, target):
 
 
 @pytest.mark.slow
+@pytest.mark.real_gpu("the profiler")
 def test_gpt2_kernel_time_has_modules():
     transformers = pytest.importorskip("transformers")
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, use_cache=False)).cuda().train()

@@ -51,6 +51,7 @@ def capture_by_steps(x, name, keep_graph=False):
     return graph
 
 
+@pytest.mark.real_gpu("results")
 def test_exactly_the_nodes_in_scope_are_marked(x):
     assert annotations.is_available()
     given, other = {"layer": 3, "shape": (1, 2)}, x.clone()
@@ -70,6 +71,7 @@ def test_exactly_the_nodes_in_scope_are_marked(x):
     assert other[0].item() == 4
 
 
+@pytest.mark.real_gpu("the profiler")
 def test_kernels_copies_and_fills_are_those_that_the_profiler_sees(x, tmp_path):
     large, other = torch.ones(1 << 22, device="cuda"), x.clone()
     with annotations.graph(graph := torch.cuda.CUDAGraph()):
@@ -218,6 +220,7 @@ def test_resolving_too_late_says_so_and_leaves_nothing_for_the_next_capture(x):
 
 
 @pytest.mark.parametrize("keep_graph", [False, True])
+@pytest.mark.real_gpu("CUPTI")
 def test_remap_rekeys_its_own_graph_alone(x, keep_graph):
     annotations.enable_annotations()
     first, second, unmarked = (capture_by_steps(x, name, keep_graph) for name in ("first", "second", None))
@@ -241,6 +244,7 @@ def test_remap_rekeys_its_own_graph_alone(x, keep_graph):
     assert keys() == {"first": exec_id(first), "second": exec_id(second)}
 
 
+@pytest.mark.real_gpu("CUPTI")
 def test_graph_does_it_all_and_keeps_earlier_graphs(x):
     graphs = [torch.cuda.CUDAGraph() for _ in range(2)]
     for graph in graphs:
@@ -257,6 +261,7 @@ def test_graph_does_it_all_and_keeps_earlier_graphs(x):
     assert len(graph_ids()) == 2
 
 
+@pytest.mark.real_gpu("the profiler")
 def test_replay_method_keeps_its_graph_and_a_reset_graph_loses_its_labels(x):
     with annotations.graph(graph := torch.cuda.CUDAGraph()), mark_kernels("first use"):
         x.add_(1)
@@ -283,6 +288,7 @@ def test_exception_leaves_no_stale_label(x):
     assert list(get_kernel_annotations().values()) == [[{"str": "caught"}]]
 
 
+@pytest.mark.real_gpu("results")
 def test_without_a_source_of_ids_it_says_so_once(x, monkeypatch, lenient):
     monkeypatch.setattr(ids, "source", lambda: None)
     assert not annotations.is_available()
@@ -294,6 +300,7 @@ def test_without_a_source_of_ids_it_says_so_once(x, monkeypatch, lenient):
     assert (len(caught), get_kernel_annotations(), x[0].item()) == (1, {}, 2)
 
 
+@pytest.mark.real_gpu("CUPTI")
 def test_cupti_is_left_alone_until_ids_are_asked_for(tmp_path):
     script = """
         import torch, inductor_mem

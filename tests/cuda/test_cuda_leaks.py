@@ -51,6 +51,7 @@ def test_memory_that_is_taken_from_the_driver_is_growth_outside(recording, is_le
 
 
 @pytest.mark.parametrize("is_own_thread", [True, False])
+@pytest.mark.real_gpu("results")
 def test_a_step_during_a_capture_does_not_spoil_it(recording, is_own_thread):
     x, graph = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
 

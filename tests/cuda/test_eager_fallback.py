@@ -49,7 +49,7 @@ def test_calls_past_the_recompile_limit_fail_the_check(net, recording, command, 
 def test_graph_break_fails_only_if_gpu_work_runs_at_it(net, cudagraphs, does_work):
     @torch.compiler.disable
     def between(x):
-        return net(net(x)) if does_work else (x, x[0, 0].item(), x.cpu())[0]
+        return net(net(x)) if does_work else (x, print(x[0, 0].item(), x.cpu()))[0]
 
     compiled = compile_graphed(lambda x: between(net(x)).relu())
     with torch.no_grad():
@@ -73,6 +73,7 @@ def test_training_step_with_its_backward_inside_passes(net, cudagraphs):
     cudagraphs.assert_replayed()
 
 
+@pytest.mark.real_gpu("results")
 def test_replays_of_a_capture_by_hand_are_counted(net, recording, command):
     compiled, x, graph = compile_ours(net), rows(), torch.cuda.CUDAGraph()
     with torch.no_grad():

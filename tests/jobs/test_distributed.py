@@ -65,6 +65,7 @@ def test_four_ranks_under_ddp_and_one_has_a_larger_batch(tmp_path, command):
 @pytest.mark.parametrize(
     ("device", "ranks"), [("cpu", 2), *(pytest.param("cuda", ranks, marks=pytest.mark.gpu) for ranks in (1, 2))]
 )
+@pytest.mark.real_gpu("NCCL")
 def test_parallel_memory_has_roles_and_results_are_stocks(tmp_path, device, ranks, how):
     job = (*torchrun(ranks), JOB, how, f"--device={device}")
     ours = cli("run", "torchrun", *job, cwd=tmp_path)

@@ -173,6 +173,7 @@ def test_doctor_leaves_sound_settings_alone():
     ]
 
 
+@pytest.mark.real_gpu("a child that keeps none of our variables")
 def test_doctor_on_a_sound_installation(device):
     printed = cli("doctor", PYTORCH_ALLOC_CONF="max_split_size_mb:64").stdout
     assert f"torch: {torch.__version__}" in printed

@@ -164,6 +164,7 @@ def test_thread_cache_does_not_change_what_is_counted(ours, program):
     assert found[0] == found[1]
 
 
+@pytest.mark.real_gpu("results")
 def test_past_the_limit_it_frees_its_cache_then_raises_and_stays_usable(device, allow):
     allow(100)
     before, seen = memory_stats(device), []

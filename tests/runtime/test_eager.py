@@ -81,6 +81,7 @@ def test_peak_has_modules_roles_lines_and_shapes(device, recording):
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.real_gpu("results")
 def test_tagging_changes_neither_results_nor_allocations(device, reentrant):
     def allocations(model):
         before = inductor_mem.memory_stats(device)

@@ -111,6 +111,7 @@ def test_inference_reuses_storage_under_a_new_label(device, tagging):
     assert modules == ["stages.0.up", "stages.0.squash", "stages.1.up", "stages.1.squash"]
 
 
+@pytest.mark.real_gpu("results")
 def test_buffer_overwritten_in_place_takes_the_writers_label(device, tagging):
     def scatter_into_ones(index, values):
         base = torch.ones(307, device=values.device)

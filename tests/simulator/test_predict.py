@@ -1,0 +1,276 @@
+"""`predict` on whole scripts. The oracles are torch's own counters, planted sizes, and peaks from a real H100."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import FIXTURES, PROJECT, cli, pick, python, report_of, write_script
+
+import inductor_mem
+from inductor_mem.simulator import profiles
+
+pytestmark = pytest.mark.cuda_build
+
+GIB = 2**30
+TRAINING = """
+    import atexit, sys, torch; peaks = ("requested_bytes.all.peak", "reserved_bytes.all.peak")
+    atexit.register(lambda: print(step, *map(torch.cuda.memory_stats().get, peaks)))
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 1024)).cuda()
+    optimizer, kept = torch.optim.AdamW(model.parameters()), []
+    call = torch.compile(model, mode="reduce-overhead") if "graphs" in sys.argv else model
+    for step in range(int(sys.argv[1])):
+        loss = call(torch.randn(512, 1024, device="cuda")).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        print(f"loss {loss.item():.3f}", file=sys.stderr)
+        if "branch" in sys.argv and loss > 10:
+            break
+        kept += [torch.ones(2**20, device="cuda")] * ("leak" in sys.argv)
+        if "save" in sys.argv:
+            torch.save(model.state_dict(), "best.pt")
+"""
+
+
+@pytest.fixture
+def predict(tmp_path):
+    def run(source, *arguments, flags=(), **options):
+        return cli("predict", *flags, write_script(tmp_path, source), *arguments, cwd=tmp_path, **options)
+
+    return run
+
+
+def last_line(outcome):
+    return outcome.stderr.splitlines()[-1]
+
+
+def assumptions_in(folder):
+    return report_of(folder / "predicted.imem")["processes"][0]["simulated"]["assumptions"]
+
+
+def test_a_training_is_stopped_when_steady_and_every_command_says_that_it_is_simulated(predict, tmp_path, command):
+    (tmp_path / "best.pt").write_text("trained")
+    caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), tmp_path / "users-cache")
+    outcome = predict(TRAINING, 10**6, "graphs", "save", flags=["--gpu", "L4"], CUDA_VISIBLE_DEVICES="", **caches)
+    steps, peak, reserved = map(int, outcome.stdout.split())
+    report, (_, card) = report_of(tmp_path / "predicted.imem"), profiles.find("l4")
+    assert 4 < steps < 10
+    assert [pick(each, "device", "peak_bytes", "peak_reserved_bytes") for each in report["devices"]] == [
+        ("cuda:0", peak, reserved)
+    ]
+    room = (card.total_bytes - card.context_bytes - reserved) / GIB
+    assert f"fits on a simulated NVIDIA L4: peak {peak / 2**20:.1f} MiB, and {room:.1f} GiB of 22.0 GiB" in last_line(
+        outcome
+    )
+    assert report["processes"][0]["simulated"]["gpu"] == "l4"
+    assert [pick(each, "code", "source") for each in assumptions_in(tmp_path)] == [
+        ("made_up_value", "job.py:11"),
+        ("made_up_value", "job.py:16"),
+        ("stopped_early", None),
+    ]
+
+    assert (tmp_path / "best.pt").read_text() == "trained"
+    assert "What the script wrote to best.pt is under predicted.imem/rank-0/written" in outcome.stderr
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["best.pt", "job.py", "predicted.imem"]
+
+    for name in ("snapshot", "perfetto"):
+        command("export", "predicted.imem", "--format", name, "-o", name, status=0)
+    shown = [
+        command("report", "predicted.imem", "--html", "page.html", status=0),
+        command("report", "predicted.imem", "--cudagraphs", status=0),
+        command("report", "snapshot", status=0),
+        command("diff", "predicted.imem", FIXTURES / "gpu.imem", status=0),
+        command("check", "predicted.imem", "--require-cudagraphs", "--max-peak", "1GiB", status=0),
+        *((tmp_path / name).read_text() for name in ("page.html", "perfetto")),
+    ]
+    assert ["simulated NVIDIA L4" in each for each in shown] == [True] * len(shown)
+
+
+def test_a_branch_on_a_made_up_value_passes_only_if_its_line_is_allowed(predict, command):
+    assert "rests on made-up values at 1 line" in last_line(predict(TRAINING, 3, "branch"))
+    check = ("check", "predicted.imem", "--max-peak", "1GiB")
+    assert "FAIL simulated rank 0: job.py:12: A made-up value" in command(*check, status=1)
+    command(*check, "--allow", "job.py:11", status=1)
+    command(*check, "--allow", "job.py:12", status=0)
+    command(*check, "--allow", "src/job.py:*", status=0)
+
+
+def test_a_leak_runs_long_enough_to_be_found(predict, command):
+    assert "it leaks 4.0 MiB a step" in last_line(predict(TRAINING, 10**6, "leak"))
+    command("check", "predicted.imem", "--max-leak", "1MiB", "--device", "cuda", status=1)
+
+
+def test_fast_says_what_it_leaves_out_and_steps_0_runs_to_the_end(predict, tmp_path, command):
+    assert predict(TRAINING, 20, "graphs", flags=["--fast", "--steps", "0"]).stdout.split()[0] == "19"
+    assert [each["code"] for each in assumptions_in(tmp_path)] == ["fast", "made_up_value"]
+    command("check", "predicted.imem", "--require-cudagraphs", status=0)
+
+
+@pytest.mark.parametrize("settings", ["", "expandable_segments:True"])
+@pytest.mark.parametrize("fits", [True, False])
+def test_the_card_is_full_at_its_size_less_the_context(predict, tmp_path, fits, settings):
+    small = dataclasses.replace(profiles.find("h100")[1], total_bytes=6 * GIB, context_bytes=GIB)
+    (tmp_path / "small.toml").write_text(small.as_toml())
+    script = "import sys, torch; torch.empty(int(sys.argv[1]), dtype=torch.uint8, device='cuda')"
+    size = 5 * GIB + (not fits)
+    outcome = predict(script, size, flags=["--gpu", "small.toml"], status=not fits, PYTORCH_ALLOC_CONF=settings)
+    assert last_line(outcome).startswith("inductor-mem: fits" if fits else "inductor-mem: does not fit")
+    assert ("0 B of 6.0 GiB left" if fits else "asked for 5.0 GiB more") in last_line(outcome)
+
+
+def test_a_job_that_never_ends_meets_the_time_limit(predict, command):
+    predict("import torch")  # so that nothing is left to build
+    outcome = predict(
+        "import torch\nwhile True: torch.ones(1, device='cuda')", flags=["--time-limit", "12"], status=124
+    )
+    assert "cannot tell whether it fits" in last_line(outcome)
+    assert "time limit of 12 s" in command("check", "predicted.imem", "--max-peak", "1GiB", status=1)
+
+
+@pytest.mark.parametrize(
+    ("work", "library"),
+    [
+        ("torch.fft.fft(x)", "cuFFT"),
+        ("torch.linalg.cholesky(x)", "cuSOLVER"),
+        ("torch.nn.LSTM(8, 8).cuda()(x)", "cuDNN"),
+        ("assert ctypes.CDLL('libcudart.so.' + torch.version.cuda[:2]).cudaFree(0) == 0", "inside libcudart"),
+    ],
+)
+def test_what_is_not_modelled_is_named_with_its_line(predict, work, library):
+    outcome = predict(f"import ctypes, torch\nx = torch.eye(8, device='cuda')\n{work}", status=2)
+    assert "Traceback" not in outcome.stderr
+    assert [
+        each for each in ("does not model", library, "job.py:3", "real GPU") if each not in last_line(outcome)
+    ] == []
+
+
+def test_a_job_that_goes_on_after_a_refusal_does_not_pass(predict, command):
+    predict("import torch\ntry: torch.fft.fft(torch.ones(8, device='cuda'))\nexcept RuntimeError: pass")
+    assert "is not modelled" in command("check", "predicted.imem", "--max-peak", "1GiB", status=1)
+
+
+def test_several_devices_and_pinned_memory_but_no_gpu_for_a_child(predict, tmp_path):
+    script = """
+        import subprocess, sys, torch
+        x = torch.arange(2**18).pin_memory()
+        print(torch.cuda.device_count(), x.is_pinned(), x.to(0, non_blocking=True).to(1).sum().item() == x.sum().item())
+        child = "import torch; print(torch._C._cuda_getDeviceCount())"
+        subprocess.run([sys.executable, "-c", child], check=True)
+    """
+    assert sorted(predict(script, flags=["--devices", "2"]).stdout.splitlines()) == ["0", "2 True True"]
+    assert [each["device"] for each in report_of(tmp_path / "predicted.imem")["devices"]] == ["cuda:0", "cuda:1"]
+    assert assumptions_in(tmp_path) == []
+
+
+RANKS = """
+    import resource, sys, torch, torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+
+    def train(rank, how, layers, width):
+        dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+        model = torch.nn.Sequential(*(torch.nn.Linear(width, width, bias=False) for _ in range(layers)))
+        for each in (*model, model) if how == "fsdp" else ():
+            fully_shard(each)
+        model = model if how == "fsdp" else torch.nn.parallel.DistributedDataParallel(model.bfloat16().cuda())
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(4):
+            model(torch.ones(8, width, device="cuda", dtype=next(model.parameters()).dtype)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        dist.barrier()
+        print(dist.get_world_size(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
+
+    torch.multiprocessing.spawn(train, (sys.argv[1], int(sys.argv[2]), 8192), nprocs=8)
+"""
+
+
+@pytest.mark.parametrize(("how", "layers", "share"), [("fsdp", 400, 4 / 64), ("ddp", 32, 2)])
+def test_one_rank_of_64_with_a_model_that_takes_no_ram(predict, tmp_path, command, how, layers, share):
+    """The larger model has 100 GiB of weights."""
+    ranks, resident = map(int, predict(RANKS, how, layers, flags=["--ranks", "64"]).stdout.split())
+    assert ranks == 64
+    assert resident < 2 * GIB
+    (device,) = inductor_mem.analyze(tmp_path / "predicted.imem", step=2).devices
+    state = sum(each.bytes for each in device.peak.holders if each.label.role == "optimizer_state")
+    assert state == 2 * layers * 8192**2 * share
+    command("check", "predicted.imem", "--max-peak", "80GiB", status=0)
+
+
+def test_from_pretrained_with_a_config_alone(predict, tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 128256, **sizes}))
+    script = """
+        import resource, torch, transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained(".", dtype=torch.bfloat16).cuda()
+        print(model.num_parameters(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
+    """
+    parameters, resident = map(int, predict(script).stdout.split())
+    assert (parameters, resident < 2 * GIB) == (8_030_261_248, True)
+    assert report_of(tmp_path / "predicted.imem")["devices"][0]["peak_bytes"] == pytest.approx(2 * parameters, rel=1e-6)
+
+
+def test_choices_by_timing_are_stated(predict, tmp_path):
+    script = """
+        import torch
+        torch.backends.cudnn.benchmark = True
+        torch.nn.Conv2d(8, 8, 3).cuda()(torch.ones(2, 8, 16, 16, device="cuda"))
+        a, b = (torch.ones(4096, size, device="cuda", dtype=torch.bfloat16) for size in (4096, 4097))
+        torch.compile(torch.mm, options={"shape_padding": True})(a, b)
+    """
+    predict(script, flags=["--fast"])
+    timed = [each["message"].split()[0] for each in assumptions_in(tmp_path) if each["code"] == "timed_choice"]
+    assert timed == ["cudnn.benchmark", "Inductor"]
+
+
+REAL = json.loads((FIXTURES / "real_peaks.json").read_text())
+
+
+@pytest.mark.skipif(
+    any(importlib.metadata.version(name) != REAL["versions"][name] for name in ("torch", "transformers")),
+    reason=f"the real peaks are those of {REAL['versions']}",
+)
+@pytest.mark.parametrize("job", ["llama_checkpointed_by_block", "gpt2_trainer", "unet", "generate_static_cache"])
+def test_peaks_are_those_of_a_real_h100(tmp_path, job):
+    script = PROJECT / "benchmarks" / "prediction_jobs.py"
+    cli("predict", "--steps", "0", script, job, cwd=tmp_path, TORCHINDUCTOR_SHAPE_PADDING=1)
+    (device,), real = report_of(tmp_path / "predicted.imem")["devices"], REAL["peaks"][job]
+    assert device["peak_bytes"] == pytest.approx(real["requested"], rel=0.001)
+    assert device["peak_reserved_bytes"] == pytest.approx(real["reserved"], rel=0.01)
+
+
+def test_the_ci_script_gates_without_a_gpu(tmp_path):
+    script = write_script(tmp_path, TRAINING)
+    environment = {**os.environ, "INDUCTOR_MEM_GPU": "a100-40gb", "PYTHON": sys.executable}
+    command = [PROJECT / "scripts" / "ci-cudagraphs.sh", "--max-peak=100MiB", "--", script, "99", "graphs"]
+    outcome = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    verdicts = [line.split()[:2] for line in outcome.stdout.splitlines() if line.startswith(("ok  ", "FAIL"))]
+    assert verdicts == [*[["ok", "require-cudagraphs"]] * 2, ["ok", "simulated"], ["FAIL", "max-peak"]]
+    assert outcome.returncode == 1
+
+
+def test_the_pytest_plugin_without_a_gpu(tmp_path):
+    tests = """
+        import pytest, torch
+
+        @pytest.mark.parametrize("limit", ["3MiB", "5MiB"])
+        def test_budget(memory_budget, limit):
+            with memory_budget(limit):
+                torch.ones(2**20, device="cuda")
+
+        @pytest.mark.parametrize("allow", [(), "test_job.py:13"], ids=["strict", "allowed"])
+        def test_graphs(cudagraphs, allow):
+            compiled = torch.compile(lambda x: x @ x, backend="inductor_mem", mode="reduce-overhead")
+            for _ in range(4):
+                result = compiled(torch.ones(512, 512, device="cuda"))
+                assert result.sum() >= 0
+            cudagraphs.assert_replayed(allow=allow)
+    """
+    write_script(tmp_path, tests, "test_job.py")
+    printed = python("-m", "pytest", "--simulate-gpu", "h200", cwd=tmp_path, status=1).stdout
+    failed = [line.split()[1].partition("::")[2] for line in printed.splitlines() if line.startswith("FAILED")]
+    assert failed == ["test_budget[3MiB]", "test_graphs[strict]"]
+    assert [each for each in ("simulated NVIDIA H200", "1.0 MiB over 3.0 MiB", "2 passed") if each not in printed] == []
