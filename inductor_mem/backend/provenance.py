@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from inductor_mem._problems import contained
-from inductor_mem.compat import dynamo, dynamo_metadata, inductor, landmarks
+from inductor_mem.compat import dynamo, dynamo_metadata, inductor, landmarks, orderings
 from inductor_mem.recording.schema import FRAME_SCOPE
 
 _PINNED = "inductor_mem_origin"
@@ -71,7 +71,9 @@ def mark_nodes_without_lines(graph_module: GraphModule) -> None:
 def op_of(node: Node) -> str | None:
     """The aten op before decomposition, without its overload."""
     while node.target is operator.getitem and node.all_input_nodes:
-        node = node.all_input_nodes[0]
+        passed_through = orderings.unwrapped(node)
+        node = node.all_input_nodes[0] if passed_through is node else passed_through
+    node = orderings.wrapped_op(node)
     op: Any = node.meta.get("original_aten") or node.target
     if node.op != "call_function" or not hasattr(op, "namespace"):
         return None

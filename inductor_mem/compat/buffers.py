@@ -9,7 +9,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from inductor_mem.compat import nested_regions
+from inductor_mem.compat import nested_regions, orderings
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,16 @@ def describe_buffer(buffer: Any) -> Value:
     if is_workspace:
         return Value(buffer.get_name(), shape=shape, dtype=dtype, is_workspace=True)
     operation = buffer.get_defining_op() or buffer
-    producer = buffer.get_origin_node() or operation.get_origin_node()
+    producer = _producer_of(buffer) or _producer_of(operation)
     is_dynamic = any(isinstance(size, str) for size in shape or ())
     itemsize = buffer.get_dtype().itemsize if is_dynamic and _is_dense(buffer) else None
     return Value(buffer.get_name(), producer, [*(buffer.origins or operation.origins)], shape, dtype, False, itemsize)
+
+
+def _producer_of(lowered: Any) -> Node | None:
+    """Inductor keeps the last node that gave this value, which may be one that only passed it on."""
+    node = lowered.get_origin_node()
+    return None if node is None else orderings.unwrapped(node)
 
 
 def _is_dense(buffer: Any) -> bool:
@@ -51,7 +57,7 @@ def _is_dense(buffer: Any) -> bool:
 
 def describe_call(scheduled: Any) -> Value:
     operations = [each.node for each in scheduled.get_nodes() if each.node is not None]
-    producer = operations[-1].get_origin_node() if operations else None
+    producer = _producer_of(operations[-1]) if operations else None
     origins = [origin for operation in operations for origin in operation.origins]
     return Value(None, producer, origins, computed=[] if scheduled.is_extern() else _computed(scheduled, operations))
 
@@ -60,10 +66,10 @@ def _computed(scheduled: Any, operations: list[Any]) -> list[Node]:
     """Origins also have what this kernel only loads, through views, and the op that made Inductor store its result."""
     own = scheduled.get_buffer_names()
     read = (buffer_named(each.name) for each in scheduled.read_writes.reads if each.name not in own)
-    loaded = {buffer.get_origin_node() for buffer in read if buffer is not None}
+    loaded = {_producer_of(buffer) for buffer in read if buffer is not None}
     found: dict[Node, None] = {}
     for operation in operations:
-        origins, result, seen = operation.origins, operation.get_origin_node(), set()
+        origins, result, seen = operation.origins, _producer_of(operation), set()
         pending = [result] if result else [node for node in origins if not any(user in origins for user in node.users)]
         while pending:
             if (node := pending.pop()) not in seen and node not in loaded:
