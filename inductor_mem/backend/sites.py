@@ -93,7 +93,7 @@ class SiteWriter:
             self._kernels[base + number] = (ops, [tuple(renaming.apply(Origin(*each))) for each in origins])
         return f"{line}; _imem_nested.base = {base}"
 
-    def before_triton_launch(self, kernel: Value) -> str | None:
+    def before_launch(self, kernel: Value) -> str | None:
         """A launch allocates only when it first runs, to autotune."""
         return self._enter("_imem_launch", self._add_call(kernel, "compile"))
 

@@ -31,7 +31,7 @@ class Editor(Protocol):
     def begin_function(self) -> str | None: ...
     def before_allocation(self, buffer: Value) -> str | None: ...
     def before_extern_call(self, key: object, call: Callable[[], Value]) -> str | None: ...
-    def before_triton_launch(self, kernel: Value) -> str | None: ...
+    def before_launch(self, kernel: Value) -> str | None: ...
     def before_kernels_helper(self, kernel: Value) -> str | None: ...
     def before_other_work(self) -> str | None: ...
     def after_reuse(self, variable: str, buffer: Value) -> str | None: ...
@@ -145,10 +145,10 @@ class _EditedWrapper:
         if isinstance(line, lines.AllocateLine):
             return self._editor.before_allocation(buffers.describe_buffer(line.node))
         if isinstance(line, lines.KernelCallLine):
-            if not line.triton or scheduled is None:
+            if _is_cpp_kernel(line) or scheduled is None:
                 return None  # generated C++ kernels take nothing from torch's allocator
             if not is_extern:
-                return self._editor.before_triton_launch(buffers.describe_call(scheduled))
+                return self._editor.before_launch(buffers.describe_call(scheduled))
         elif isinstance(line, str):
             if _INERT_TEXT.match(line):
                 return None
@@ -202,6 +202,11 @@ class _EditedWrapper:
                     yield self._editor.after_reuse(variable, buffers.describe_buffer(contents))
 
 
+def _is_cpp_kernel(line: Any) -> bool:
+    """A kernel for the CPU. CUTLASS and Halide launch on a GPU, and their calls are not marked as Triton's either."""
+    return isinstance(line, lines.KernelCallLine) and not line.triton and line.device.type == "cpu"
+
+
 def _is_call_text(line: Any) -> bool:
     return isinstance(line, str) and line.endswith(")") and not _INERT_TEXT.match(line)
 
@@ -215,7 +220,7 @@ def _overwrites_by_variable() -> dict[str, list[tuple[Any, Any]]]:
 
 
 def _is_written_by(line: Any, scheduled: Any, variable: str, writer: Any) -> bool:
-    if isinstance(line, lines.KernelCallLine) and not line.triton:
+    if _is_cpp_kernel(line):
         # C++ kernels are gathered, and their one call is written while a later node is current, or the last one.
         is_due = scheduled is not None and writer.min_order <= scheduled.min_order
         return is_due and not writer.is_extern() and variable in line.call_args
