@@ -4,7 +4,7 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from inductor_mem.analysis.launches import Launch, Work
+from inductor_mem.analysis.launches import Launch
 from inductor_mem.recording.graphs import KERNEL, OTHER, Graph, NodeLabel, Surroundings
 from inductor_mem.recording.traces import TraceError
 
@@ -32,7 +32,7 @@ def annotate(launches: Sequence[Launch], graphs_by_pid: Mapping[int, Sequence[Gr
             candidates = list(filter(None, [by_marker.get((launch.marker.run, launch.marker.graph))]))
         else:
             candidates = _by_graph_id([matcher for pid, matcher in unmarked if pid == launch.pid], launch)
-        readings = [found for each in candidates if (found := each.labels_for(launch.work)) is not None]
+        readings = [found for each in candidates if (found := each.labels_for(launch)) is not None]
         has_matched |= bool(readings)
         # The scopes around a replay may differ from those around the capture, and only a marker tells them.
         outer = launch.marker.outer if launch.marker else Surroundings()
@@ -46,7 +46,7 @@ def annotate(launches: Sequence[Launch], graphs_by_pid: Mapping[int, Sequence[Gr
 def _by_graph_id(matchers: list["_Matcher"], launch: Launch) -> list["_Matcher"]:
     if (graph_id := launch.work[0].graph_id) is None:
         return matchers
-    same = [each for each in matchers if each.graph.exec_id == graph_id]
+    same = [each for each in matchers if each.graph.has_exec_id(graph_id)]
     return same or [each for each in matchers if each.graph.exec_id is None]
 
 
@@ -58,19 +58,30 @@ class _Matcher:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
 
-    def labels_for(self, work: list[Work]) -> _Labels | None:
+    def labels_for(self, launch: Launch) -> _Labels | None:
         """None if this is not what the graph runs."""
+        work = launch.work
         looks = [(each.kind, each.name, each.grid) for each in work]
         if all(each.node is not None for each in work):
             nodes = [each.node or 0 for each in work]
-            fits = all(self._looks.get(node) == look for node, look in zip(nodes, looks, strict=True))
-            return [self._label(node) for node in nodes] if fits else None
+            nested = self._nested_among(nodes, launch)
+            fits = all(node in nested or self._looks.get(node) == look for node, look in zip(nodes, looks, strict=True))
+            return [None if node in nested else self._label(node) for node in nodes] if fits else None
         if len(looks) != len(self._looks) or Counter(looks) != self._counts:
             return None
         if not self.graph.after and _kernels(looks) != _kernels(list(self._looks.values())):
             return None
         remaining = {look: iter(labels) for look, labels in self._labels_in_order.items()}
         return [next(remaining[look]) for look in looks]
+
+    def _nested_among(self, nodes: list[int], launch: Launch) -> set[int]:
+        """The nodes inside a child graph or a conditional node, which are numbered after the graph's own.
+
+        A longer graph that starts alike has such numbers too, so the launch must be known to be of this one.
+        """
+        is_this_graph = launch.marker is not None or self.graph.has_exec_id(launch.work[0].graph_id)
+        may_nest = is_this_graph and OTHER in self.graph.kinds
+        return {node for node in nodes if node >= len(self.graph.kinds)} if may_nest else set()
 
     def _label(self, node: int) -> NodeLabel | None:
         number = self.graph.labels[node]

@@ -72,6 +72,14 @@ def _learn_id(graph: torch.cuda.CUDAGraph) -> None:
         tracker.graphs.publish(dataclasses.replace(record, exec_id=ids.of_executable(executable)))
 
 
+def _renew_id(graph: torch.cuda.CUDAGraph) -> None:
+    """An id that was never asked for stays unknown, since the first question may attach CUPTI."""
+    record = tracker.graphs.find(_ties[graph].record_id) if graph in _ties else None
+    if record is not None and record.exec_id is not None and (executable := executable_of(graph)) is not None:
+        exec_id, earlier = ids.of_executable(executable), [*record.earlier_exec_ids, record.exec_id]
+        tracker.graphs.publish(dataclasses.replace(record, exec_id=exec_id, earlier_exec_ids=earlier))
+
+
 @functools.cache
 def _naming_itself(stock: Any) -> Any:
     def replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,11 +97,18 @@ def _naming_itself(stock: Any) -> Any:
             _learn_id(graph)
         return result
 
+    def instantiate(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stock.instantiate(graph, *args, **kwargs)
+        with contained("remapping annotations"):
+            _renew_id(graph)
+        return result
+
     def reset(graph: Any, *args: Any, **kwargs: Any) -> Any:
         _ties.pop(graph, None)  # it may go on to capture something else
         _listeners.pop(graph, None)
         return stock.reset(graph, *args, **kwargs)
 
-    subclass = type(stock)(stock.__name__, (stock,), {"__slots__": (), "replay": replay, "reset": reset})
+    methods = {"replay": replay, "instantiate": instantiate, "reset": reset}
+    subclass = type(stock)(stock.__name__, (stock,), {"__slots__": (), **methods})
     _subclasses.add(subclass)
     return subclass

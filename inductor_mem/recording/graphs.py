@@ -54,6 +54,7 @@ class Graph:
     outer: Surroundings = field(default_factory=Surroundings)  # when it was captured
     exec_id: int | None = None
     has_markers: bool = False
+    earlier_exec_ids: list[int] = field(default_factory=list)  # each instantiate() gives it a new one
 
     def __post_init__(self) -> None:
         count = len(self.kinds)
@@ -65,6 +66,9 @@ class Graph:
         in_range = all(len(ids) == count and all(-1 <= each < len(table) for each in ids) for ids, table in columns)
         if not (in_order and in_range and len(self.grids) == count):
             raise ValueError("a graph's columns do not fit together")
+
+    def has_exec_id(self, exec_id: int | None) -> bool:
+        return exec_id is not None and (exec_id == self.exec_id or exec_id in self.earlier_exec_ids)
 
 
 class Marker(NamedTuple):
