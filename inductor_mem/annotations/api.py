@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import os
 import tempfile
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from inductor_mem.report.kernel_times import KernelTimes
 from inductor_mem.tracking.tracker import tracker
 
 _NO_ID_YET = 1 << 31  # plus our own number: for a graph that went before anything had asked for its id
+_PLACE_OF_ENABLE = 3  # of torch.cuda.graph's own enable_annotations, among the arguments after the graph
 
 
 class _Resolved(NamedTuple):
@@ -32,6 +34,14 @@ class _Resolved(NamedTuple):
     owner: int | None  # id() of its torch.cuda.CUDAGraph, where torch tells
 
 
+class _TrueByDefault:
+    """Tells an argument that was left out from one that was given as True."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+_LEFT_OUT: Any = _TrueByDefault()
 _unmapped: dict[int, _Resolved] = {}
 
 
@@ -116,9 +126,15 @@ def remap_to_exec_graph(graph: torch.cuda.CUDAGraph) -> None:
 
 @contextlib.contextmanager
 def graph(
-    cuda_graph: torch.cuda.CUDAGraph, *args: Any, enable_annotations: bool = True, **kwargs: Any
+    cuda_graph: torch.cuda.CUDAGraph, *args: Any, enable_annotations: bool = _LEFT_OUT, **kwargs: Any
 ) -> Iterator[None]:
     """torch.cuda.graph, with annotations enabled within it, and resolved and remapped at its end."""
+    if len(args) > _PLACE_OF_ENABLE:
+        enable_annotations = args[_PLACE_OF_ENABLE]
+    elif enable_annotations is _LEFT_OUT:
+        enable_annotations = True  # ours only: torch's are off unless they are asked for
+    elif "enable_annotations" in inspect.signature(torch.cuda.graph).parameters:
+        kwargs["enable_annotations"] = enable_annotations  # for the scopes of torch's own mark_kernels
     was_enabled, record = capture.is_enabled, None
     try:
         if enable_annotations:

@@ -16,6 +16,7 @@ from inductor_mem.recording.traces import TraceError, read_trace
 from inductor_mem.report.kernel_times import KernelTimes, sum_times, text_of
 
 _CATEGORY = "inductor_mem"
+_KEY, _KEY_FOR_TORCHS = "annotation", "torch annotation"
 _AUTOMATIC_KEYS = {"compile_context", "model", "module", "modules", "ops", "source", "sources", "tag", "tags", "marks"}
 _FIRST_TRACK = 1 << 30  # clear of stream numbers
 # A double holds a trace's timestamps only to about a nanosecond, and Perfetto drops a span that sticks out of another.
@@ -35,12 +36,22 @@ def annotate_file(
         raise TraceError(f"cannot annotate {title or trace}: {error}") from None
     if output is not None:
         for work in (each for launch in launches for each in launch.work):
-            work.event["args"].pop("annotation", None)
-            if work.annotation is not None:
-                work.event["args"]["annotation"] = work.annotation
+            _set_annotation(work.event["args"], work.annotation)
         contents = json.dumps({**document, "traceEvents": [*events, *_tracks(launches)]}).encode()
         write_whole(output, gzip.compress(contents, compresslevel=3) if output.name.endswith(".gz") else contents)
     return sum_times(launches)
+
+
+def _set_annotation(arguments: dict[str, Any], annotation: dict[str, Any] | None) -> None:
+    """Replace an earlier annotation of ours, which is an object. torch writes text or a number under the same key."""
+    if isinstance(arguments.get(_KEY), dict):
+        del arguments[_KEY]
+        if _KEY_FOR_TORCHS in arguments:
+            arguments[_KEY] = arguments.pop(_KEY_FOR_TORCHS)
+    if annotation is not None:
+        if _KEY in arguments:
+            arguments[_KEY_FOR_TORCHS] = arguments[_KEY]
+        arguments[_KEY] = annotation
 
 
 def _module_path(annotation: dict[str, Any] | None) -> list[str]:
