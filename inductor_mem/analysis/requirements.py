@@ -109,6 +109,8 @@ def _was_replayed(title: str, decision: Decision, allowed: set[str]) -> Outcome:
     if decision.status == "replayed":
         summary = f"replayed {decision.replays} times in {decision.calls} calls"
         return Outcome("require-cudagraphs", title, decision.replays > 0, summary)
+    if decision.status == "no_kernels":
+        return Outcome("require-cudagraphs", title, True, "launches no kernel, so there is nothing to capture")
     codes = ", ".join(dict.fromkeys(each.code for each in objections))
     if objections and not refused:
         return Outcome("require-cudagraphs", title, True, f"{decision.status}, which is allowed: {codes}")

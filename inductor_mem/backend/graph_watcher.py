@@ -54,12 +54,17 @@ class GraphWatcher:
 
     def finish(self, graph: UnfinishedGraph) -> None:
         log = GraphLog(self._compile_id, graph.graph, str(graph.device), self._source, self._is_requested)
+        is_left_to_policy = False  # which may capture the result from outside, in its wrap_output()
         try:
             is_watchable = graph.device.type == "cuda"
             is_graphed = graph.finish(functools.partial(self._interpose, graph, log) if is_watchable else None)
+            # Earlier releases capture an empty graph, unless it has no partition to capture.
+            is_empty = graph.facts is not None and not graph.facts.has_kernels
+            log.launches_nothing = graph.skips_capture or (is_empty and not is_graphed)
+            is_left_to_policy = graph.has_policy and not is_graphed and not log.launches_nothing
             log.requested |= is_graphed or graph.facts is not None
-            log.obstacles += self._obstacles(graph, is_graphed) if log.requested else []
-            if graph.launches_nothing:
+            log.obstacles += self._obstacles(graph, is_graphed, log.launches_nothing) if log.requested else []
+            if log.launches_nothing:
                 log.partitions = []
         except Exception as error:
             if error is graph.failure:
@@ -68,7 +73,7 @@ class GraphWatcher:
             report_fault("watching CUDA graphs", error)
         if graph.graph == "backward":
             graph.wrap_calls(self.wrap_backward)
-        graph.wrap_calls(functools.partial(self._open, log))
+        graph.wrap_calls(functools.partial(self._open, log, is_left_to_policy=is_left_to_policy))
 
     def apart_from_eager_work(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         return eager_work.as_graph(compiled) if self._is_requested else compiled
@@ -84,14 +89,15 @@ class GraphWatcher:
         vars(counted).update(getattr(compiled, "__dict__", {}))
         return counted
 
-    def _open(self, log: GraphLog, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def _open(self, log: GraphLog, compiled: Callable[..., Any], is_left_to_policy: bool = False) -> Callable[..., Any]:
         if log.graph != "backward":
             self._forward = log
         elif self._forward is not None:
             self._forward.backward_calls = lambda: log.calls
             log.forward = self._forward
         windows.add(log)
-        by_hand = HandCaptures(log) if log.device.startswith("cuda") and not log.requested else None
+        may_be_captured = log.device.startswith("cuda") and (is_left_to_policy or not log.requested)
+        by_hand = HandCaptures(log) if may_be_captured else None
 
         def counted(*args: Any) -> Any:
             log.calls += 1
@@ -115,21 +121,24 @@ class GraphWatcher:
         facts = graph.facts
         inputs = [] if facts is None else facts.inputs if number is None else facts.partition_inputs[number]
         annotating = functools.partial(automatic.inductors_run, functools.partial(self.describe_call, log.graph))
+        standalone = graph.aligning(number, function)
         return WatchedPartition(
-            log, function, graph.aligning(number, function), inputs, graph.uses_trees, self._skip, annotating
+            log, function, standalone, inputs, graph.uses_trees, self._skip, annotating, graph.has_policy
         )
 
-    def _obstacles(self, graph: UnfinishedGraph, is_graphed: bool) -> list[Reason]:
+    def _obstacles(self, graph: UnfinishedGraph, is_graphed: bool, launches_nothing: bool) -> list[Reason]:
         if graph.device.type == "cpu":
             return [reason("cpu_graph")]
         if self._blocked is not None and not is_graphed:
             return [self._blocked]
-        if graph.launches_nothing:
-            return [reason("cpu_graph", "it only makes views")]
+        if launches_nothing:
+            return []
         found: list[Reason] = [] if graph.facts is None else graph.facts.obstacles
         if is_graphed:
             return found if graph.device.type == "cuda" and graph.is_in_full_view else [reason("not_observed")]
         if graph.facts is None and graph.graph == "backward" and self._forward and not self._forward.partitions:
+            if self._forward.launches_nothing:  # so the forward has no reason that could answer for this
+                return [reason("other", "Inductor left it out because its forward has no kernels", source=self._source)]
             return [reason("forward_disabled")]
         found = found or [obstacles.from_message(each) for each in graph.messages()]
         return found or [reason("cpp_wrapper" if self._has_native_wrapper else "switched_off")]

@@ -12,7 +12,7 @@ from inductor_mem.recording.reasons import reason
 
 
 class HandCaptures:
-    """For one compiled graph on a GPU, for which Inductor's own CUDA graphs were not asked."""
+    """For one compiled graph on a GPU that Inductor was not asked to capture, or left to a cudagraph_policy."""
 
     def __init__(self, log: GraphLog) -> None:
         self._log = log
@@ -32,6 +32,8 @@ class HandCaptures:
         log, tally = self._log, self._tally
         log.requested = log.is_captured_by_hand = True
         log.partitions, log.next_news = [self._partition], 0
+        # Whatever kept Inductor from capturing it, this capture holds all of it.
+        log.obstacles = [each for each in log.obstacles if each.code == "not_observed"]
         log.captures.append(Capture(0, "first", (), {}))
         tally.recordings[()] += 1
         # A capture needs calls beforehand, to compile and to tune.

@@ -23,6 +23,7 @@ class Facts:
     inputs: list[GraphInput]
     partition_inputs: list[list[GraphInput]]
     obstacles: list[Reason]
+    has_kernels: bool
 
 
 def from_message(message: str) -> Reason:
@@ -36,7 +37,7 @@ def read_facts(graph: LoweredGraph, names: Sequence[str | None]) -> Facts:
     reader = _Reader(graph, names)
     partition_inputs = [[reader.describe(name) for name in each] for each in graph.partition_arguments]
     found = [each for message in graph.messages for each in reader.explain(message)] or reader.explain_gaps()
-    return Facts(list(reader.inputs.values()), partition_inputs, _merged(found))
+    return Facts(list(reader.inputs.values()), partition_inputs, _merged(found), graph.has_kernels())
 
 
 class _Reader:

@@ -57,8 +57,9 @@ class UnfinishedGraph:
         self.is_wanted = bool(self._flag)
         has_custom_wrapper = utils._unstable_customized_partition_wrapper.wrapper is not None
         self.uses_trees: bool = config.triton.cudagraph_trees and not has_custom_wrapper
+        self.has_policy = getattr(config, "cudagraph_policy", None) is not None
         self.is_in_full_view = False  # every partition is watched, and what lies between them is known
-        self.launches_nothing: bool = getattr(compiled, "kernel_free_cudagraph", False)
+        self.skips_capture: bool = getattr(compiled, "kernel_free_cudagraph", False)  # for want of kernels, from 2.14
         kind = min(set(compiled.device_types) - {"cpu", "meta"}, default="cpu")
         self.device = torch.device(kind if kind == "cpu" else f"{kind}:{min(compiled.device_idxs, default=0)}")
 
@@ -93,12 +94,13 @@ class UnfinishedGraph:
             raise
         finally:
             compiled.recursively_apply_fns = apply_to_partitions
-        if whole is not None and compiled.current_callable is whole.inside:
+        is_unwrapped = whole is not None and compiled.current_callable is whole.inside
+        if is_unwrapped:
             compiled.current_callable = plain
         elif whole is not None and self._flag and not partitions:
             compiled.current_callable = whole.outside(compiled.current_callable)
         self.is_in_full_view = all(partitions.values()) and (self.facts is not None or not partitions)
-        return bool(partitions or self._flag)
+        return bool(partitions or (self._flag and not (is_unwrapped and self.has_policy)))
 
     def wrap_calls(self, wrap: Callable[[Boxed], Boxed]) -> None:
         self._compiled.current_callable = wrap(self._compiled.current_callable)

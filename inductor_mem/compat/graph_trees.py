@@ -58,6 +58,11 @@ def graph_being_recorded() -> torch.cuda.CUDAGraph | None:
     return None
 
 
+def is_caller() -> bool:
+    """Whether this thread has come here through the trees."""
+    return any(frame.f_globals.get("__name__") == "torch._inductor.cudagraph_trees" for frame in runtime.frames())
+
+
 class Trees:
     """The calling thread's trees on one device."""
 

@@ -77,6 +77,9 @@ class LoweredGraph:
         maps = self._lowering.partition_maps
         return maps is not None and sum(run[0][0] is None for run in self._runs()) > len(maps)
 
+    def has_kernels(self) -> bool:
+        return not all(isinstance(each, NopKernelSchedulerNode) for each in self._scheduled())
+
     def first_incompatible(self) -> Node | None:
         return utils.get_first_incompatible_cudagraph_node(self._module)
 

@@ -69,6 +69,7 @@ class GraphLog:
     partitions: list[PartitionLog] = field(default_factory=list)
     captures: list[Capture] = field(default_factory=list)
     is_captured_by_hand: bool = False
+    launches_nothing: bool = False
     dead_gradients: dict[str, Any] = field(default_factory=dict)  # weak references, by name
     calls: int = 0
     forward: "GraphLog | None" = None  # of a backward

@@ -24,6 +24,7 @@ from inductor_mem.recording.decisions import Capture, Reason
 from inductor_mem.recording.reasons import reason
 
 _NAMES_PER_CAPTURE = 8
+_WARMUPS_LOOKED_AT = 8  # a policy that never captures must not pay for a walk of the stack in each call
 _UNNAMED = GraphInput("an input")
 
 
@@ -46,11 +47,13 @@ class WatchedPartition:
         uses_trees: bool,
         on_skip: Callable[[Reason], None],
         around_run: Callable[[bool], AbstractContextManager[None]],
+        has_policy: bool = False,
     ) -> None:
         self._log = log
         self._standalone = standalone  # the function, made fit to run without its graphs
         self._inputs = inputs
         self._uses_trees = uses_trees
+        self._policy_chooses = has_policy and uses_trees  # between the trees and captures of its own
         self._on_skip = on_skip
         self._device = torch.device(log.device)
         self._own = PartitionLog()
@@ -154,12 +157,15 @@ class WatchedPartition:
         return cuda_allocator.PoolUsage() if trees is None else cuda_allocator.pool_usage(self._device, trees.pool)
 
     def _classify(self, args: list[Any]) -> _Run:
-        sizes, trees = self._sizes_of(args), self._trees()
+        sizes = self._sizes_of(args)
+        if self._policy_chooses and sizes not in self._settled and self._own.tally.warmups[sizes] < _WARMUPS_LOOKED_AT:
+            self._uses_trees = graph_trees.is_caller()
+        trees = self._trees()
         if self._uses_trees and (trees is None or not trees.is_preparing()):
             return _Run(ungraphed=self._settled.get(sizes) or self._why_ungraphed(sizes, trees, args))
         is_recording = torch.cuda.is_current_stream_capturing()
         if not self._uses_trees and not is_recording and sizes in self._own.tally.recordings:
-            return _Run(ungraphed=reason("other", "its partition wrapper ran it without a graph"))
+            return _Run(ungraphed=reason("other", "its partition wrapper or policy ran it without a graph"))
         return _Run(is_recording, pool_before=self._pool().reserved if sizes in self._settled else 0)
 
     def _why_ungraphed(self, sizes: Sizes, trees: Trees | None, args: list[Any]) -> Reason:

@@ -38,6 +38,8 @@ def decide(log: GraphLog, since: Mark) -> Decision:
 def _status(log: GraphLog, tallies: list[Tally], reasons: list[Reason]) -> str:
     if not log.requested:
         return "not_requested"
+    if log.launches_nothing and not reasons:
+        return "no_kernels"
     if any(tally.replays for tally in tallies):
         return "partial" if reasons else "replayed"
     if any(each.code == "not_observed" for each in reasons):
