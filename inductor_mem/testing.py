@@ -20,11 +20,11 @@ from inductor_mem.report.outcomes import as_lines
 from inductor_mem.tracking.simulated import simulated
 
 if TYPE_CHECKING:
-    pass
+    from inductor_mem.simulator.machine import Machine
 
 __all__ = ["CudagraphChecks", "MemoryBudget", "skip_if_allocator_bypassed"]
 
-_MACHINE = pytest.StashKey["Machine"]()
+_MACHINE: "pytest.StashKey[Machine]" = pytest.StashKey()
 
 skip_if_allocator_bypassed = pytest.mark.skip_if_allocator_bypassed
 """Skips a test or class when the CUDA allocator cannot serve CUDA graphs. It asks just before the test would run."""
@@ -157,7 +157,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def pytest_report_header(config: pytest.Config) -> str | None:
-    return simulated.gpu and f"inductor-mem: the GPU is a simulated {simulated.gpu.name}, and computes no results"
+    gpu = simulated.gpu
+    return None if gpu is None else f"inductor-mem: the GPU is a simulated {gpu.name}, and makes its results up"
 
 
 def pytest_configure(config: pytest.Config) -> None:

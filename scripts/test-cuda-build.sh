@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Compiles the CUDA tracker against a CUDA build of torch, and runs the tests of torch's private names. Needs no GPU.
+# Runs the GPU tests and those of `predict` on the simulated GPU, under a CUDA build of torch. Needs no GPU.
+# Arguments go to pytest: `-m 'gpu and slow'` runs the whole frameworks.
 set -euo pipefail
 TORCH="${CUDA_TORCH:-torch==2.14.1}" VENV="${CUDA_VENV:-.venv-cuda}"
-source "$(dirname "$0")/setup.sh" ""
-pip install --quiet --disable-pip-version-check expecttest pytest
-python -c 'import sys, torch; sys.exit(None if torch.version.cuda else "this torch is no CUDA build")'
+source "$(dirname "$0")/setup.sh" test
 inductor-mem build
-pytest tests/runtime/test_compat.py tests/runtime/test_patches.py tests/runtime/test_eager.py "$@"
+inductor-mem predict --output "$VENV/card.imem" -m inductor_mem.simulator.real_card >/dev/null  # builds it, once
+pytest tests/runtime/test_compat.py tests/runtime/test_patches.py -m "not gpu"
+OMP_NUM_THREADS=1 pytest --simulate-gpu h100 --numprocesses auto --maxprocesses 4 -m "(gpu or cuda_build) and not slow" "$@"

@@ -28,7 +28,7 @@ class Shelter:
     def __init__(self, folder: Path, unprotected: Iterable[Path]) -> None:
         self.folder = folder
         self._unprotected = tuple(
-            os.path.join(os.path.realpath(each), "") for each in (folder, "/dev", "/proc", *unprotected)
+            os.path.join(os.path.realpath(each), "") for each in (folder, Path("/dev"), Path("/proc"), *unprotected)
         )
         self._new: set[str] = set()  # files and folders, with all that is in them
         self._copies: dict[str, str] = {}

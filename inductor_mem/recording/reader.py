@@ -15,7 +15,7 @@ from inductor_mem.recording.graphs import Graph
 from inductor_mem.recording.labels import Labels
 from inductor_mem.recording.progress import Progress, silent
 from inductor_mem.recording.records import build
-from inductor_mem.recording.simulation import Assumption, Simulation
+from inductor_mem.recording.simulation import Assumption, with_assumptions
 
 
 def process_folders(path: Path) -> list[Path]:
@@ -53,8 +53,7 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
         _require_all_that_was_written(folder, end, lines)
     garbage = [address for each in records if isinstance(each, schema.Garbage) for address in each.addresses]
     capacities = [record for record in records if isinstance(record, schema.Capacity)]
-    assumptions = [record for record in records if isinstance(record, Assumption)]
-    simulated = process.simulated and Simulation(**vars(process.simulated), assumptions=assumptions)
+    simulated = with_assumptions(process.simulated, (each for each in records if isinstance(each, Assumption)))
     devices = [
         DeviceLog(
             schema.device_name(device),

@@ -38,6 +38,10 @@ class Simulation(SimulatedGpu):
     assumptions: list[Assumption]
 
 
+def with_assumptions(gpu: SimulatedGpu | None, assumptions: Iterable[Assumption]) -> Simulation | None:
+    return None if gpu is None else Simulation(**vars(gpu), assumptions=list(assumptions))
+
+
 def is_line(allowance: str) -> bool:
     """Return whether this value of --allow is FILE:LINE, and not the code of a reason."""
     return ":" in allowance

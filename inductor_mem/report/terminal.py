@@ -46,7 +46,7 @@ def print_report(console: Console, found: Findings, grouping: str | None = None)
         _print_notes(console, process, rank)
     others: dict[str, list[int]] = {}
     for process in sorted(processes[1:], key=lambda each: each.rank):
-        lost = any(each.status not in ("replayed", "not_requested") for each in process.cudagraphs)
+        lost = any(each.status not in ("replayed", "not_requested", "no_kernels") for each in process.cudagraphs)
         for note in (*process.notes, *["some CUDA graphs did not run; --cudagraphs says why."] * lost):
             others.setdefault(note, []).append(process.rank)
     for note, ranks in others.items():

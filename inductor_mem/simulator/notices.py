@@ -80,6 +80,8 @@ class Notices:
             simulated.assume(Assumption("timed_choice", _TIMED_CHOICES[chooser]))
         elif any(map(is_within, _KERNEL_TUNERS)):
             return
+        elif notice is Notice.MADE_UP_TIME and files[0].endswith("torch/nn/parallel/distributed.py"):
+            return  # DDP's own statistics
         elif notice is Notice.MADE_UP_TIME and self._library.is_in_operation():
             simulated.assume(Assumption("timed_choice", _CUDNN_BENCHMARK))
         else:

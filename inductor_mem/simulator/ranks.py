@@ -44,7 +44,8 @@ def _all_reduce_with_a_result() -> Iterator[None]:
     def all_reduce(tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> tuple[list[torch.Tensor], Any]:
         future: torch.futures.Future[Any] = torch.futures.Future()
         future.set_result(tensors)
-        return tensors, torch._C._distributed_c10d._create_work_from_future(future).boxed()
+        work = torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+        return tensors, work.boxed()
 
     # The library takes its kernel away when it is dropped. This key comes before those of all devices.
     library = torch.library.Library("c10d", "IMPL")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from inductor_mem.recording.simulation import Assumption, SimulatedGpu, Simulation
+from inductor_mem.recording.simulation import Assumption, SimulatedGpu, Simulation, with_assumptions
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Simulated:
         self.assumptions[assumption] = None
 
     def so_far(self) -> Simulation | None:
-        return self.gpu and Simulation(**vars(self.gpu), assumptions=list(self.assumptions))
+        return with_assumptions(self.gpu, self.assumptions)
 
 
 simulated = Simulated()

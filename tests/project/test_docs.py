@@ -1,6 +1,7 @@
 """Runs the examples in the README and the docs, and follows their links."""
 
 import doctest
+import inspect
 import re
 import shlex
 import shutil
@@ -26,12 +27,17 @@ def blocks(language):
 
 def python_examples():
     for name, text in blocks("python"):
-        yield pytest.param(text, id=name, marks=[pytest.mark.gpu] * any(word in text for word in GPU_WORDS))
+        marks = [pytest.mark.gpu] * any(word in text for word in GPU_WORDS)
+        yield pytest.param(
+            text, id=name, marks=marks + [pytest.mark.real_gpu("the profiler")] * ("annotate_trace" in text)
+        )
 
 
 def command_lines():
     lines = (line for _, text in blocks("sh") for line in text.splitlines())
-    return sorted({line.partition(" #")[0].strip() for line in lines if line.startswith("inductor-mem ")})
+    found = sorted({line.partition(" #")[0].strip() for line in lines if line.startswith("inductor-mem ")})
+    needs = {" predict ": pytest.mark.cuda_build, "--write-gpu-profile": pytest.mark.gpu}
+    return [pytest.param(each, marks=[mark for word, mark in needs.items() if word in each]) for each in found]
 
 
 class Loss(torch.nn.Linear):
@@ -50,6 +56,8 @@ class Trainer:
 def folder(tmp_path, monkeypatch):
     for name in ("run.imem", "before.imem", "main.imem", "eager.imem", "compiled.imem"):
         shutil.copytree(PROBLEMS / "training.imem", tmp_path / name)
+    shutil.copytree(FIXTURES / "predicted.imem", tmp_path / "predicted.imem")
+    shutil.copy(FIXTURES / "profile-1.toml", tmp_path / "my-card.toml")
     shutil.copy(PROBLEMS / "training.pickle.gz", tmp_path / "snapshot.pickle")
     (tmp_path / "train.py").write_text("import torch\n")
     monkeypatch.chdir(tmp_path)
@@ -57,7 +65,7 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("text", list(python_examples()))
-def test_python_example(text, folder, cudagraphs):
+def test_python_example(text, folder, request, cudagraphs):
     if text.startswith(">>>"):
         statements = [example.source for example in doctest.DocTestParser().get_examples(text)]
         with pytest.raises(ValueError, match=re.escape(text.splitlines()[-1].partition(": ")[2])):
@@ -74,7 +82,7 @@ def test_python_example(text, folder, cudagraphs):
     exec(text, names)
     for name, function in names.items():
         if name.startswith("test_"):
-            function(cudagraphs)
+            function(*map(request.getfixturevalue, inspect.signature(function).parameters))
 
 
 @pytest.mark.parametrize("line", command_lines())

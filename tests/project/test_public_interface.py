@@ -43,6 +43,7 @@ def python_interface():
                 yield from attributes(name, value)
     for method in ("assert_replayed", "assert_reason", "assert_compiled"):
         yield from parameters(f"cudagraphs.{method}", getattr(testing.CudagraphChecks(list), method))
+    yield from parameters("memory_budget", testing.MemoryBudget(PROJECT).__call__)
     yield from (f"inductor_mem.config.{name}" for name in typing.get_type_hints(type(inductor_mem.config)))
 
 
@@ -69,7 +70,7 @@ def keys(path, value):
 def json_keys():
     """Labels and peaks are the same wherever they stand, so each is listed once."""
     paths = (FIXTURES / "troubled.imem", PROBLEMS / "training.imem", PROBLEMS / "graph_pools.imem", SHARDED)
-    others = (FIXTURES / "replayed.imem", FIXTURES / "marked.imem")
+    others = (FIXTURES / "replayed.imem", FIXTURES / "marked.imem", FIXTURES / "predicted.imem")
     reports = [inductor_mem.analyze(path, by="role") for path in (*others, *paths)]
     found = {key for each in reports for key in keys("report", each.to_dict())}
     ranks = (inductor_mem.analyze(paths[-1], rank=rank) for rank in (0, 1))

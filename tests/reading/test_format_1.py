@@ -59,3 +59,12 @@ def test_server_on_a_gpu_has_its_steps_leak_compiles_and_child():
     assert [pick(each, "bytes_per_step", "held_bytes") for each in device["leaks"]] == [(64 << 10, 768 << 10)]
     assert sorted(each["kind"] for each in process["dynamo_events"]) == ["graph_break", "recompile", "recompile"]
     assert [each["used_gpu"] for each in process["children"]] == [True]
+
+
+def test_prediction_has_its_card_and_assumptions():
+    simulated = report_of(FIXTURES / "predicted.imem")["processes"][0]["simulated"]
+    assert pick(simulated, "gpu", "total_bytes") == ("h100", 85017493504)
+    assert [pick(each, "code", "source", "needs_allowance") for each in simulated["assumptions"]] == [
+        ("made_up_value", "train.py:8", True),
+        ("stopped_early", None, False),
+    ]
