@@ -110,7 +110,7 @@ KEYS = {
     ),
     "pinned_max_round_threshold_mb": Key(_whole(0), "pinned", (2, 13)),
     "pinned_max_cached_size_mb": Key(_whole(0), "pinned", (2, 13)),
-    "pinned_free_catch_all": Key(_boolean, "pinned", (2, 13)),
+    "pinned_free_catch_all": Key(_boolean, "pinned", (2, 12)),
 }
 
 
@@ -140,5 +140,5 @@ _register_cuda(
     graph_capture_record_stream_reuse=_boolean,
     per_process_memory_fraction=_fraction(ends_included=True),
 )
-_register_cuda((2, 13), throw_on_cudamalloc_oom=_boolean)
+_register_cuda((2, 12), throw_on_cudamalloc_oom=_boolean)
 _register_cuda((2, 16), expandable_segments_reserve=_reserve, expandable_segments_reserve_by_class=_reserve_by_class)

@@ -152,7 +152,7 @@ TORCHS, LEGACY = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
         ({TORCHS: "'expandable_segments:True'"}, TORCHS, "a quote"),
         ({TORCHS: "expandable_segment:True"}, TORCHS, "did you mean 'expandable_segments'"),
         ({TORCHS: "cpu_spare_mb:1"}, TORCHS, "belongs in INDUCTOR_MEM_ALLOC_CONF"),
-        ({TORCHS: "throw_on_cudamalloc_oom:True"}, TORCHS, "needs torch 2.13"),
+        ({TORCHS: "throw_on_cudamalloc_oom:True"}, TORCHS, "needs torch 2.12"),
         ({TORCHS: "max_split_size_mb:64", LEGACY: "backend:native"}, TORCHS, f"because {LEGACY} is set"),
         ({TORCHS: "max_split_size_mb:64", LEGACY: ""}, TORCHS, "is empty, but set"),
         ({f"{LEGACY}IG": "backend:native"}, f"{LEGACY}IG", f"did you mean {LEGACY}?"),
