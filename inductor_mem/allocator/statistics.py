@@ -32,5 +32,5 @@ def named(counters: Iterable[int] | None, max_split_size: int | None) -> dict[st
         stats |= {other + key.removeprefix(prefix): value for key, value in stats.items() if key.startswith(prefix)}
     stats["max_split_size"] = -1 if max_split_size is None else max_split_size
     stats["num_device_alloc"], stats["num_device_free"] = stats["segment.all.allocated"], stats["segment.all.freed"]
-    stats["num_sync_all_streams"] = 0
+    stats["num_sync_all_streams"] = stats["num_oom_rejections"] = 0  # every failure on the CPU counts in num_ooms
     return dict(sorted(stats.items()))

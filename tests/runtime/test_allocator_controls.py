@@ -61,7 +61,8 @@ def test_keys_are_torchs(device, ours):
         "num_sync_all_streams",
     }
     block(1, device)
-    assert memory_stats("cpu").keys() == expected <= memory_stats(device).keys()
+    assert memory_stats("cpu").keys() == expected | {"num_oom_rejections"}  # torch 2.11 lacks that one
+    assert expected <= memory_stats(device).keys()
     assert inductor_mem.get_allocator_backend(device) == {"cpu": "inductor_mem", "cuda": "native"}[device]
 
 
