@@ -8,12 +8,13 @@ import numpy as np
 
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis.holders import Holder, holders_at
+from inductor_mem.analysis.pools import user_pools_in
 from inductor_mem.analysis.steps import Steps
-from inductor_mem.analysis.timeline import Timeline
+from inductor_mem.analysis.timeline import Rows, Sizes, Timeline
 from inductor_mem.recording.labels import Label
 from inductor_mem.recording.schema import UNKNOWN_ROOM, Action, Capacity
 
-Verdict = Literal["live_data", "fragmentation", "graph_pools", "limit", "outside_pytorch"]
+Verdict = Literal["live_data", "fragmentation", "graph_pools", "user_pools", "limit", "outside_pytorch"]
 
 _MIB = 2**20
 _CONTEXT_ALLOWANCE = 1024 * _MIB  # CUDA's context and libraries, which every job has
@@ -60,6 +61,7 @@ class _State:
     live: int
     reserved: int
     pool_idle: int
+    user_pool_idle: int  # the part of pool_idle that is in a torch.cuda.MemPool
     total: int | None
     limit: int | None
     is_cpu: bool
@@ -90,9 +92,9 @@ def explain_failures(timeline: Timeline, steps: Steps, device_memory: int | None
     moments = timeline.rows_with(Action.OUT_OF_MEMORY)
     if len(moments) == 0:
         return []
-    pool_idle = np.zeros(len(moments), np.int64)
-    if not timeline.is_cpu and (private := [level for pool, level in timeline.reserved_by_pool.items() if pool]):
-        pool_idle = sum(level.at(moments) for level in private) - timeline.only(timeline.spans.pool != 0).live[moments]
+    private = set() if timeline.is_cpu else timeline.reserved_by_pool.keys() - {0}
+    users = private & user_pools_in(timeline)
+    graph_pool_idle, user_pool_idle = _idle_in(timeline, private - users, moments), _idle_in(timeline, users, moments)
     # Each is written after its first failure, and so before the next.
     known: list[Capacity | None] = [None, *timeline.log.capacities]
     times = [each.time_ns for each in timeline.log.capacities]
@@ -107,7 +109,8 @@ def explain_failures(timeline: Timeline, steps: Steps, device_memory: int | None
             free=None if free == UNKNOWN_ROOM else free,
             live=int(timeline.live[moment]),
             reserved=int(timeline.reserved.at(moment)),
-            pool_idle=max(int(pool_idle[index]), 0),
+            pool_idle=int(graph_pool_idle[index] + user_pool_idle[index]),
+            user_pool_idle=int(user_pool_idle[index]),
             total=capacity.total if capacity else None,
             limit=capacity.limit if capacity else None,
             is_cpu=timeline.is_cpu,
@@ -116,6 +119,14 @@ def explain_failures(timeline: Timeline, steps: Steps, device_memory: int | None
         holders = holders_at(timeline, moment) if index >= len(moments) - _WITH_HOLDERS else None
         failures.append(_judged(state, device_memory, holders, timeline, moment, steps))
     return failures
+
+
+def _idle_in(timeline: Timeline, pools: set[int], moments: Rows) -> Sizes:
+    if not pools:
+        return np.zeros(len(moments), np.int64)
+    reserved = np.sum([timeline.reserved_by_pool[pool].at(moments) for pool in pools], axis=0)
+    idle: Sizes = np.maximum(reserved - timeline.only(np.isin(timeline.spans.pool, list(pools))).live[moments], 0)
+    return idle
 
 
 def _judged(
@@ -154,7 +165,8 @@ def _verdict(state: _State, is_limited: bool) -> Verdict:
     outside = 0 if is_limited else max((state.outside or 0) - _CONTEXT_ALLOWANCE, 0)
     waste: dict[Verdict, int] = {
         "fragmentation": state.fragmented,
-        "graph_pools": state.pool_idle,
+        "graph_pools": state.pool_idle - state.user_pool_idle,
+        "user_pools": state.user_pool_idle,
         "outside_pytorch": outside,
     }
     room = state.free or 0
@@ -179,8 +191,13 @@ def _words(verdict: Verdict, state: _State, is_limited: bool, holders: list[Hold
             fix = "Set PYTORCH_ALLOC_CONF=expandable_segments:True."
         return found + aside, fix
     if verdict == "graph_pools":
-        found = f"Private pools keep {format_size(state.pool_idle)} for CUDA graphs, which nothing else can use."
+        idle = format_size(state.pool_idle - state.user_pool_idle)
+        found = f"Private pools keep {idle} for CUDA graphs, which nothing else can use."
         fix = 'Capture fewer shapes, share one pool, or compile without CUDA graphs (mode="default").'
+        return found + aside, fix
+    if verdict == "user_pools":
+        found = f"{format_size(state.user_pool_idle)} is reserved and unused in the job's own torch.cuda.MemPool."
+        fix = "Delete the pool once its tensors are gone, or make it with use_on_oom=True so that others can borrow it."
         return found + aside, fix
     if verdict == "outside_pytorch":
         found = f"{format_size(state.outside or 0)} of the device is taken, and not by this job's allocator."

@@ -13,7 +13,7 @@ from inductor_mem.analysis.distinct import kinds_of
 from inductor_mem.analysis.holders import Peak, highest_among, peak_at
 from inductor_mem.analysis.timeline import Level, Rows, Timeline
 from inductor_mem.recording.labels import LabelIds
-from inductor_mem.recording.schema import Action, pool_id
+from inductor_mem.recording.schema import SEGMENT_STARTS, Action, pool_id
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Pool:
     final_reserved_bytes: int
     final_live_bytes: int
     graphs: list[Peak]  # each one's need, largest first; what was alive from earlier graphs of the step counts
+    is_user_pool: bool = False  # a torch.cuda.MemPool, which has no graphs
 
     @property
     def is_private(self) -> bool:
@@ -34,19 +35,34 @@ def pools_in(timeline: Timeline, tells_peak: bool) -> list[Pool]:
     """Largest first."""
     levels = {0: timeline.reserved} if timeline.is_cpu else timeline.reserved_by_pool
     if list(levels) == [0]:
-        pools = [_pool(timeline, 0, levels[0])]
+        pools = [_pool(timeline, 0, levels[0], is_user_pool=False)]
     else:
-        pools = [_pool(timeline.only(timeline.spans.pool == number), number, level) for number, level in levels.items()]
+        users = user_pools_in(timeline)
+        pools = [
+            _pool(timeline.only(timeline.spans.pool == number), number, level, number in users)
+            for number, level in levels.items()
+        ]
     pools.sort(key=lambda pool: -(pool.reserved_bytes or 0))
     return pools if tells_peak else [replace(pool, reserved_bytes=None, peak_live_bytes=None) for pool in pools]
 
 
-def _pool(timeline: Timeline, number: int, reserved: Level) -> Pool:
-    moments = (highest_among(timeline, each) for each in (_moments_by_graph(timeline) if number else ()))
+def user_pools_in(timeline: Timeline) -> frozenset[int]:
+    """Return the pools that are known to be a torch.cuda.MemPool, whose ids look like those of graph_pool_handle().
+
+    A recording lists those that the job entered. In any file, a segment on the default stream also shows one, since
+    CUDA cannot capture that stream.
+    """
+    segments = timeline.log.events[timeline.rows_with(*SEGMENT_STARTS)]
+    return timeline.log.user_pools | set(segments["pool"][(segments["pool"] < 0) & (segments["stream"] == 0)].tolist())
+
+
+def _pool(timeline: Timeline, number: int, reserved: Level, is_user_pool: bool) -> Pool:
+    has_graphs = number != 0 and not is_user_pool
+    moments = (highest_among(timeline, each) for each in (_moments_by_graph(timeline) if has_graphs else ()))
     needs = sorted((peak_at(timeline, each) for each in moments if each is not None), key=lambda peak: -peak.bytes)
     peak_live = needs[0].bytes if needs else int(timeline.live.max())
     highest, final = int(reserved.values.max()), int(reserved.values[-1])
-    return Pool(pool_id(number), highest, peak_live, final, int(timeline.live[-1]), needs)
+    return Pool(pool_id(number), highest, peak_live, final, int(timeline.live[-1]), needs, is_user_pool)
 
 
 def _moments_by_graph(timeline: Timeline) -> Iterator[Rows]:

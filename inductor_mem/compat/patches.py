@@ -4,7 +4,7 @@ Three things are registered with torch rather than replaced. They stay, and are 
 
 - The optimizer hook of runtime.call_after_optimizer_steps. A compiled step would recompile as it came and went.
 - Dynamo's handlers for tag() and its like, in dynamo_metadata.py.
-- The CUDA allocator's tracker and out-of-memory observer, which torch cannot take off again.
+- The CUDA allocator's tracker and out-of-memory observers, which torch cannot take off again.
 
 Each function that is given to torch.compile gets a hook around its calls, from dynamo_frames.py, which goes with it.
 
@@ -108,6 +108,7 @@ CAPTURE_BEGIN = Patch("torch.cuda", "CUDAGraph.capture_begin")
 CAPTURE_END = Patch("torch.cuda", "CUDAGraph.capture_end")
 
 # While tagging.
+USE_MEM_POOL = Patch("torch.cuda.memory", "_cuda_beginAllocateCurrentThreadToPool")
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 DDP_BUCKETS = Patch("torch.distributed", "Reducer.__init__")
 DDP_NEW_BUCKETS = Patch("torch.distributed", "Reducer._rebuild_buckets")

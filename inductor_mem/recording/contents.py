@@ -32,6 +32,7 @@ class DeviceLog:
     has_marks: bool = False  # without them, steps that no optimizer ends are inferred from the allocations
     garbage: list[int] = field(default_factory=list)  # addresses, as in schema.Garbage
     simulated: Simulation | None = None
+    user_pools: frozenset[int] = frozenset()  # as in schema.UserPool
 
 
 @dataclass(frozen=True)

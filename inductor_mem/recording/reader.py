@@ -62,6 +62,7 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
             history="capped" if events[device].gaps else "whole",
             gaps=events[device].gaps,
             garbage=garbage,
+            user_pools=frozenset(each.pool for each in records if isinstance(each, schema.UserPool)),
             simulated=simulated,
             has_marks=process.has_marks,
             started_ns=process.started_monotonic_ns,

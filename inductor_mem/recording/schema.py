@@ -177,6 +177,13 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class UserPool:
+    """The job has used a torch.cuda.MemPool. Its id alone would not tell it from the pool of a CUDA graph."""
+
+    pool: int  # as in events
+
+
+@dataclass(frozen=True)
 class Garbage:
     """The blocks that were still alive at the end, and that a run of Python's garbage collector then freed."""
 
@@ -195,5 +202,18 @@ class End:
 
 
 Definition = Site | Context | Module | Owner | Tag
-Record = Process | Definition | Decision | DynamoEvent | Graph | Note | Capacity | Child | Garbage | Assumption | End
+Record = (
+    Process
+    | Definition
+    | Decision
+    | DynamoEvent
+    | Graph
+    | Note
+    | Capacity
+    | UserPool
+    | Child
+    | Garbage
+    | Assumption
+    | End
+)
 RECORD_TYPES: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in typing.get_args(Record)}

@@ -23,6 +23,7 @@ VERDICT_TITLES = {
     "live_data": "live data",
     "fragmentation": "fragmentation",
     "graph_pools": "CUDA graph pools",
+    "user_pools": "the job's own memory pools",
     "limit": "a set limit",
     "outside_pytorch": "memory outside PyTorch",
 }

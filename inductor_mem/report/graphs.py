@@ -20,7 +20,9 @@ _STYLES = {"disabled": "red", "not_replayed": "red", "partial": "yellow", "repla
 
 
 def print_pools(console: Console, pools: Sequence[Pool], in_full: bool) -> None:
-    for pool in [each for each in pools if each.is_private][: None if in_full else _BRIEF_POOLS]:
+    for pool in [each for each in pools if each.is_private and not each.is_user_pool][
+        : None if in_full else _BRIEF_POOLS
+    ]:
         console.print()
         headline = f"Pool {pool.id}: {format_size(pool.reserved_bytes or pool.final_reserved_bytes)} reserved"
         if not pool.graphs:

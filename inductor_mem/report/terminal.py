@@ -160,7 +160,8 @@ def _print_reserved(console: Console, device: DeviceReport) -> None:
     pools = device.pools
     for pool in pools[:_POOL_ROWS]:
         sizes = (pool.reserved_bytes, pool.peak_live_bytes, pool.final_reserved_bytes, pool.final_live_bytes)
-        table.add_row(str(pool.id) if pool.is_private else "default", *map(findings.size_or_unknown, sizes))
+        name = f"MemPool {pool.id}" if pool.is_user_pool else str(pool.id) if pool.is_private else "default"
+        table.add_row(name, *map(findings.size_or_unknown, sizes))
     if pools[_POOL_ROWS:]:
         table.add_row(f"({len(pools) - _POOL_ROWS} more)")
     console.print()
