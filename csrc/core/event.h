@@ -18,7 +18,7 @@ enum class Action : uint8_t {
   kExistingBlock = 9,
   kExistingSegment = 10,
   kRelabel = 11,  // the block holds something else from now on
-  kRefine = 12,   // a more exact site for what the block has held all along
+  kRefine = 12,   // a more exact site or tag for what the block has held all along
   kClaim = 13,    // `site` is the owner of what the block has held all along
   kStep = 14,     // an optimizer has finished a step; `address` tells it from others, and `size` counts its steps
   // torch/steps.h explains the rest. They go into recordings only.
@@ -35,7 +35,7 @@ constexpr int8_t kCpuDevice = -1;
 // On the CPU, the pool of a block that is in none of our segments.
 constexpr int16_t kOutsideCache = 1;
 
-// On the CPU, the address of an out-of-memory event when no limit is set.
+// The address of an out-of-memory event when the free bytes are not known, as on the CPU without a limit.
 constexpr uint64_t kUnknownRoom = UINT64_MAX;
 
 // Ids into tables that Python keeps. Zero is "none".

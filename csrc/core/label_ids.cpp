@@ -62,6 +62,31 @@ void LabelIds::forget_shaped_owners() {
   owner_cache_.clear();
 }
 
+uint32_t LabelIds::tag(uint32_t base, std::string_view text) {
+  const uint64_t hash = mix(1, std::hash<std::string_view>{}(text));
+  const auto known = tag_cache_.find(mix(hash, base));
+  return known ? *known : find_or_add_tag(hash, base, text);
+}
+
+[[gnu::cold]] uint32_t LabelIds::find_or_add_tag(uint64_t hash, uint32_t base, std::string_view text) {
+  std::lock_guard lock(mutex_);
+  uint32_t& id = tags_[mix(hash, base)];
+  if (id == 0) {
+    id = tag_count_++ | 1u << 31;
+    tags_[mix(hash, id)] = id;  // a weight that gets the same annotation in every step then makes no more news
+    news_.tags.push_back({id, base, std::string(text)});
+    has_news_ = true;
+  }
+  tag_cache_.put(mix(hash, base), id);
+  return id;
+}
+
+void LabelIds::forget_tags() {
+  std::lock_guard lock(mutex_);
+  tags_.clear();
+  tag_cache_.clear();
+}
+
 LabelIds::News LabelIds::take_news() {
   std::lock_guard lock(mutex_);
   has_news_ = false;

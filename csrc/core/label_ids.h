@@ -1,4 +1,4 @@
-// Hands out the ids of sites, contexts and owners.
+// Hands out the ids of sites, contexts and owners, and of the tags that come from torch's own metadata.
 //
 // Python defines what it asks ids for. Eager code needs ids at an allocation, where no Python can run. Those are made
 // here from plain descriptions, and wait as news until Python takes them and writes their definitions.
@@ -45,9 +45,15 @@ class LabelIds {
     std::string dtype;
     uint64_t size;
   };
+  // The tag `base`, if any, followed by this text.
+  struct NewTag {
+    uint32_t id, base;
+    std::string text;
+  };
   struct News {
     std::vector<NewSite> sites;
     std::vector<NewOwner> owners;
+    std::vector<NewTag> tags;
   };
 
   // Each returns the first id. A context takes two: an odd one for running, and the next for compiling.
@@ -72,6 +78,11 @@ class LabelIds {
   // Shapes can vary without end. After this each gets a new id, so that Python can drop the old definitions.
   void forget_shaped_owners();
 
+  // The ids of these tags have the top bit set, and those that Python makes do not.
+  uint32_t tag(uint32_t base, std::string_view text);
+  // As forget_shaped_owners.
+  void forget_tags();
+
   bool has_news() const { return has_news_.load(std::memory_order_relaxed); }
   News take_news();
 
@@ -79,19 +90,22 @@ class LabelIds {
 
  private:
   uint32_t find_or_add_site(uint64_t key, uint32_t place, uint32_t op, uint32_t role);
+  uint32_t find_or_add_tag(uint64_t hash, uint32_t base, std::string_view text);
   uint32_t find_owner(uint64_t key);
   uint32_t add_owner(uint64_t key, NewOwner owner);
 
   std::atomic<uint32_t> next_site_ = 1, next_context_ = 1, next_owner_ = 1;
   std::atomic<bool> has_news_ = false;
   SharedCache<11> site_cache_, owner_cache_;
+  SharedCache<8> tag_cache_;
 
   SpinLock mutex_;
   std::map<std::string, uint32_t, std::less<>> text_ids_{{"", 0}};
   std::vector<const std::string*> texts_{&text_ids_.begin()->first};
   std::map<Place, uint32_t> place_ids_{{Place{}, 0}};
   std::vector<const Place*> places_{&place_ids_.begin()->first};
-  std::unordered_map<uint64_t, uint32_t> sites_, owners_;
+  std::unordered_map<uint64_t, uint32_t> sites_, owners_, tags_;
+  uint32_t tag_count_ = 0;
   News news_;
 };
 

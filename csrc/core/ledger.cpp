@@ -171,6 +171,13 @@ void Ledger::refine(uint64_t address, uint32_t call_site, uint32_t site) {
   }
 }
 
+void Ledger::retag(uint64_t address, uint32_t tag) {
+  std::lock_guard lock(mutex_);
+  Block* block = blocks_.find(address);
+  if (block != nullptr && std::exchange(block->origin.label.tag, tag) != tag)
+    log(event_of(Action::kRefine, address, *block));
+}
+
 void Ledger::claim(uint64_t address, uint64_t size, Claim claim) {
   std::lock_guard lock(mutex_);
   Block* block = blocks_.find(address);

@@ -95,6 +95,9 @@ class Ledger {
   // Only a block of this size: a replayed CUDA graph has tensors at addresses that the allocator gave to others.
   void claim(uint64_t address, uint64_t size, Claim claim);
 
+  // Gives a block another tag, back to its allocation or last relabel.
+  void retag(uint64_t address, uint32_t tag);
+
   // Changes the owner that a block gets if it outlives its call.
   void claim_if_kept(uint64_t address, uint32_t owner);
   // Gives the blocks that outlived this call their owners, and returns whether there were any. `addresses` are those

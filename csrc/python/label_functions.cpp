@@ -18,6 +18,11 @@ PyObject* forget_shaped_owners(PyObject*, Arguments) {
   Py_RETURN_NONE;
 }
 
+PyObject* forget_tags(PyObject*, Arguments) {
+  label_ids().forget_tags();
+  Py_RETURN_NONE;
+}
+
 PyObject* line_tuple(const LabelIds::Line& line) {
   if (line.file.empty()) Py_RETURN_NONE;
   return Py_BuildValue("Ni", PyUnicode_FromKindAndData(PyUnicode_4BYTE_KIND, line.file.data(), line.file.size()),
@@ -34,7 +39,11 @@ PyObject* take_new_labels(PyObject*, Arguments) {
     return Py_BuildValue("IIINsk", owner.id, owner.base, owner.context, list_of(owner.shape, PyLong_FromLong),
                          owner.dtype.c_str(), owner.size);
   });
-  return Py_BuildValue("NN", sites, owners);
+  PyObject* tags = list_of(news.tags, [](const LabelIds::NewTag& tag) {
+    return Py_BuildValue("IIN", tag.id, tag.base,
+                         PyUnicode_DecodeUTF8(tag.text.data(), tag.text.size(), "backslashreplace"));
+  });
+  return Py_BuildValue("NNN", sites, owners, tags);
 }
 
 PyObject* define_context(PyObject*, Arguments args) {
@@ -81,6 +90,7 @@ PyMethodDef methods[] = {
     method<take_context_id, 0>("take_context_id"),
     method<take_owner_id, 0>("take_owner_id"),
     method<forget_shaped_owners, 0>("forget_shaped_owners"),
+    method<forget_tags, 0>("forget_tags"),
     method<take_new_labels, 0>("take_new_labels"),
     method<define_context, 2>("define_context"),
     method<define_site_metadata, 3>("define_site_metadata"),

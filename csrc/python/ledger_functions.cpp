@@ -21,6 +21,8 @@ PyObject* follow_cuda_allocator(PyObject*, Arguments) {
   Py_RETURN_NONE;
 }
 
+PyObject* take_cuda_rejections(PyObject*, Arguments) { return as_bytes(cuda::take_rejections()); }
+
 PyObject* live_events(PyObject*, Arguments) {
   cpu::sweep_foreign_storages();
   return as_bytes(ledger().live());
@@ -42,16 +44,22 @@ PyObject* recording_progress(PyObject*, Arguments args) {
 
 PyObject* stop_recording(PyObject*, Arguments args) {
   cpu::sweep_foreign_storages();
+  cuda::wait_for_rejections();
   const uint64_t key = as_integer(args[0]);
   const Ledger::RecordingResult outcome = without_gil([&] { return ledger().stop_recording(key); });
   return Py_BuildValue("ki", outcome.events, outcome.error);
 }
 
 PyMethodDef methods[] = {
-    method<set_tracking, 1>("set_tracking"),       method<follow_cuda_allocator, 0>("follow_cuda_allocator"),
-    method<live_events, 0>("live_events"),         method<recent_events, 0>("recent_events"),
-    method<start_recording, 3>("start_recording"), method<recording_progress, 1>("recording_progress"),
-    method<stop_recording, 1>("stop_recording"),   {},
+    method<set_tracking, 1>("set_tracking"),
+    method<follow_cuda_allocator, 0>("follow_cuda_allocator"),
+    method<live_events, 0>("live_events"),
+    method<recent_events, 0>("recent_events"),
+    method<start_recording, 3>("start_recording"),
+    method<recording_progress, 1>("recording_progress"),
+    method<stop_recording, 1>("stop_recording"),
+    method<take_cuda_rejections, 0>("take_cuda_rejections"),
+    {},
 };
 
 }  // namespace inductor_mem::ledger_functions

@@ -5,6 +5,9 @@
 #ifndef INDUCTOR_MEM_CUDA
 
 void inductor_mem::cuda::follow_allocator() { throw std::runtime_error("the native library was built without CUDA"); }
+std::vector<inductor_mem::Event> inductor_mem::cuda::take_rejections() { return {}; }
+void inductor_mem::cuda::wait_for_rejections() {}
+void inductor_mem::cuda::add_stock_metadata(uint64_t, Label&) {}
 
 #else
 
@@ -16,6 +19,7 @@ void inductor_mem::cuda::follow_allocator() { throw std::runtime_error("the nati
 
 #include "torch/attribution.h"
 #include "torch/cublas_workspaces.h"
+#include "torch/cuda_rejections.h"
 #include "torch/process.h"
 #include "torch/user_metadata.h"
 
@@ -50,10 +54,50 @@ struct RequestedFree {
 };
 RequestedFree requested_frees[INT8_MAX + 1];
 
+std::atomic<bool> has_seen_stock_metadata = false;
+
+uint32_t tag_with(uint32_t base, std::string_view text) {
+  const uint32_t tag = label_ids().tag(base, text);
+  if (label_ids().has_news()) attribution::call_python_soon();
+  return tag;
+}
+
+// `text` is what torch's own _set_memory_metadata has set on this thread. Ours is appended to it, and the label gets
+// the tag of the whole.
+void join_metadata(std::string& text, Label& label) {
+  if (text.empty()) {
+    if (label.tag != 0) text = user_metadata()->text;
+    return;
+  }
+  if (!has_seen_stock_metadata.load(std::memory_order_relaxed)) has_seen_stock_metadata = true;
+  if (label.tag != 0) text.append("/").append(user_metadata()->text);
+  label.tag = tag_with(0, text);
+}
+
+Label label_of_rejected_request() {
+  Label label = attribution::before_allocation().label;
+  std::string text = c10::cuda::CUDACachingAllocator::getUserMetadata();
+  join_metadata(text, label);
+  return label;
+}
+
+// A template, since older releases have no such action.
+template <typename Entry>
+bool is_annotation(const Entry& entry) {
+  if constexpr (requires { Entry::ANNOTATE; }) return entry.action_ == Entry::ANNOTATE;
+  return false;
+}
+
+void annotate(uint64_t address, const std::string& text) {
+  if (const auto block = ledger().find(address); block && !text.empty())
+    ledger().retag(address, tag_with(block->origin.label.tag, text));
+}
+
 // Runs under the allocator's lock: no GIL, no CUDA call, no exception.
 void on_trace(const TraceEntry& entry) noexcept try {
   if (!ledger().tracking()) return;
   ledger().expect(entry.addr_);
+  rejections::wait_until_logged();
   const RequestedFree waiting = std::exchange(requested_frees[entry.device_], {});
   if (waiting.address != 0 && (entry.action_ != TraceEntry::FREE_COMPLETED || entry.addr_ != waiting.address)) {
     ledger().observe(
@@ -64,7 +108,10 @@ void on_trace(const TraceEntry& entry) noexcept try {
     return;
   }
   const std::optional<Action> action = action_of(entry.action_);
-  if (!action) return;
+  if (!action) {
+    if (is_annotation(entry)) annotate(entry.addr_, entry.user_metadata_);
+    return;
+  }
 
   Origin origin;
   if (*action == Action::kFree) {
@@ -78,7 +125,7 @@ void on_trace(const TraceEntry& entry) noexcept try {
     // The allocator shows an entry to its trackers before copying it into its history. Its own pushCompileContext and
     // setUserMetadata are per thread, and nothing of ours runs on autograd's threads between two eager nodes.
     auto& stock = const_cast<TraceEntry&>(entry);
-    if (origin.label.tag != 0) stock.user_metadata_ = user_metadata()->text;
+    join_metadata(stock.user_metadata_, origin.label);
     if (current_position.running_context != 0)
       label_texts().describe(origin.label, stock.compile_context_, stock.user_metadata_);
   }
@@ -118,6 +165,7 @@ void follow_allocator() {
   if (!attached) {
     cublas::find_functions();
     allocator.attachAllocatorTraceTracker(&on_trace);
+    rejections::follow(allocator, label_of_rejected_request);
   }
   attached = true;
 
@@ -126,6 +174,17 @@ void follow_allocator() {
     ~CatchUp() { ledger().end_catch_up(); }
   } catch_up;
   report_existing(allocator);
+}
+
+std::vector<Event> take_rejections() { return rejections::take_unread(); }
+
+void wait_for_rejections() { rejections::wait_until_logged(); }
+
+void add_stock_metadata(uint64_t address, Label& label) {
+  if (!has_seen_stock_metadata.load(std::memory_order_relaxed)) return;
+  if (const auto block = ledger().find(address); !block || block->device == kCpuDevice) return;
+  std::string text = c10::cuda::CUDACachingAllocator::getUserMetadata();
+  join_metadata(text, label);
 }
 
 }  // namespace inductor_mem::cuda

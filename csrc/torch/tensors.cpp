@@ -3,6 +3,7 @@
 #include <ATen/core/TensorBase.h>
 
 #include "torch/cpu_allocator.h"
+#include "torch/cuda_tracker.h"
 #include "torch/process.h"
 #include "torch/user_metadata.h"
 
@@ -40,7 +41,10 @@ void relabel(const c10::TensorImpl& tensor, uint32_t site) {
   Label label = compiled_label();
   label.site = site;
   label.context = current_position.running_context;
-  if (const uint64_t address = storage_address(tensor)) ledger().relabel(address, label);
+  if (const uint64_t address = storage_address(tensor)) {
+    cuda::add_stock_metadata(address, label);
+    ledger().relabel(address, label);
+  }
 }
 
 void refine(const c10::TensorImpl& tensor, uint32_t call_site, uint32_t site) {

@@ -208,6 +208,7 @@ def _pair_up(events: Events, actions: Rows, spans: Spans, rows: Rows, numbers: R
     if (events["size"][rows[ends]] != spans.size[span[ends]].view(np.uint64)).any():
         raise _Unbalanced("its allocations and frees do not match")
     spans.end[span[ends]] = rows[ends]
-    for correction, column in ((Action.REFINE, spans.site), (Action.CLAIM, spans.owner)):
-        found = in_span & (action == int(correction))
-        column[span[found]] = events["site"][rows[found]]  # of several, numpy keeps the last
+    refined, claimed = (in_span & (action == int(each)) for each in (Action.REFINE, Action.CLAIM))
+    spans.site[span[refined]] = events["site"][rows[refined]]  # of several, numpy keeps the last
+    spans.tag[span[refined]] = events["tag"][rows[refined]]
+    spans.owner[span[claimed]] = events["site"][rows[claimed]]

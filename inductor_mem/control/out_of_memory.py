@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from inductor_mem._problems import warn
@@ -18,7 +19,7 @@ from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import looks
 from inductor_mem.native.api import Native
 from inductor_mem.recording.labels import Labels
-from inductor_mem.recording.schema import CPU_DEVICE, Capacity, device_name
+from inductor_mem.recording.schema import CPU_DEVICE, EVENT, UNKNOWN_ROOM, Capacity, device_name
 from inductor_mem.report.text import printable
 from inductor_mem.tracking import host_memory
 from inductor_mem.tracking.tracker import tracker
@@ -65,6 +66,13 @@ def on_cuda_failure(device: int, requested: int, allowed: int, free: int) -> Non
 @untraced
 def on_cpu_failure(requested: int, free: int | None) -> None:
     _handle(CPU_DEVICE, requested, free)
+
+
+def handle_rejections(native: Native) -> None:
+    """For the requests that throw_on_cudamalloc_oom rejects. PyTorch tells of those only as it raises the error."""
+    if rejections := native.take_cuda_rejections():
+        for device, requested, free in np.frombuffer(rejections, EVENT)[["device", "size", "address"]].tolist():
+            _handle(device, requested, None if free == UNKNOWN_ROOM else free)
 
 
 def _handle(device: int, requested: int, free: int | None) -> None:

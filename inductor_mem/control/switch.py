@@ -124,6 +124,7 @@ def _on_news(at_call_start: bool) -> None:
     # The interrupted code may be our own, halfway through changing a table.
     if tracker.lock._is_owned():  # type: ignore[attr-defined]
         return
+    out_of_memory.handle_rejections(native)
     try:
         has_met_strangers = tracker.lock.acquire(blocking=False) and looks.take_news(native, at_call_start)
         if has_met_strangers and not tracker.is_cpu_allocator_on:

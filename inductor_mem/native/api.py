@@ -9,6 +9,7 @@ _Result = TypeVar("_Result")
 Line = tuple[str, int]  # path, number
 NewSite = tuple[int, str, str, Line | None, Line | None]  # id, role, op, innermost line, user's line
 NewOwner = tuple[int, int, int, list[int], str, int]  # id, base, context, shape, dtype, size
+NewTag = tuple[int, int, str]  # id, the tag that it extends, text
 Stranger = tuple[int, str, int, int]  # address, class, the context that stands in for it, that of its caller
 TagOrigin = tuple[int, int]  # a hash of the callers' lines, and the site of the innermost
 Items = list[Any] | tuple[Any, ...]  # whatever is not a tensor with memory is passed over
@@ -56,6 +57,9 @@ class Native(Protocol):
     def follow_cuda_allocator(self) -> None:
         """CUDA must be initialised. Call again after each set_tracking(True)."""
 
+    def take_cuda_rejections(self) -> bytes:
+        """The events of the requests that throw_on_cudamalloc_oom has rejected since the last call."""
+
     def define_context(self, context: int, text: bytes, /) -> None: ...
 
     def define_site_metadata(self, site: int, text: bytes, replaces: bool, /) -> None: ...
@@ -74,10 +78,12 @@ class Native(Protocol):
 
     def take_owner_id(self) -> int: ...
 
-    def take_new_labels(self) -> tuple[list[NewSite], list[NewOwner]]:
-        """The ids that eager code and shaped claims have been given since the last call."""
+    def take_new_labels(self) -> tuple[list[NewSite], list[NewOwner], list[NewTag]]:
+        """The ids that eager code, shaped claims and torch's own metadata have been given since the last call."""
 
     def forget_shaped_owners(self) -> None: ...
+
+    def forget_tags(self) -> None: ...
 
     def start_reading_stacks(
         self,

@@ -16,8 +16,9 @@ from inductor_mem.recording.simulation import Assumption, SimulatedGpu
 FORMAT_VERSION = 1
 CHUNK_EVENTS = 1 << 16
 CPU_DEVICE = -1
+PINNED_DEVICE = -2  # pinned host memory, which only PyTorch's snapshots have
 FRAME_SCOPE = ""  # the scope of compiled code that is in no module call: that of the compiled frame itself
-UNKNOWN_ROOM = 2**64 - 1  # on the CPU, the address of an out-of-memory event when no limit is set
+UNKNOWN_ROOM = 2**64 - 1  # the address of an out-of-memory event if the free bytes are not known
 OUTSIDE_CACHE = 1  # on the CPU, the pool of a block that is in none of our segments
 
 EVENT = np.dtype(

@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from inductor_mem.native.api import Line, Native, NewOwner, NewSite
+from inductor_mem.native.api import Line, Native, NewOwner, NewSite, NewTag
 from inductor_mem.recording.schema import (
     EVENT,
     FRAME_SCOPE,
@@ -28,13 +28,14 @@ from inductor_mem.recording.schema import (
     Site,
     Tag,
 )
+from inductor_mem.recording.tags import with_annotation
 
 _Kind = TypeVar("_Kind", Site, Context, Module, Owner, Tag)
 _Ids = dict[type, set[int]]
 
 _SWEPT_FROM_BYTES = 8 << 20
 _BYTES_EACH = 400
-_LAST_ID = 2**32 - 1
+_LAST_TAG_ID = 2**31 - 1  # the native library hands out the higher ones
 
 
 class OpenRecording(Protocol):
@@ -167,11 +168,20 @@ class Registry:
                     definitions.append(dataclasses.replace(base, id=owner, module=module, **outline))
             self._publish(definitions)
 
+    def define_new_tags(self, tags: Iterable[NewTag]) -> None:
+        """Define the ids that the native library has made for torch's own metadata and annotations."""
+        texts: dict[int, str] = {}
+        with self._lock:
+            for tag, base, text in tags:
+                texts[tag] = with_annotation(texts.get(base) or self.tag_text(base), text)
+            if texts:
+                self._publish([Tag(tag, text) for tag, text in texts.items()])
+
     def tag_id(self, text: str) -> int:
         """Return the id of this metadata, which the calling thread is about to take as its own."""
         with self._lock:
             if (tag := self._tag_ids.get(text)) is None:
-                tag = next(self._new_tags) % _LAST_ID + 1
+                tag = next(self._new_tags) % _LAST_TAG_ID + 1
                 self._publish([Tag(tag, text)])
                 self._tag_ids[text] = tag
             if tag:
@@ -204,6 +214,7 @@ class Registry:
             kept[Module].update({number for kind, number in self._definitions if kind is Module} - gone)
             if native is not None:
                 native.forget_shaped_owners()
+                native.forget_tags()
             in_use = self._keep(kept, native.live_events() if native else b"")
             self._tag_ids = {text: tag for text, tag in self._tag_ids.items() if tag in kept[Tag] or not tag}
             remaining = self._keep(kept, native.recent_events() if native else b"")
