@@ -24,7 +24,9 @@ class Ranks:
 
 def main_device(process: ProcessReport) -> DeviceReport | None:
     """A GPU job's host memory is not what it runs out of."""
-    return max(process.devices, key=lambda d: (bool(d.ooms), d.device != "cpu", d.peak_bytes or 0), default=None)
+    return max(
+        process.devices, key=lambda d: (bool(d.ooms), d.device.startswith("cuda"), d.peak_bytes or 0), default=None
+    )
 
 
 def usual_peak(device: DeviceReport) -> int | None:

@@ -26,8 +26,8 @@ def parse_device(value: object) -> str:
     text = str(value).strip().lower()
     if match := re.fullmatch(r"(?:cuda:)?([0-9]{1,3})", text):
         return f"cuda:{int(match[1])}"
-    if text not in ("cpu", "cuda"):
-        raise ValueError(f"{value!r} is not a device; write cpu, cuda or cuda:N")
+    if text not in ("cpu", "cuda", "pinned"):
+        raise ValueError(f"{value!r} is not a device; write cpu, cuda, cuda:N or pinned")
     return text
 
 

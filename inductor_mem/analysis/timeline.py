@@ -14,6 +14,7 @@ from inductor_mem.recording.schema import (
     BLOCK_STARTS,
     CPU_DEVICE,
     OUTSIDE_CACHE,
+    PINNED_DEVICE,
     SEGMENT_ENDS,
     SEGMENT_STARTS,
     Action,
@@ -90,6 +91,10 @@ class Timeline:
     @property
     def is_cpu(self) -> bool:
         return self.log.name == device_name(CPU_DEVICE)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.log.name == device_name(PINNED_DEVICE)
 
     @functools.cached_property
     def first_news(self) -> int:

@@ -38,7 +38,7 @@ SIZE: dict[str, Any] = {"type": argument_type(parse_size), "metavar": "SIZE"}
 
 def add_filters(parser: argparse.ArgumentParser, with_tag: bool = True) -> None:
     parser.add_argument("--rank", type=int, metavar="N", help="only this rank")
-    parser.add_argument("--device", type=argument_type(parse_device), help="only cpu, cuda or cuda:N")
+    parser.add_argument("--device", type=argument_type(parse_device), help="only cpu, cuda, cuda:N or pinned")
     parser.add_argument("--step", type=argument_type(parse_steps), help="only step 3, 3..5, 3.. or -1; the first is 0")
     if with_tag:
         parser.add_argument("--tag", help="only the blocks that were made under this tag")

@@ -72,7 +72,14 @@ def _trace(writer: SnapshotWriter, labels: Labels, device: int, events: Events) 
     log = DeviceLog(device_name(device), np.concatenate([older, events]), started_ns=0)
     timeline = Timeline.of(Recording("the snapshot", 0, None, [log], labels), log)
     trace = writer.trace(timeline, range(len(timeline)), with_late_finds=False)
-    now = {"action": "snapshot", "addr": 0, "size": 0, "stream": 0, "pool_id": (0, 0), "time_us": time.time_ns() // 1000}
+    now = {
+        "action": "snapshot",
+        "addr": 0,
+        "size": 0,
+        "stream": 0,
+        "pool_id": (0, 0),
+        "time_us": time.time_ns() // 1000,
+    }
     return [*trace, now | writer.describe(LabelIds(), 0)] if trace else []
 
 

@@ -73,7 +73,7 @@ def pool_id(number: int) -> tuple[int, int]:
 
 
 def device_name(device: int) -> str:
-    return "cpu" if device == CPU_DEVICE else f"cuda:{device}"
+    return {CPU_DEVICE: "cpu", PINNED_DEVICE: "pinned"}.get(device, f"cuda:{device}")
 
 
 @dataclass(frozen=True)

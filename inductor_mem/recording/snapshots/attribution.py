@@ -8,6 +8,7 @@ from typing import Any
 from inductor_mem.recording.labels import Label, LabelIds, Labels
 from inductor_mem.recording.records import build
 from inductor_mem.recording.snapshots.stacks import Origin, frame_of, origin_of
+from inductor_mem.recording.tags import with_annotation
 
 _NOTHING = Label(None, None, "unknown", None, None, None, None, None, None, None, None)
 _FRAME_FIELDS = operator.itemgetter("filename", "line", "name")
@@ -41,7 +42,7 @@ class Attribution:
         self._by_identity: dict[int, int] = {}
         self._by_content: dict[Any, int] = {}
         self._contexts: dict[str, int] = {}
-        self._tags = {"": 0}
+        self._tags, self._tag_texts = {"": 0}, [""]
         self._frame = functools.cache(frame_of)
         self._context_and_tag = functools.cache(self._define_context_and_tag)
 
@@ -52,6 +53,15 @@ class Attribution:
         context, metadata = entry.get("compile_context"), entry.get("user_metadata")
         context, metadata = context if type(context) is str else "", metadata if type(metadata) is str else ""
         return site, *self._context_and_tag(context, metadata, site in self._compiling_sites)
+
+    def tag(self, metadata: Any) -> int:
+        if (text := _text(metadata)) not in self._tags:
+            self._tags[text] = len(self._tag_texts)
+            self._tag_texts.append(text)
+        return self._tags[text]
+
+    def annotated(self, tag: int, annotation: int) -> int:
+        return self.tag(with_annotation(self._tag_texts[tag], self._tag_texts[annotation]))
 
     def has_stack(self, site: int) -> bool:
         return isinstance(self._sites[site], Origin)
@@ -67,7 +77,7 @@ class Attribution:
                 _NOTHING, role=role, op=origin.op, source=origin.source, stack=origin.stack
             )
         in_modules = {site for site, origin in origins.items() if origin.in_module}
-        return SnapshotLabels(labels, in_modules, list(self._contexts), list(self._tags))
+        return SnapshotLabels(labels, in_modules, list(self._contexts), self._tag_texts)
 
     def _site_of_frames(self, frames: Any) -> int:
         # A pickle shares its frames, and their identities are far quicker to hash than their contents.
@@ -107,7 +117,7 @@ class Attribution:
         text = "" if context == "N/A" else context.removeprefix(_STOCK_PREFIX)
         compiling = compiling or text.endswith("compiling")
         number = 2 * self._contexts.setdefault(text, len(self._contexts)) + 1 + compiling if text or compiling else 0
-        return number, self._tags.setdefault(metadata, len(self._tags))
+        return number, self.tag(metadata)
 
 
 def _text(value: Any) -> str:

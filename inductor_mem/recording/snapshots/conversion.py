@@ -12,7 +12,17 @@ import numpy as np
 from inductor_mem.recording.contents import DeviceLog, History, Recording, RecordingError
 from inductor_mem.recording.ranges import Segment
 from inductor_mem.recording.records import build
-from inductor_mem.recording.schema import CPU_DEVICE, EVENT, UNKNOWN_ROOM, Action, Events, Note, device_name
+from inductor_mem.recording.schema import (
+    BLOCK_STARTS,
+    CPU_DEVICE,
+    EVENT,
+    PINNED_DEVICE,
+    UNKNOWN_ROOM,
+    Action,
+    Events,
+    Note,
+    device_name,
+)
 from inductor_mem.recording.simulation import Simulation
 from inductor_mem.recording.snapshots import lost_events, replay
 from inductor_mem.recording.snapshots.attribution import Attribution
@@ -31,7 +41,9 @@ TRACE_ACTIONS = {
     "segment_unmap": Action.SEGMENT_UNMAP,
     "oom": Action.OUT_OF_MEMORY,
 }
-_CODES = {name: int(action) for name, action in {**TRACE_ACTIONS, "free": Action.FREE}.items()}
+_CODES = {
+    name: int(action) for name, action in {**TRACE_ACTIONS, "free": Action.FREE, "annotate": Action.REFINE}.items()
+}
 _OTHER_DOCUMENTS = {
     "traceEvents": "a profiler trace, which `inductor-mem annotate` takes",
     "schema": "a report's JSON; give the recording or snapshot that it was made from",
@@ -67,16 +79,22 @@ class _Converter:
             segments[number(segment, "device", 0)].append(segment)
         if max(len(traces) - 1, *segments, 0) >= MOST_DEVICES:
             raise Malformed(f"it has over {MOST_DEVICES} devices")
-        lists = [*traces, *(segment.get("blocks") for each in segments.values() for segment in each)]
+        host_trace = dicts(self._snapshot.get("host_traces") or [], "its host_traces")
+        host_segments = dicts(self._snapshot.get("host_segments") or [], "its host_segments")
+        all_segments = itertools.chain(*segments.values(), host_segments)
+        lists = [*traces, host_trace, *(segment.get("blocks") for segment in all_segments)]
         if sum(len(each) for each in lists if isinstance(each, list | tuple)) > MOST_ENTRIES:
             raise Malformed(f"it has over {MOST_ENTRIES:,} blocks and events")
 
-        self._longest_trace = max((len(each) for each in traces if isinstance(each, list | tuple)), default=0)
+        self._longest_trace = max(len(each) for each in (*traces, host_trace) if isinstance(each, list | tuple))
         devices = []
         for index in sorted({*segments, *range(len(traces))}):
             trace = dicts((traces[index] if index < len(traces) else None) or [], "a device's trace entries")
             if len((log := self._device(self._device_number(index), segments[index], trace)).events):
                 devices.append(log)
+        # A device without a history would fail every budget, so pinned memory counts only if the job recorded it.
+        if host_trace and (log := self._device(PINNED_DEVICE, host_segments, host_trace)).history != "none":
+            devices.append(log)
         labels = self._attribution.labels()
         simulated = self._simulation()
         devices = [dataclasses.replace(each, simulated=simulated) for each in devices]
@@ -134,6 +152,7 @@ class _Converter:
             before["time_ns"], after["time_ns"] = trace["time_ns"][0], trace["time_ns"][-1]
             trace = self._with_steps(trace)
         events = np.concatenate([before, trace[trace["action"] != Action.FREE_REQUESTED], after])
+        events = self._with_annotations(events)
         events["device"] = device
         if events["size"][events["action"] != Action.OUT_OF_MEMORY].sum(dtype=float) > 2**62:
             raise Malformed("its sizes are beyond any memory")
@@ -192,6 +211,8 @@ class _Converter:
         ids = np.fromiter(itertools.chain.from_iterable(map(self._attribution.ids, labelled)), np.uint32)
         for index, field in enumerate(("site", "context", "tag")):
             trace[field][is_labelled] = ids[index::3]
+        for row in np.flatnonzero(trace["action"] == Action.REFINE).tolist():
+            trace["tag"][row] = self._attribution.tag(kept[row].get("user_metadata"))
         return self._with_reuse(trace, kept, np.append(0, np.cumsum(wanted))) if is_ours else trace
 
     def _with_reuse(self, trace: Events, entries: _Entries, rows_before: Any) -> Events:
@@ -205,6 +226,22 @@ class _Converter:
                 reuses.append((place, (time_ns, address, size, stream, *ids, pool, 0, Action.RELABEL)))
         places = np.array([place for place, _ in reuses], np.intp)
         return np.insert(trace, places, np.array([event for _, event in reuses], EVENT))
+
+    def _with_annotations(self, events: Events) -> Events:
+        """Move the text of each `annotate` entry into the tag of the block that was at its address then."""
+        is_annotation = events["action"] == Action.REFINE
+        if not is_annotation.any():
+            return events
+        rows = np.flatnonzero(np.isin(events["address"], events["address"][is_annotation])).tolist()
+        starts: dict[int, int] = {}
+        for row, (action, address, tag) in zip(rows, events[["action", "address", "tag"]][rows].tolist(), strict=True):
+            if action in BLOCK_STARTS:
+                starts[address] = row
+            elif action == Action.FREE:
+                starts.pop(address, None)
+            elif action == Action.REFINE and (start := starts.get(address)) is not None:
+                events["tag"][start] = self._attribution.annotated(events["tag"][start], tag)
+        return np.delete(events, is_annotation)
 
     def _with_steps(self, trace: Events) -> Events:
         ends = [

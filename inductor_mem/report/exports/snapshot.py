@@ -19,13 +19,16 @@ Entry = dict[str, Any]
 PICKLE_PROTOCOL = 4  # the newest that the viewer's unpickler reads
 
 _SMALL_SEGMENT = 2 << 20
+_HOST_DEVICE = -1  # PyTorch's number for it
 _ACTION_NAMES = {action: name for name, action in TRACE_ACTIONS.items()}
 _FOUND_LATE = {Action.EXISTING_BLOCK: "alloc", Action.EXISTING_SEGMENT: "segment_alloc"}
 
 
 def write_snapshot(views: Sequence[View], unix_offset_ns: int, file: BinaryIO) -> None:
-    """Of one process. GPUs keep their numbers, and the CPU takes the next."""
-    gpus = {int(view.whole.log.name.partition(":")[2]): view for view in views if not view.whole.is_cpu}
+    """Of one process. GPUs keep their numbers, and the CPU takes the next. Pinned memory has keys of its own."""
+    gpus = {
+        int(view.whole.log.name.partition(":")[2]): view for view in views if view.whole.log.name.startswith("cuda")
+    }
     names = [f"cuda:{number}" for number in range(max(gpus, default=-1) + 1)]
     numbered = {**gpus, **{len(names): view for view in views if view.whole.is_cpu}}
     names += ["cpu"] * (len(numbered) > len(gpus))
@@ -36,8 +39,12 @@ def write_snapshot(views: Sequence[View], unix_offset_ns: int, file: BinaryIO) -
     for number, view in numbered.items():
         traces[number] = writer.trace(view.whole, view.window, with_late_finds=True)
         segments += _final_segments(view, writer, number)
+    host: Entry = {}
+    for view in (view for view in views if view.whole.is_pinned):
+        host["host_traces"] = writer.trace(view.whole, view.window, with_late_finds=True)
+        host["host_segments"] = list(_final_segments(view, writer, _HOST_DEVICE))
     is_cut = any(view.whole.log.history in ("cut", "capped") for view in views)
-    snapshot = writer.assemble(names, segments, traces, is_cut)
+    snapshot = writer.assemble(names, segments, traces, is_cut) | host
     if views and (simulated := views[0].whole.log.simulated) is not None:
         snapshot["simulated"] = dataclasses.asdict(simulated)
     pickle.dump(snapshot, file, protocol=PICKLE_PROTOCOL)
