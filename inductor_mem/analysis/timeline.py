@@ -14,6 +14,7 @@ from inductor_mem.recording.schema import (
     BLOCK_STARTS,
     CPU_DEVICE,
     OUTSIDE_CACHE,
+    PINNED_DEVICE,
     SEGMENT_ENDS,
     SEGMENT_STARTS,
     Action,
@@ -90,6 +91,10 @@ class Timeline:
     @property
     def is_cpu(self) -> bool:
         return self.log.name == device_name(CPU_DEVICE)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.log.name == device_name(PINNED_DEVICE)
 
     @functools.cached_property
     def first_news(self) -> int:
@@ -208,6 +213,7 @@ def _pair_up(events: Events, actions: Rows, spans: Spans, rows: Rows, numbers: R
     if (events["size"][rows[ends]] != spans.size[span[ends]].view(np.uint64)).any():
         raise _Unbalanced("its allocations and frees do not match")
     spans.end[span[ends]] = rows[ends]
-    for correction, column in ((Action.REFINE, spans.site), (Action.CLAIM, spans.owner)):
-        found = in_span & (action == int(correction))
-        column[span[found]] = events["site"][rows[found]]  # of several, numpy keeps the last
+    refined, claimed = (in_span & (action == int(each)) for each in (Action.REFINE, Action.CLAIM))
+    spans.site[span[refined]] = events["site"][rows[refined]]  # of several, numpy keeps the last
+    spans.tag[span[refined]] = events["tag"][rows[refined]]
+    spans.owner[span[claimed]] = events["site"][rows[claimed]]

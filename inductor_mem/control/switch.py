@@ -18,7 +18,7 @@ from inductor_mem.native import build
 from inductor_mem.native.api import Native
 from inductor_mem.native.compiler import BuildError, find_cuda_includes
 from inductor_mem.recording.reasons import CACHING_SWITCHES
-from inductor_mem.tracking import garbage, metadata, outside_memory
+from inductor_mem.tracking import garbage, metadata, outside_memory, user_pools
 from inductor_mem.tracking.tracker import tracker
 
 _while_tagging = contextlib.ExitStack()
@@ -94,6 +94,7 @@ def _start_tagging(native: Native) -> None:
     _while_tagging.enter_context(parallelism.labelling())
     if runtime.is_nvidia_build():
         _while_tagging.enter_context(captures.watching())
+        _while_tagging.enter_context(user_pools.noting())
     _while_tagging.enter_context(garbage.marking_collections(native))
     _while_tagging.callback(looks.take_news, native)
     folders = (landmarks.hidden_folders(), landmarks.library_folders())
@@ -123,6 +124,7 @@ def _on_news(at_call_start: bool) -> None:
     # The interrupted code may be our own, halfway through changing a table.
     if tracker.lock._is_owned():  # type: ignore[attr-defined]
         return
+    out_of_memory.handle_rejections(native)
     try:
         has_met_strangers = tracker.lock.acquire(blocking=False) and looks.take_news(native, at_call_start)
         if has_met_strangers and not tracker.is_cpu_allocator_on:

@@ -16,8 +16,9 @@ from inductor_mem.recording.simulation import Assumption, SimulatedGpu
 FORMAT_VERSION = 1
 CHUNK_EVENTS = 1 << 16
 CPU_DEVICE = -1
+PINNED_DEVICE = -2  # pinned host memory, which only PyTorch's snapshots have
 FRAME_SCOPE = ""  # the scope of compiled code that is in no module call: that of the compiled frame itself
-UNKNOWN_ROOM = 2**64 - 1  # on the CPU, the address of an out-of-memory event when no limit is set
+UNKNOWN_ROOM = 2**64 - 1  # the address of an out-of-memory event if the free bytes are not known
 OUTSIDE_CACHE = 1  # on the CPU, the pool of a block that is in none of our segments
 
 EVENT = np.dtype(
@@ -72,7 +73,7 @@ def pool_id(number: int) -> tuple[int, int]:
 
 
 def device_name(device: int) -> str:
-    return "cpu" if device == CPU_DEVICE else f"cuda:{device}"
+    return {CPU_DEVICE: "cpu", PINNED_DEVICE: "pinned"}.get(device, f"cuda:{device}")
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,13 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class UserPool:
+    """The job has used a torch.cuda.MemPool. Its id alone would not tell it from the pool of a CUDA graph."""
+
+    pool: int  # as in events
+
+
+@dataclass(frozen=True)
 class Garbage:
     """The blocks that were still alive at the end, and that a run of Python's garbage collector then freed."""
 
@@ -195,5 +203,18 @@ class End:
 
 
 Definition = Site | Context | Module | Owner | Tag
-Record = Process | Definition | Decision | DynamoEvent | Graph | Note | Capacity | Child | Garbage | Assumption | End
+Record = (
+    Process
+    | Definition
+    | Decision
+    | DynamoEvent
+    | Graph
+    | Note
+    | Capacity
+    | UserPool
+    | Child
+    | Garbage
+    | Assumption
+    | End
+)
 RECORD_TYPES: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in typing.get_args(Record)}
