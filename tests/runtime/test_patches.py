@@ -1,5 +1,6 @@
 """The table of what we replace in torch."""
 
+import importlib.util
 import sys
 import types
 
@@ -72,7 +73,8 @@ def test_missing_target_is_a_warning(library, lenient):
 
 def test_nothing_stays_patched_after_tagging_and_compiling(host_tracked):
     def targets():
-        return {name: vars(owner).get(key) for name, each in TABLE.items() for owner, key in [each.target()]}
+        installed = {name: each for name, each in TABLE.items() if importlib.util.find_spec(each.module.split(".")[0])}
+        return {name: vars(owner).get(key) for name, each in installed.items() for owner, key in [each.target()]}
 
     before, finders = targets(), list(sys.meta_path)
     with inductor_mem.config.patch(tag_allocations=True), inductor_mem.in_place_of_inductor():
