@@ -229,14 +229,13 @@ def test_choices_by_timing_are_stated(predict, tmp_path):
 REAL = json.loads((FIXTURES / "real_peaks.json").read_text())
 
 
-@pytest.mark.skipif(
-    any(importlib.metadata.version(name) != REAL["versions"][name] for name in ("torch", "transformers")),
-    reason=f"the real peaks are those of {REAL['versions']}",
-)
-@pytest.mark.parametrize("job", ["llama_checkpointed_by_block", "gpt2_trainer", "unet", "generate_static_cache"])
+@pytest.mark.parametrize("job", ["unet", "llama_eager_accumulating", "llama_lora", "gpt2_trainer"])
 def test_peaks_are_those_of_a_real_h100(tmp_path, job):
+    """These jobs allocate alike from torch 2.11 to 2.14. Releases of Transformers change what a model allocates."""
+    if job != "unet" and importlib.metadata.version("transformers") != REAL["versions"]["transformers"]:
+        pytest.skip(f"the real peaks are those of {REAL['versions']}")
     script = PROJECT / "benchmarks" / "prediction_jobs.py"
-    cli("predict", "--steps", "0", script, job, cwd=tmp_path, TORCHINDUCTOR_SHAPE_PADDING=1)
+    cli("predict", "--steps", "0", script, job, cwd=tmp_path)
     (device,), real = report_of(tmp_path / "predicted.imem")["devices"], REAL["peaks"][job]
     assert device["peak_bytes"] == pytest.approx(real["requested"], rel=0.001)
     assert device["peak_reserved_bytes"] == pytest.approx(real["reserved"], rel=0.01)
