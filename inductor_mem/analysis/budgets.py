@@ -192,6 +192,10 @@ def _part_within(device: str, view: View, part: _Part) -> Outcome:
 
 def _peak_within(subject: str, view: View, report: DeviceReport, limit: int) -> Outcome:
     outcome = _within("max-peak", subject, view, report.peak_bytes, limit)
+    wanted = max((each.live_bytes + each.requested_bytes for each in report.ooms), default=0)
+    if outcome.passed and wanted > limit:
+        summary = f"{outcome.summary}, but only because a request failed that would have made it {format_size(wanted)}"
+        return Outcome("max-peak", subject, False, summary)
     if (peak := report.peak) is not None and peak.bytes > limit:
         if peak is report.compiling and report.running is not None:
             outcome.details.append(f"That is while compiling; while running it is {format_size(report.running.bytes)}")

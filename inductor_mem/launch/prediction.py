@@ -15,6 +15,7 @@ from inductor_mem._import_hook import after_import
 from inductor_mem._problems import InductorMemError, JobFailed
 from inductor_mem._settings import settings
 from inductor_mem.launch.job import Job
+from inductor_mem.launch.overlay import Overlay
 from inductor_mem.launch.shelter import Shelter
 from inductor_mem.native import cache
 from inductor_mem.report.text import printable
@@ -45,7 +46,7 @@ class Prediction:
         self._stack = contextlib.ExitStack()
         self._refusal: str | None = None
         unprotected = [job.output, self._machine.scratch, cache.cache_folder(), *_download_folders()]
-        self._shelter = Shelter(job.output / f".written-{self._pid}-{time.time_ns()}", unprotected)
+        self._files = Overlay(job.output / f".written-{self._pid}-{time.time_ns()}", unprotected)
 
     def run(self) -> int:
         job, options = self._job, self._options
@@ -56,7 +57,7 @@ class Prediction:
         job.clear_output()
         _say(f"simulating one {self._machine.profile.name}. Weights and losses will be made up.")
         atexit.register(self._finish)  # first, so that it runs after the recording has been finished
-        self._stack.enter_context(self._shelter.protecting())
+        self._stack.enter_context(Shelter(self._files).protecting())
         self._stack.enter_context(pretrained.without_weights(self._machine.scratch, options.skips_weights))
         after_import("torch", self._attach_to_torch)
         self._stock_hook, sys.excepthook = sys.excepthook, self._show_error
@@ -116,9 +117,9 @@ class Prediction:
                 _say(line)
 
     def _move_written_files(self) -> None:
-        if not (paths := [os.path.relpath(each) for each in self._shelter.collect()]):
+        if not (paths := [os.path.relpath(each) for each in self._files.collect()]):
             return
-        folder = self._shelter.folder
+        folder = self._files.store
         with contextlib.suppress(OSError):  # beside its recording, so that the two are kept together
             folder = folder.rename(self._job.output / "rank-0" / "written")
         more = f" and {len(paths) - _LISTED_FILES} more" * (len(paths) > _LISTED_FILES)

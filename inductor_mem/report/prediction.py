@@ -12,10 +12,12 @@ def verdict(process: ProcessReport) -> str:
     card, gpus = process.simulated, [each for each in process.devices if each.device != "cpu"]
     where = f"a simulated {card.name}"
     has_ended_badly = process.failure is not None or not process.complete
+    doubts = sum(each.needs_allowance for each in card.assumptions)
     if has_ended_badly and not ("OutOfMemory" in (process.failure or "") and any(each.ooms for each in gpus)):
-        ending = f"ended with {process.failure}" if process.failure else "died, or still runs"
+        ending = f"ended with {process.failure.rstrip(':.')}" if process.failure else "died, or still runs"
         so_far = f"; the peak until then was {format_size(_fullest(gpus).peak_bytes or 0)}" if gpus else ""
-        return f"cannot tell whether it fits on {where}: the job {ending}{so_far}"
+        hint = "; a made-up value may be the cause" * bool(doubts)
+        return f"cannot tell whether it fits on {where}: the job {ending}{so_far}{hint}"
     if process.lacks_memory or not gpus:
         cause = "its memory was not observed" if process.lacks_memory else "the job used no GPU memory"
         return f"cannot tell whether it fits on {where}: {cause}"
@@ -23,10 +25,10 @@ def verdict(process: ProcessReport) -> str:
     gpu = _fullest(gpus)
     where += f" ({gpu.device})" * (len(gpus) > 1)
     total, context = format_size(card.total_bytes), format_size(card.context_bytes)
-    doubts = sum(each.needs_allowance for each in card.assumptions)
     caveat = f"; this rests on made-up values at {doubts} line{'s' * (doubts > 1)}" * bool(doubts)
-    if has_ended_badly:
+    if gpu.ooms:
         last = gpu.ooms[-1]
+        caveat += "; the job caught the error, and went on" * (not has_ended_badly)
         return (
             f"does not fit on {where}: it asked for {format_size(last.requested_bytes)} more with "
             f"{format_size(last.live_bytes)} live, {format_size(last.reserved_bytes)} reserved and {context} of CUDA "
@@ -36,7 +38,8 @@ def verdict(process: ProcessReport) -> str:
     room = format_size(max(card.total_bytes - card.context_bytes - reserved, 0))
     if leaking := sum(each.bytes_per_step for each in gpu.leaks or () if not each.is_cleared):
         caveat += f"; but it leaks {format_size(leaking)} a step"
-    caveat += "; it recovered from running out of memory" * bool(gpu.ooms)
+    if any(each.code == "stopped_early" for each in card.assumptions):
+        caveat += f"; only the first {gpu.steps} steps ran"
     return (
         f"fits on {where}: peak {format_size(gpu.peak_bytes or 0)}, and {room} of {total} left after "
         f"{format_size(reserved)} reserved and {context} of CUDA context{caveat}"

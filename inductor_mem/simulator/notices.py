@@ -1,6 +1,5 @@
 """Turns what the simulated GPU makes up, or refuses, into assumptions with their lines."""
 
-import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -89,7 +88,9 @@ class Notices:
             if any(map(is_within, _ONLY_SHOWING)) or _is_formatting(frames[0]) or value_uses.is_only_shown(frames[0]):
                 assume("made_up_value", f"A made-up {what} was read, and only printed, logged or saved.")
             else:
-                inside = "" if line is lines[0] else f" by torch's {os.path.basename(files[0])}"
+                # A library's line is best judged by its function, and its file's name may also be one of the user's.
+                is_own = line is lines[0] and users is None
+                inside = "" if is_own else f" in {lines[0].function} of {'/'.join(files[0].split('/')[-2:])}"
                 assume(
                     "made_up_value",
                     f"A made-up {what} was read{inside}, and may have decided a size or a branch.",

@@ -122,6 +122,16 @@ def test_the_card_is_full_at_its_size_less_the_context(predict, tmp_path, fits, 
     assert ("0 B of 6.0 GiB left" if fits else "asked for 5.0 GiB more") in last_line(outcome)
 
 
+def test_a_job_that_catches_its_failures_does_not_fit(predict, command):
+    script = """
+        import contextlib, torch
+        with contextlib.suppress(torch.OutOfMemoryError):
+            pair = [torch.empty(50 << 30, dtype=torch.uint8, device="cuda") for _ in range(2)]
+    """
+    assert last_line(predict(script)).startswith("inductor-mem: does not fit")
+    assert "would have made it 100.0 GiB" in command("check", "predicted.imem", "--max-peak", "70GiB", status=1)
+
+
 def test_a_job_that_never_ends_meets_the_time_limit(predict, command):
     predict("import torch")  # so that nothing is left to build
     outcome = predict(

@@ -6,14 +6,15 @@ import pytest
 from helpers import run_script
 
 SHELTERED = """
-import io, logging, os, pathlib, shutil, sqlite3, sys, tarfile, tempfile
+import glob, io, logging, os, pathlib, shutil, sqlite3, sys, tarfile, tempfile
+from inductor_mem.launch.overlay import Overlay
 from inductor_mem.launch.shelter import Shelter
-shelter = Shelter(pathlib.Path("shelter").absolute(), [pathlib.Path("user/new/cache")])
+files = Overlay(pathlib.Path("shelter").absolute(), [pathlib.Path("user/new/cache")])
 os.chdir("user")
 def read(path): return pathlib.Path(path).read_text()
-with shelter.protecting():
+with Shelter(files).protecting():
 {}
-print(*map(os.path.relpath, shelter.collect()))
+print(*map(os.path.relpath, files.collect()))
 """
 CASES = {
     "overwrite": ("pathlib.Path('log').write_text('new'); assert read('log') == 'new'", "log"),
@@ -28,7 +29,17 @@ CASES = {
     "replace a folder": ("os.mkdir('tmp'); shutil.rmtree('run'); os.rename('tmp', 'run')", "run"),
     "move a folder": ("shutil.move('run', 'old'); open('old/weights', 'w').close()", "old run/weights"),
     "delete": ("os.remove('log'); shutil.rmtree('run'); pathlib.Path('latest').unlink()", ""),
-    "link again": ("os.unlink('latest'); os.symlink('log', 'latest')", ""),
+    "link again": (
+        "os.unlink('latest'); os.symlink(os.path.abspath('log'), 'latest'); assert read('latest') == 'real'",
+        "latest",
+    ),
+    "gone": ("os.remove('log'); assert not os.path.exists('log') and 'log' not in os.listdir() + glob.glob('*')", ""),
+    "start afresh": ("shutil.rmtree('run'); os.makedirs('run/a'); assert os.listdir('run') == ['a']", "run"),
+    "set aside": ("os.rename('run', 'old'); os.mkdir('run'); assert read('old/weights') == 'trained'", "old run"),
+    "write again": ("os.remove('log'); open('log', 'x').write('a'); assert os.path.getsize('log') == 1", "log"),
+    "status": ("os.chmod('log', 0o400); pathlib.Path('log').touch()", ""),
+    "TorchScript": ("import torch; torch.jit.script(torch.nn.ReLU()).save('log')", "log"),
+    "archive": ("import torch; torch._C.PyTorchFileWriter('log').write_end_of_file()", "log"),
     "copy": ("shutil.copyfile('log', 'run/weights')", "run/weights"),
     "database": ("sqlite3.connect('empty').execute('create table t (a)').connection.commit()", "empty"),
     "torch.save": ("import torch; torch.save(1, 'run/weights'); assert torch.load('run/weights') == 1", "run/weights"),
@@ -37,9 +48,13 @@ CASES = {
 }
 
 
+def state_of(file):
+    return file.read_bytes(), file.stat().st_mode, file.stat().st_mtime_ns
+
+
 def contents_of(folder):
     paths = folder.rglob("*")
-    return {each: each.readlink() if each.is_symlink() else each.is_dir() or each.read_bytes() for each in paths}
+    return {each: each.readlink() if each.is_symlink() else each.is_dir() or state_of(each) for each in paths}
 
 
 @pytest.fixture
@@ -62,8 +77,8 @@ def test_the_folder_ends_as_it_began(user, case):
     before = contents_of(user)
     assert sheltered(user, source).stdout.strip() == written
     assert contents_of(user) == before
-    kept = user.parent / "shelter" / user.relative_to("/")
-    assert [name for name in written.split() if not (kept / name).exists()] == []
+    kept = [each.as_posix().partition("/user/")[2] for each in (user.parent / "shelter").rglob("*")]
+    assert set(written.split()) <= set(kept)
 
 
 @pytest.mark.parametrize("source", ["io.FileIO('log', 'w')", "os.truncate('log', 0)"])

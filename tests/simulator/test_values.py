@@ -119,6 +119,16 @@ def test_what_no_one_computed_is_never_taken_for_true(name):
     assert {each.code for each in doubts()} == {"made_up_value"}
 
 
+@pytest.mark.parametrize("size", [2**18, 2**24])
+def test_large_tensors_are_finite_and_valid_for_a_distribution(size):
+    x = torch.randn(size, device="cuda")
+    torch.distributions.Normal(x, x.exp() + 1).rsample()
+    assert doubts() == []
+    assert (x.isfinite().all().item(), x.isnan().any().item()) == (True, False)
+    with pytest.raises(ValueError, match="to satisfy the constraint"):
+        torch.distributions.Normal(x[:2], -torch.ones(2, device="cuda"))
+
+
 @only_simulated
 def test_a_kernel_leaves_its_inputs_and_their_neighbours_true():
     x, table = torch.arange(8, device="cuda"), torch.arange(12, device="cuda").view(3, 4)

@@ -5,6 +5,7 @@
 //
 // - If all that an operator reads and writes is small and true, so are its results.
 // - Integers and booleans are also worked out from made-up inputs, so that `done = token == end` is a sensible guess.
+// - A condition on a large tensor is guessed from its first element.
 // - All other results become made-up zeros.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
@@ -77,11 +78,13 @@ class Call : public at::ObserverContext {
 
   void finish(c10::ArrayRef<c10::IValue> stack) {
     if (name().starts_with("c10d::")) return doubt_what_other_ranks_send();
-    if (!operation_.has_launched) return;
+    const bool is_validation = name() == "aten::_is_all_true" && !(is_runnable_ && are_inputs_true());
+    if (!operation_.has_launched && !is_validation) return;
     const PlainCpu scope;
     const Tensors results = results_among(stack, arguments_);
     try {
-      if (compute(results)) return;
+      if (is_validation) return pass_validation(results);
+      if (compute(results) || guess_condition(results)) return;
     } catch (const std::exception&) {  // the CPU lacks this kernel, or made-up inputs are not valid for it
     }
     for (const at::Tensor& each : results) forget_tensor(each);
@@ -188,6 +191,40 @@ class Call : public at::ObserverContext {
         forget_tensor(results[index]);
       }
     }
+    return true;
+  }
+
+  bool are_inputs_true() {
+    const PlainCpu scope;
+    host_arguments();
+    return are_inputs_true_;
+  }
+
+  // torch checks arguments with this operator, as in its distributions. Real values would pass, or the job would end.
+  static void pass_validation(const Tensors& results) {
+    if (results.empty() || !is_small(results[0]) || was_last_work_captured()) return;
+    Mirror mirror(results[0]);
+    mirror.store(mirror.values().new_ones({}), true);
+  }
+
+  // Lets the first element of each large tensor stand for the rest, so that isfinite(x).all() holds for made-up zeros.
+  bool guess_condition(const Tensors& results) {
+    const bool is_by_element = op_.hasTag(at::Tag::pointwise) || is_one_of(name(), {"aten::all", "aten::any"});
+    if (!is_by_element || op_.schema().is_mutable() || results.size() != 1 || was_last_work_captured() ||
+        !has_device_memory(results[0]) || results[0].scalar_type() != at::kBool) {
+      return false;
+    }
+    const auto first_of = [](const at::Tensor& tensor) {
+      return tensor.numel() ? tensor.as_strided(std::vector<int64_t>(tensor.dim(), 1), tensor.strides()) : tensor;
+    };
+    std::vector<c10::IValue> firsts;
+    for (const c10::IValue& each : arguments_) {
+      const bool is_on_device = each.isTensor() && has_device_memory(each.toTensor());
+      firsts.push_back(is_on_device ? Mirror(first_of(each.toTensor())).values() : each);
+    }
+    const at::Tensor guess = run_on_host(firsts).front();
+    forget_tensor(results[0]);
+    Mirror(is_small(results[0]) ? results[0] : first_of(results[0])).store(guess, false);
     return true;
   }
 
