@@ -80,6 +80,8 @@ def test_job_gets_eagers_results_and_the_right_code_with_no_native_build(tmp_pat
     if argument.endswith(".so"):
         source, argument = write_script(tmp_path, PLUGGABLE, "allocator.cpp"), tmp_path / argument
         subprocess.run(["c++", "-shared", "-fPIC", source, "-o", argument], check=True)
+    if code is not None and torch.__version__ >= "2.13":  # stock would cache its refusal, for the other rows too
+        environment = {**environment, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
     outcome = run_script(tmp_path, JOB, argument, INDUCTOR_MEM_CXX="no-such-compiler", **environment)
     found = json.loads(outcome.stdout.splitlines()[-1])
     stock = found.pop("stock")

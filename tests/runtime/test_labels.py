@@ -11,6 +11,7 @@ from helpers import (
     compile_ours,
     device_report,
     example,
+    full_name,
     label_of,
     labels_made,
     line_with,
@@ -103,8 +104,7 @@ def test_inference_reuses_storage_under_a_new_label(device, tagging):
     snapshot = inductor_mem.snapshot()
     (allocation,) = (
         entry
-        for trace in snapshot["device_traces"]
-        for entry in trace
+        for entry in snapshot["device_traces"][snapshot["devices"].index(full_name(device))]
         if (entry["action"], entry["size"], entry["compile_context"]) == ("alloc", size_of(101), "0/0 inference")
     )
     modules = [contents["label"]["module"] for contents in (allocation, *allocation["reused_as"])]
