@@ -47,7 +47,9 @@ def find_leaks(timeline: Timeline, loops: list[MarkedLoop]) -> tuple[list[Leak],
         parts = [each for each in best if np.isin(each.starts, whole.starts).any()]
         known = [each.starts for each in parts if each.leak.doubt is None or whole.leak.doubt is not None]
         is_unexplained = ~np.isin(whole.starts, np.concatenate([[], *known]))
-        if whole.leak.blocks_per_step and len(np.unique(whole.births[is_unexplained])) >= FEWEST_STEPS - 1:
+        # A few steps' blocks that are freed in the end may be those of the requests that other threads are serving.
+        fewest = max(FEWEST_STEPS - 1, whole.leak.is_cleared * whole.leak.loop.steps // 2)
+        if whole.leak.blocks_per_step and len(np.unique(whole.births[is_unexplained])) >= fewest:
             best = [*(each for each in best if each not in parts), whole]
     found = [each.leak for each in best]
     leaks = by_cause([each for each in found if each.doubt is None])

@@ -122,7 +122,11 @@ def test_a_rank_left_by_an_earlier_torchrun_is_named_without_a_run_id(tmp_path):
     for ranks in ("01", "0"):
         job = ("--rdzv-id=none", *torchrun(2), write_script(tmp_path, script), ranks)
         assert cli("run", "torchrun", *job, cwd=tmp_path).stderr.count("Next: inductor-mem report") == 1
-        assert report_of(tmp_path / "run.imem")["ranks"]["stale"] == ([] if ranks == "01" else [1])
+        found = report_of(tmp_path / "run.imem")["ranks"]
+        assert (found["stale"], found["missing"]) == ([], [] if ranks == "01" else [1])
+    # `run` has moved the earlier job aside. A launcher that starts `run` for each rank would have left it.
+    (tmp_path / "run.imem" / "earlier-1" / "rank-1").rename(tmp_path / "run.imem" / "rank-1")
+    assert report_of(tmp_path / "run.imem")["ranks"]["stale"] == [1]
 
 
 def test_a_rank_is_not_worst_for_what_it_took_while_compiling(recording, monkeypatch):

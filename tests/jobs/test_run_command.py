@@ -141,10 +141,14 @@ def test_bad_usage_is_one_line_and_the_script_does_not_start(tmp_path, words, en
     assert message in line
 
 
-def test_status_survives_a_reader_that_has_gone(tmp_path):
+def test_status_is_pythons_own_when_the_reader_has_gone(tmp_path):
     script = write_script(tmp_path, "print('unread'); raise SystemExit(3)")
     reader, writer = os.pipe()
     os.close(reader)
-    command = [sys.executable, "-E", "-m", "inductor_mem", "run", script]  # -E: buffered, whatever the environment says
-    assert subprocess.run(command, cwd=PROJECT, stdout=writer, check=False).returncode == 3
+    plain, ours = (
+        # -E: buffered, whatever the environment says
+        subprocess.run([sys.executable, "-E", *launcher, script], cwd=PROJECT, stdout=writer, check=False).returncode
+        for launcher in ((), ("-m", "inductor_mem", "run"))
+    )
+    assert ours == plain != 0
     os.close(writer)

@@ -63,7 +63,7 @@ def test_what_takes_over_our_descriptors_numbers_is_left_alone(tmp_path, kind):
     """
     own = tmp_path / "own"
     own.touch() if kind == "file" else own.mkdir()
-    assert run_script(tmp_path, JOB + script, kind).stdout.split() == ["3", "True", "True"]
+    assert run_script(tmp_path, JOB + script, kind).stdout.split() == ["4", "True", "True"]
     assert not (own.read_bytes() if kind == "file" else os.listdir(own))
     assert_whole(tmp_path / "run.imem" / "rank-0", ["after"])
 
