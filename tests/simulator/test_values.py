@@ -122,11 +122,11 @@ def test_what_no_one_computed_is_never_taken_for_true(name):
 @pytest.mark.parametrize("size", [2**18, 2**24])
 def test_large_tensors_are_finite_and_valid_for_a_distribution(size):
     x = torch.randn(size, device="cuda")
-    torch.distributions.Normal(x, x.exp() + 1).rsample()
+    torch.distributions.Normal(x, x.exp() + 1, validate_args=True).rsample()
     assert doubts() == []
     assert (x.isfinite().all().item(), x.isnan().any().item()) == (True, False)
     with pytest.raises(ValueError, match="to satisfy the constraint"):
-        torch.distributions.Normal(x[:2], -torch.ones(2, device="cuda"))
+        torch.distributions.Normal(x[:2], -torch.ones(2, device="cuda"), validate_args=True)
 
 
 @only_simulated
