@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from inductor_mem.analysis.advice.result import Advice
+from inductor_mem.analysis.advice.search import find_advice
 from inductor_mem.analysis.distinct import distinct_rows, labels_of
 from inductor_mem.analysis.garbage import left_by_compiling
 from inductor_mem.analysis.holders import Holder, Peak, holders_at, peak_at, peak_moments
+from inductor_mem.analysis.kept import Kept, find_kept
 from inductor_mem.analysis.leak_causes import Leak
 from inductor_mem.analysis.leaks import find_leaks
 from inductor_mem.analysis.loops import Evidence, Loop
@@ -49,6 +52,8 @@ class DeviceReport:
     suspects: list[Leak]  # growth that may or may not be a leak
     outside: list[Outside]  # for the device itself, and for the host on one device of each process
     pools: list[Pool]
+    kept: list[Kept]
+    advice: list[Advice]  # largest saving first
     compile_garbage_bytes: int  # the peak while running would be this much lower without what compiling left behind
     _settled: Peak | None  # that lower peak; None if the file cannot show such garbage
     _may_hide_peak: bool  # a higher one may have been among the events that were dropped
@@ -161,6 +166,8 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
         suspects=suspects,
         outside=find_outside_growth(view.whole, loops, view.speaks_for_host) if timeline is view.whole else [],
         pools=pools_in(view.whole, view.tells_peak),
+        kept=find_kept(view),
+        advice=find_advice(view),
         compile_garbage_bytes=running.bytes - settled.bytes if running and settled else 0,
         _settled=settled,
         _may_hide_peak=view.highest_dropped is None or view.highest_dropped > peak_bytes,

@@ -7,6 +7,7 @@ from typing import Any
 from inductor_mem.analysis.comparison import DeviceDiff
 from inductor_mem.analysis.groups import group_by
 from inductor_mem.analysis.holders import Holder, Peak
+from inductor_mem.analysis.kept import Kept
 from inductor_mem.analysis.leak_causes import Leak
 from inductor_mem.analysis.out_of_memory import OutOfMemory
 from inductor_mem.analysis.pools import Pool
@@ -73,6 +74,8 @@ def _device(device: DeviceReport, grouping: str | None) -> _Json:
         "loops": [dataclasses.asdict(each) for each in device.loops],
         "suspects": [_leak(each) for each in device.suspects],
         "outside": [dataclasses.asdict(each) for each in device.outside],
+        "kept": [_kept(each) for each in device.kept],
+        "advice": [dataclasses.asdict(each) for each in device.advice],
         "default_pool": default[0] if default else None,
         "pools": [_pool(pool, grouping) for pool in device.pools if pool.is_private],
     }
@@ -86,6 +89,10 @@ def _leak(leak: Leak) -> _Json:
     fields = {**vars(leak), "loop": dataclasses.asdict(leak.loop), "parts": [_leak(each) for each in leak.parts]}
     del fields["label"]
     return {**fields, **_label(leak.label)}
+
+
+def _kept(kept: Kept) -> _Json:
+    return {**{name: value for name, value in vars(kept).items() if name != "label"}, **_label(kept.label)}
 
 
 def _blocks(holders: Sequence[Holder]) -> list[_Json]:

@@ -12,13 +12,17 @@ from inductor_mem.analysis.runs import Findings
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.recording.decisions import EAGER
 from inductor_mem.report import dynamo, findings, graphs, prediction
+from inductor_mem.report.advice import advice_lines
 from inductor_mem.report.holder_tables import buffers_table, groups_table
+from inductor_mem.report.kept import kept_lines
 from inductor_mem.report.rank_table import print_ranks
 from inductor_mem.report.tables import new_table, plain, say
 
 _GROUP_ROWS = 18
 _LEAK_ROWS = 3
 _DOUBT_ROWS = 2
+_KEPT_ROWS = 3
+_ADVICE_ROWS = 3
 _LOOP_ROWS = 3
 _OWNER_ROWS = 4
 _POOL_ROWS = 5
@@ -102,6 +106,10 @@ def _print_device(console: Console, title: str, device: DeviceReport, grouping: 
         say(console, f"Leak: {line}", "red")
     for line in doubts:
         say(console, f"Cannot tell: {line}", "yellow")
+    for line in kept_lines(device, _KEPT_ROWS):
+        say(console, f"Kept: {line}", "yellow")
+    for line in advice_lines(device, _ADVICE_ROWS):
+        say(console, f"Advice: {line}", "green")
 
     peak = device.running or device.compiling
     if holders := device.at_end if peak is None else peak.holders:

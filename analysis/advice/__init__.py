@@ -1,0 +1,1 @@
+"""The few changes that would lower a run's peak most."""
