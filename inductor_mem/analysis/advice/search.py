@@ -1,7 +1,6 @@
 """Tries each kind of advice on a run, and keeps those that are worth giving."""
 
 from inductor_mem.analysis.advice.result import Advice
-
 from inductor_mem.analysis.views import View
 
 
