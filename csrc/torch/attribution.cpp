@@ -247,7 +247,7 @@ Origin before_allocation() {
   const auto* giver = location.role_giver;
   origin.label.site = label_ids().site(location.place, giver ? giver->op : op, giver ? giver->role : role);
   origin.label.context = location.context;
-  origin.is_eager = giver == nullptr;
+  origin.is_eager = giver == nullptr || giver->role == shared().user_tensor;
   origin.call = location.call.id;
   origin.owner_if_kept = location.call.is_step || location.is_in_backward ? 0 : shared().owners.output;
   tell_news(urgency_of(location.is_in_backward));

@@ -19,22 +19,23 @@ from inductor_mem.recording.schema import Action
 def left_by_compiling(timeline: Timeline, steps: Steps) -> Mask | None:
     """Return which spans were, or None if there are none."""
     compiles = timeline.rows_with(Action.COMPILED)
-    if len(compiles) == 0 or not (is_collected := _is_collected(timeline)).any():
+    if len(compiles) == 0 or not (collected := is_collected(timeline)).any():
         return None
     spans = timeline.spans
     born = np.searchsorted(steps.ends, spans.start)
     is_compiling = np.isin(born, np.searchsorted(steps.ends, compiles))
     places, examples = distinct_rows(spans.site, spans.owner)
-    is_twin = ~is_compiling & ~is_collected & (spans.end < len(timeline))
+    is_twin = ~is_compiling & ~collected & (spans.end < len(timeline))
     largest, latest = np.zeros((2, len(examples)), np.int64)
     np.maximum.at(largest, places[is_twin], spans.size[is_twin])
     np.maximum.at(latest, places[is_twin], born[is_twin])
-    found: Mask = is_collected & is_compiling & (spans.site != 0)
+    found: Mask = collected & is_compiling & (spans.site != 0)
     found &= (spans.size <= largest[places]) & (born < latest[places])
     return found if found.any() else None
 
 
-def _is_collected(timeline: Timeline) -> Mask:
+def is_collected(timeline: Timeline) -> Mask:
+    """Return which spans Python's garbage collector freed."""
     events, spans = timeline.log.events, timeline.spans
     found: Mask = np.zeros(len(spans), bool)
     staying = np.flatnonzero(spans.end == len(timeline))

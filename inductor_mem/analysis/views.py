@@ -27,6 +27,7 @@ class View:
     window: range  # the chosen steps' moments
     is_partial: bool  # some events of the chosen steps were dropped
     speaks_for_host: bool = False  # the host's resident memory is reported with this device, and with no other
+    is_finished: bool = False  # the recording ended because the work did, and not in the middle of a step
 
     def loops(self) -> list[MarkedLoop]:
         """What the chosen steps, and a cap, have left of each loop."""
@@ -94,7 +95,10 @@ class Viewer:
                     self._has_steps = True
                     # The CPU comes last, if it is tracked. Choosing a GPU leaves the host out.
                     for_host = whole.is_cpu or (self._selection.device is None and log is recording.devices[-1])
-                    yield View(recording.rank, len(recording.devices), whole, timeline, steps, *chosen, for_host)
+                    is_finished = recording.complete and not recording.failure and not recording.is_snapshot
+                    yield View(
+                        recording.rank, len(recording.devices), whole, timeline, steps, *chosen, for_host, is_finished
+                    )
 
     def require_something(self, name: str) -> None:
         wanted = self._selection

@@ -76,8 +76,9 @@ def _prefixes(first: Node, call: Node) -> dict[str, set[str]]:
 
 
 def _renamed(scope: str, prefixes: dict[str, set[str]]) -> str | None:
-    starts = [old for old in prefixes if f"{scope}.".startswith(f"{old}.")]
+    path = provenance.path_in(scope)
+    starts = [old for old in prefixes if f"{path}.".startswith(f"{old}.")]
     longest = max(starts, key=len, default=None)
     if longest is None or len(prefixes[longest]) > 1:
         return None
-    return next(iter(prefixes[longest])) + scope[len(longest) :]
+    return next(iter(prefixes[longest])) + path[len(longest) :]

@@ -17,6 +17,7 @@ from inductor_mem.recording.schema import FRAME_SCOPE
 
 _PINNED = "inductor_mem_origin"
 _IN_TORCH = "inductor_mem_in_torch"  # in meta["custom"], which AOTAutograd carries along
+_CALLS = "\n"  # between the paths in a scope, since no path has a line break
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _LIBRARY_FOLDERS = (landmarks.TORCH + os.sep, landmarks.PACKAGE + os.sep)
 
@@ -30,9 +31,23 @@ class Origin(NamedTuple):
 
 
 def scope_stack(node: Node) -> list[str]:
-    """Outermost first. A backward node has the stack of the forward node that it differentiates."""
+    """Outermost first. A backward node has the stack of the forward node that it differentiates.
+
+    A module that is no part of its caller may have other callers too. So its scope starts with its caller's.
+    """
     stack = node.meta.get("fwd_nn_module_stack") or node.meta.get("nn_module_stack") or {}
-    return [dynamo.plain_path(path) for path, _ in stack.values()]
+    scopes: list[str] = []
+    callers = ""
+    for path in (dynamo.plain_path(path) for path, _ in stack.values()):
+        if scopes and path_in(scopes[-1]) not in path:
+            callers = scopes[-1] + _CALLS
+        scopes.append(callers + path)
+    return scopes
+
+
+def path_in(scope: str) -> str:
+    """Return the path of the scope's own module."""
+    return scope.rpartition(_CALLS)[2]
 
 
 def origin_of(node: Node) -> Origin | None:

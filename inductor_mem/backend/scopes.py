@@ -54,7 +54,7 @@ class Scopes:
         def add(scope: str, outer: str) -> None:
             if scope not in self.outer:
                 self.outer[scope] = outer
-                if (location := locate(scope)) is not None:
+                if (location := locate(provenance.path_in(scope))) is not None:
                     self.located[scope] = location
 
         for node in provenance.all_nodes(graph_module):

@@ -56,6 +56,7 @@ LANDMARKS = [
     Landmark(f"{TORCH}/_inductor/compile_fx.py", "static_input", Mark.GIVES_ROLE, b"input", b"CUDA graph's copy"),
     Landmark(f"{TORCH}/_inductor/utils.py", "copy_misaligned_inputs", Mark.GIVES_ROLE, b"input", b"aligned copy"),
     Landmark(f"{TORCH}/_inductor/runtime/benchmarking.py", "", Mark.GIVES_ROLE, b"compile", b"autotuning"),
+    Landmark(f"{TORCH}/serialization.py", "load", Mark.GIVES_ROLE, b"user_tensor", b"torch.load"),
     Landmark(f"{TORCH}/cuda/graphs.py", "capture_begin", Mark.GIVES_ROLE, b"workspace", b"CUDA graph's seed"),
     Landmark(
         f"{TORCH}/_inductor/cudagraph_trees.py",

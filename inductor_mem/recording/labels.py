@@ -90,6 +90,10 @@ class Labels:
         # A compiled function that calls no model has a context without a module.
         return bool(context.modules) and (site.scope is None or site.scope in context.modules) and not ids.owner
 
+    def saved_originals(self) -> dict[int, str]:
+        """For each site that saves a copy of a tensor that is saved already, the op that made that tensor."""
+        return {site.id: site.copy_of for site in self._sites.values() if site.copy_of}
+
     def has_tag(self, tag: int) -> bool:
         return tag == 0 or tag in self._tags
 

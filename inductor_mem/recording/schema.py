@@ -114,6 +114,7 @@ class Site:
     user_file: str | None = None
     itemsize: int | None = None  # given where a dynamic size can be worked out from a block's bytes
     is_eager: bool = False
+    copy_of: str | None = None  # for a saved copy of a tensor that is saved too, the op that made the original
 
 
 @dataclass(frozen=True)

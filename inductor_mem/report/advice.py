@@ -1,12 +1,17 @@
 """The sentences of advice, which the terminal, the page and the out-of-memory message share."""
 
 from inductor_mem._sizes import format_size
+from inductor_mem.analysis.advice.result import Advice
 from inductor_mem.analysis.summary import DeviceReport
 
 
 def advice_lines(device: DeviceReport, most: int) -> list[str]:
-    return [
-        f"save {format_size(each.saves_bytes)}, for a peak of {format_size(each.peak_after_bytes)}. "
-        f"{each.explanation} {each.fix} {each.cost}"
-        for each in device.advice[:most]
-    ]
+    return [advice_line(each) for each in device.advice[:most]]
+
+
+def advice_line(advice: Advice) -> str:
+    saving, after = format_size(advice.saves_bytes), format_size(advice.peak_after_bytes)
+    gain = f"save {saving}, for a peak of {after}"
+    if advice.measure == "reserved":
+        gain = f"reserve {saving} less, and at most {after}"
+    return f"{gain}. {advice.explanation} {advice.fix} {advice.cost}"

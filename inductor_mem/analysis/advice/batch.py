@@ -1,0 +1,104 @@
+"""Advice to halve the micro-batch."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from inductor_mem._sizes import format_size
+from inductor_mem.analysis.advice.blocks import Blocks, next_after
+from inductor_mem.analysis.advice.optimizer import is_of_optimizer
+from inductor_mem.analysis.advice.replay import Extents, Proposal, Replay
+from inductor_mem.analysis.timeline import Mask
+from inductor_mem.recording.labels import Label
+from inductor_mem.recording.schema import Action
+
+_FLOAT_SIZES = (2, 4)
+
+
+def propose(replay: Replay) -> Iterator[Proposal]:
+    blocks, spans = replay.blocks, replay.blocks.spans
+    is_activation = blocks.with_role("saved_activation", "temporary", "output", "input") & blocks.was_seen_made
+    if not replay.is_worth_trying(replay.at_peak(is_activation)):
+        return
+    is_brief = _is_brief(blocks)
+    if (batch := _batch_in(replay, is_brief)) is None:
+        return
+    label, count = batch
+    grows = is_activation & is_brief & ~_is_like_a_weight(replay)
+    grows &= blocks.where(lambda label: not is_of_optimizer(label) and _may_hold(label, count))
+    rows = np.flatnonzero(grows)
+    edits = [Extents(spans.start[rows], spans.end[rows], -(spans.size[rows] * (count // 2) // count))]
+    fix, cost = "Halve the batch.", "Twice as many calls, with less work in each, are usually slower."
+    if len(blocks.backward_moments):
+        edits += _accumulating(replay)
+        fix = "Halve the micro-batch, and accumulate gradients over twice as many."
+        cost = "Smaller kernels are usually slower, and batch norm or a contrastive loss would see half the batch."
+    at_peak = format_size(blocks.bytes_of(replay.at_peak(grows)))
+    yield Proposal(
+        "smaller_batch",
+        edits,
+        f"{at_peak} of the peak grows with the batch, whose largest input is {label.shape_text()}.",
+        fix,
+        cost,
+    )
+
+
+def _is_brief(blocks: Blocks) -> Mask:
+    """Return which spans last less than two steps. With half the batch, others would just be twice as many."""
+    is_brief = np.ones(len(blocks.spans), bool)
+    for loop in blocks.view.steps.loops:
+        is_brief &= next_after(loop.marks, blocks.spans.start, blocks.never, skipping=1) >= blocks.spans.end
+    return is_brief
+
+
+def _batch_in(replay: Replay, is_brief: Mask) -> tuple[Label, int] | None:
+    """Return the largest input of the call before the peak, and its first size, if that can be halved."""
+    blocks = replay.blocks
+    inputs = np.flatnonzero(blocks.where(lambda label: label.role == "input" and label.shape))
+    for mark in blocks.call_marks[: np.searchsorted(blocks.call_marks, replay.peak_moment)][::-1][:8].tolist():
+        if len(given := blocks.alive(inputs, mark)):
+            label = blocks.largest(given[is_brief[given]] if is_brief[given].any() else given)
+            count = label.shape[0] if label.shape else None
+            return (label, count) if isinstance(count, int) and count > 1 else None
+    return None
+
+
+def _may_hold(label: Label, count: int) -> bool:
+    """Return whether a block's shape has room for the batch. A label is that of one span, and others may differ."""
+    return not label.shape or any(isinstance(size, str) or size >= count for size in label.shape)
+
+
+def _is_like_a_weight(replay: Replay) -> Mask:
+    """Return which spans are a weight's cast, or a gradient on its way to a weight, going by module and size."""
+    blocks = replay.blocks
+    modules, _ = blocks.numbered(lambda label: (label.model, label.module))
+    weights = replay.at_peak(blocks.with_role("parameter"))
+    casts, gradients = [], []
+    for module, size, label in zip(modules[weights], blocks.spans.size[weights], blocks.labels(weights), strict=True):
+        count = math.prod(each for each in label.shape or (0,) if isinstance(each, int))
+        gradients.append(size * len(modules) + module)
+        casts += [count * each * len(modules) + module for each in _FLOAT_SIZES if count * each != size]
+    keys = blocks.spans.size * len(modules) + modules
+    found: Mask = np.isin(keys, casts) | (blocks.is_backward & np.isin(keys, gradients))
+    return found
+
+
+def _accumulating(replay: Replay) -> list[Extents]:
+    """Return the edits for a job that starts to accumulate: its gradients are then there during a forward pass too."""
+    blocks, spans = replay.blocks, replay.blocks.spans
+    forwards = spans.start[blocks.meets_backward]
+    passes = np.searchsorted(blocks.backward_moments, forwards)
+    starts = forwards[np.unique(passes, return_index=True)[1]]
+    if not 0 < len(starts) < 1.5 * max(len(blocks.timeline.rows_with(Action.STEP)), 1):
+        return []
+    rows = np.flatnonzero(blocks.with_role("gradient") & blocks.was_seen_made & (spans.start > starts[0]))
+    made = spans.start[rows]
+    # Eager backward adds each new gradient at once. A compiled one returns them all at its end.
+    graphs, _ = blocks.numbered(lambda label: label.compile_context or None)
+    last_of_graph = spans.start[np.append(graphs[1:] != graphs[:-1], True)]
+    added = np.where(graphs[rows] < 0, made, next_after(last_of_graph, made - 1, blocks.never - 1)) + 1
+    return [
+        Extents(starts[np.searchsorted(starts, made) - 1], np.minimum(added, spans.end[rows]), spans.size[rows]),
+        replay.freed_at(rows, next_after(starts, made, blocks.never)),
+    ]

@@ -1,0 +1,149 @@
+"""The facts about a run's blocks that several kinds of advice need."""
+
+import functools
+import re
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+import numpy as np
+
+from inductor_mem.analysis.distinct import kinds_of, labels_of
+from inductor_mem.analysis.timeline import Mask, Rows, Timeline
+from inductor_mem.analysis.views import View
+from inductor_mem.recording.labels import Label, LabelIds
+from inductor_mem.recording.schema import Action
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+_AUTOGRAD_NODE = re.compile(r"Backward(s|\d*)$|^(AccumulateGrad|CopySlices)$")
+
+
+def is_from_backward(label: Label) -> bool:
+    if label.role == "gradient" or label.tensor == "grad_output":
+        return True
+    return "backward" in (label.compile_context or "") or _AUTOGRAD_NODE.search(label.op or "") is not None
+
+
+def next_after(moments: Rows, after: Rows, never: int, skipping: int = 0) -> Rows:
+    """For each of `after`, return the first of the sorted `moments` that is later, or `never`."""
+    places = np.searchsorted(moments, after, side="right") + skipping
+    return np.append(moments, never)[np.minimum(places, len(moments))]
+
+
+class Blocks:
+    """A span is known by its row in `spans`, and a mask has one entry for each."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.timeline: Timeline = view.whole
+        self.spans = view.whole.spans
+        self.never = len(view.whole)  # the end of a span that stays
+        self._kinds, self._labels = kinds_of(self.spans, view.whole.labels)
+
+    def where(self, holds: Callable[[Label], object]) -> Mask:
+        found: Mask = np.array([bool(holds(label)) for label in self._labels], bool)[self._kinds]
+        return found
+
+    def with_role(self, *roles: str) -> Mask:
+        return self.where(lambda label: label.role in roles)
+
+    def numbered(self, key_of: Callable[[Label], _Key | None]) -> tuple[Rows, list[_Key]]:
+        """Return each span's place in a list of keys, or -1 if its key is None, and that list."""
+        places: dict[_Key, int] = {}
+        numbers = [
+            -1 if (key := key_of(each)) is None else places.setdefault(key, len(places)) for each in self._labels
+        ]
+        return np.array(numbers, np.int32)[self._kinds], list(places)
+
+    def labels(self, rows: Rows) -> list[Label]:
+        return labels_of(self.spans[rows], self.timeline.labels)
+
+    def largest(self, rows: Rows) -> Label:
+        return self.labels(rows[[self.spans.size[rows].argmax()]])[0]
+
+    def bytes_of(self, rows: Rows) -> int:
+        return int(self.spans.size[rows].sum())
+
+    def alive(self, rows: Rows, moment: int) -> Rows:
+        return np.extract((self.spans.start[rows] <= moment) & (moment < self.spans.end[rows]), rows)
+
+    @functools.cached_property
+    def was_seen_made(self) -> Mask:
+        found: Mask = self.spans.action != Action.EXISTING_BLOCK
+        return found
+
+    @functools.cached_property
+    def is_backward(self) -> Mask:
+        return self.where(is_from_backward) & self.was_seen_made
+
+    @functools.cached_property
+    def backward_moments(self) -> Rows:
+        return self.spans.start[self.is_backward]
+
+    @functools.cached_property
+    def is_saved(self) -> Mask:
+        """Whether a forward pass saved it for backward."""
+        return self.with_role("saved_activation") & self.was_seen_made & ~self.is_backward
+
+    @functools.cached_property
+    def meets_backward(self) -> Mask:
+        """Whether it was saved, and backward ran through its model while it was alive."""
+        models, names = self.numbered(lambda label: label.model)
+        found = np.zeros(len(self.spans), bool)
+        for model in range(-1, len(names)):
+            rows = np.flatnonzero(self.is_saved & (models == model))
+            moments = self.backward_moments if model < 0 else self.spans.start[self.is_backward & (models == model)]
+            found[rows] = next_after(moments, self.spans.start[rows], self.never + 1) <= self.spans.end[rows]
+        return found
+
+    @functools.cached_property
+    def call_marks(self) -> Rows:
+        """The moments at which an outermost call of a model, or of a compiled function, began."""
+        return self.timeline.rows_with(Action.MODEL_CALL, Action.FUNCTION_CALL)
+
+    def line_of_call(self, row: int) -> str | None:
+        """Return the line of the outermost call in which a span began."""
+        for mark in self.call_marks[: np.searchsorted(self.call_marks, self.spans.start[row])][-1:]:
+            label = self.timeline.labels.describe(LabelIds(int(self.timeline.log.events["site"][mark])), 0)
+            return label.user_source or label.source
+        return None
+
+    def next_of_its_kind(self, rows: Rows) -> Rows:
+        """Return the moment at which the same place next makes a block, for each of these spans."""
+        return self.next_in_group(rows, np.flatnonzero(self.of_same_kinds(rows)), self._kinds)
+
+    def of_same_kinds(self, rows: Rows) -> Mask:
+        """Return which spans have the place and the owner of one of these."""
+        is_wanted = np.zeros(len(self._labels), bool)
+        is_wanted[self._kinds[rows]] = True
+        found: Mask = is_wanted[self._kinds]
+        return found
+
+    def freed_with(self, rows: Rows, candidates: Rows) -> Rows:
+        """Return the candidates that went when one of these spans did, with no allocation between."""
+        bursts, wanted = (np.searchsorted(self.spans.start, self.spans.end[each]) for each in (candidates, rows))
+        return np.extract(np.isin(bursts, wanted), candidates)
+
+    def next_in_group(self, rows: Rows, candidates: Rows, groups: Rows) -> Rows:
+        """For each of `rows`, return the next start of one of the `candidates` that is in the same group."""
+        width = self.never + 1
+        keys = np.sort(groups[candidates].astype(np.int64) * width + self.spans.start[candidates])
+        firsts = groups[rows].astype(np.int64) * width
+        found = next_after(keys, firsts + self.spans.start[rows], np.iinfo(np.int64).max // 2) - firsts
+        return np.minimum(found, self.never)
+
+    def ends_if_not_saved(self, rows: Rows) -> Rows:
+        """Return when each of these activations would be freed if nothing saved it.
+
+        The recording does not say which ops read a block. A layer of a Sequential is read by the next layer alone, so
+        it goes once the next block of a comparable size is made. Any other is given until the second such block.
+        """
+        is_in_sequence = self.where(lambda label: (label.module or "").rpartition(".")[2].isdigit())[rows]
+        starts, classes = self.spans.start[rows], np.frexp(self.spans.size[rows])[1]
+        ends, comparable = np.empty(len(rows), np.int64), np.arange(len(self.spans))
+        for size_class in np.unique(classes).tolist():
+            comparable = comparable[self.spans.size[comparable] >= 2**size_class // 8]
+            chosen, moments = np.flatnonzero(classes == size_class), self.spans.start[comparable]
+            first, second = (next_after(moments, starts[chosen], self.never, skipping) for skipping in (0, 1))
+            ends[chosen] = np.where(is_in_sequence[chosen], first, second) + 1
+        return np.minimum(ends, self.spans.end[rows])

@@ -1,0 +1,90 @@
+"""Advice to recompute a model's repeated blocks in backward, instead of keeping their activations."""
+
+import functools
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from inductor_mem._sizes import format_size
+from inductor_mem.analysis.advice.blocks import Blocks, next_after
+from inductor_mem.analysis.advice.no_grad import never_used
+from inductor_mem.analysis.advice.replay import Extents, Proposal, Replay
+from inductor_mem.analysis.distinct import distinct_rows
+from inductor_mem.analysis.timeline import Rows
+from inductor_mem.recording.labels import Label
+from inductor_mem.recording.reasons import listed
+
+_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+_DEPTHS = (1, 2)  # layers.*, and stages.*.blocks.*
+_STATISTICS = 128  # a block this many times smaller than a call's largest is a mean or the like, and no result
+
+
+def propose(replay: Replay) -> Iterator[Proposal]:
+    blocks = replay.blocks
+    if not replay.is_worth_trying(replay.at_peak(blocks.is_saved)):
+        return
+    needed = blocks.is_saved & ~never_used(blocks)
+    for depth in _DEPTHS:
+        units, names = blocks.numbered(functools.partial(_unit_of, depth=depth))
+        at_peak = replay.at_peak(needed & (units >= 0))
+        if not replay.is_worth_trying(at_peak) or (depth > 1 and all(len(_INDEX.findall(n)) < depth for _, n in names)):
+            continue
+        used = [names[each] for each in np.unique(units[at_peak]).tolist()]
+        models = list(dict.fromkeys(model for model, _ in used))
+        patterns = listed(list(dict.fromkeys(_INDEX.sub("*", name) for _, name in used)))
+        yield Proposal(
+            "checkpoint",
+            recomputing(replay, np.where(needed | ~blocks.is_saved, units, -1)),
+            f"At the peak, {patterns} of {listed(models)} keep {format_size(blocks.bytes_of(at_peak))} for backward.",
+            _fix(blocks, at_peak),
+            "Their forward then runs twice.",
+        )
+
+
+def recomputing(replay: Replay, units: Rows) -> list[Extents]:
+    """Return the edits for checkpointing some modules. `units` numbers the module of each span, or is -1.
+
+    A checkpointed call keeps only its result, which is the next one's input. The rest of what it saves is freed as if
+    nothing had saved it, and is made again when backward reaches that call.
+    """
+    blocks, spans = replay.blocks, replay.blocks.spans
+    is_activation = blocks.with_role("saved_activation", "temporary", "output") & blocks.was_seen_made
+    rows = np.flatnonzero((units >= 0) & is_activation & ~blocks.is_backward)
+    calls, examples = distinct_rows(units[rows], np.searchsorted(blocks.backward_moments, spans.start[rows]))
+    largest, results = np.zeros((2, len(examples)), np.int64)
+    np.maximum.at(largest, calls, spans.size[rows])
+    np.maximum.at(results, calls, np.where(spans.size[rows] * _STATISTICS >= largest[calls], rows, 0))
+
+    is_dropped = blocks.is_saved[rows] & (rows != results[calls])
+    dropped = rows[is_dropped]
+    is_remade = is_dropped & blocks.meets_backward[rows]
+    remade, remade_calls = rows[is_remade], calls[is_remade]
+    # Backward has reached a call once it allocates for that module, or is about to free one of its blocks.
+    reached = blocks.next_in_group(results, np.flatnonzero(blocks.is_backward & (units >= 0)), units)
+    np.minimum.at(reached, remade_calls, spans.end[remade] - 1)
+    reached = np.maximum(reached, next_after(blocks.backward_moments, spans.start[results], blocks.never))
+
+    freed = np.full(len(spans), blocks.never)
+    freed[dropped] = blocks.ends_if_not_saved(dropped)
+    again = np.clip(reached[remade_calls], freed[remade], spans.end[remade])
+    # The compiler may not have saved a call's result, though it has to once the next call is recomputed from it.
+    unsaved = np.flatnonzero(spans.end[results] < reached)
+    return [
+        replay.freed_at(dropped, freed[dropped]),
+        Extents(again, spans.end[remade], spans.size[remade]),
+        Extents(spans.end[results[unsaved]], reached[unsaved], spans.size[results[unsaved]]),
+    ]
+
+
+def _unit_of(label: Label, depth: int) -> tuple[str, str] | None:
+    """Return the model and the numbered module around a block: for layers.3.mlp, layers.3."""
+    indexes = list(_INDEX.finditer(label.module or ""))[:depth]
+    return (label.model, label.module[: indexes[-1].end()]) if indexes and label.model and label.module else None
+
+
+def _fix(blocks: Blocks, rows: Rows) -> str:
+    sources = (label.source or "" for label in blocks.labels(rows))
+    if any(source.rpartition("/")[2].startswith("modeling_") for source in sources):  # as transformers names its files
+        return "Checkpoint them: call model.gradient_checkpointing_enable(), or set gradient_checkpointing=True."
+    return "Checkpoint them: call each as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)."

@@ -1,0 +1,180 @@
+"""Advice to let go of memory that the job has finished with.
+
+A recording does not show reads. So each case here rests on a pattern of its own, and its words say what they assume.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from inductor_mem._sizes import format_size
+from inductor_mem.analysis import garbage
+from inductor_mem.analysis.advice.blocks import Blocks, next_after
+from inductor_mem.analysis.advice.replay import Extents, Proposal, Replay
+from inductor_mem.analysis.kept import Keeper, keepers_of
+from inductor_mem.analysis.owners import describe_owner
+from inductor_mem.analysis.timeline import Mask, Rows
+from inductor_mem.recording.schema import Action
+
+_Keepers = dict[int, Keeper]
+
+_NEARLY_ALL = 0.9
+
+
+def propose(replay: Replay) -> Iterator[Proposal]:
+    keepers = keepers_of(replay.blocks.timeline)
+    for case in (_garbage, _behind_views, _loaded_weights, _left_by_earlier_calls, _previous_results):
+        yield from case(replay, keepers)
+
+
+def _garbage(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
+    blocks = replay.blocks
+    is_garbage = garbage.is_collected(blocks.timeline) & blocks.was_seen_made
+    if not replay.is_worth_trying(replay.at_peak(is_garbage)):
+        return
+    # The collector also frees what had long been in use, so only a place that keeps making garbage counts.
+    rows = np.flatnonzero(is_garbage & ~blocks.with_role("parameter", "buffer", "optimizer_state", "compile"))
+    rows = rows[blocks.next_of_its_kind(rows) < blocks.spans.end[rows]]
+    if (from_compiling := garbage.left_by_compiling(blocks.timeline, blocks.view.steps)) is not None:
+        rows = rows[~from_compiling[rows]]  # the report has a notice for that
+    ends = np.maximum(_ends_of_rounds(blocks, rows), _last_known_use(blocks, rows, keepers))
+    if len(dead := blocks.alive(rows[ends <= replay.peak_moment], replay.peak_moment)):
+        yield Proposal(
+            "release",
+            [replay.freed_at(rows, ends)],
+            f"{format_size(blocks.bytes_of(dead))} of the peak is in reference cycles, and waits for Python's garbage "
+            f"collector. The largest is {describe_owner(blocks.largest(dead))}.",
+            "Break the cycle that holds it, or call gc.collect() after each step.",
+            "Breaking the cycle costs nothing.",
+        )
+
+
+def _last_known_use(blocks: Blocks, rows: Rows, keepers: _Keepers) -> Rows:
+    """A block that was seen with a keeper may have been in use until it was freed."""
+    kept = [start for start, keeper in keepers.items() if not keeper.is_garbage]
+    return np.where(np.isin(blocks.spans.start[rows], kept), blocks.never, 0)
+
+
+def _behind_views(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
+    blocks, spans = replay.blocks, replay.blocks.spans
+    by_path: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for start, keeper in keepers.items():
+        if keeper.view_bytes is not None:
+            by_path[keeper.path].append((start, keeper.view_bytes))
+    for path, seen in by_path.items():
+        starts, view_sizes = np.array(seen).T
+        examples = np.searchsorted(spans.start, starts)
+        # A look sees some of them. The others from that place are kept alike if they are freed at the same time.
+        rows = blocks.freed_with(examples, np.flatnonzero(blocks.of_same_kinds(examples)))
+        rows = np.union1d(rows, examples)
+        if not replay.is_worth_trying(at_peak := blocks.alive(rows, replay.peak_moment)):
+            continue
+        wasted = 1 - view_sizes.sum() / blocks.bytes_of(examples)
+        # The loop's own variable holds each whole block until the next has taken its place.
+        edit = replay.freed_at(rows, np.maximum(_ends_of_rounds(blocks, rows), _replaced_at(blocks, rows)))
+        yield Proposal(
+            "release",
+            [Extents(edit.start, edit.end, (edit.size * wasted).astype(np.int64))],
+            f"{path} holds views of {format_size(int(view_sizes.max()))}, and through them whole storages: "
+            f"{format_size(blocks.bytes_of(at_peak))} at the peak.",
+            f"Call .clone() on each view before it goes into {path}.",
+            "It costs a small copy.",
+        )
+
+
+def _loaded_weights(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
+    """Find what torch.load returned, if it has the sizes of weights that the model holds as well."""
+    blocks, spans = replay.blocks, replay.blocks.spans
+    loaded = replay.at_peak(blocks.where(lambda label: label.role == "user_tensor" and label.op == "torch.load"))
+    state = Counter(spans.size[replay.at_peak(blocks.with_role("parameter", "buffer"))].tolist())
+    for site in np.unique(spans.site[loaded]).tolist():
+        rows = loaded[spans.site[loaded] == site]
+        sizes = Counter(spans.size[rows].tolist())
+        alike = sum(size * count for size, count in sizes.items() if size in state)
+        if replay.is_worth_trying(rows) and alike >= _NEARLY_ALL * blocks.bytes_of(rows) and len(rows) > 1:
+            label = blocks.largest(rows)
+            yield Proposal(
+                "release",
+                [replay.freed_at(rows, next_after(blocks.call_marks, spans.start[rows], blocks.never))],
+                f"What torch.load read at {label.user_source or label.source} has the sizes of the model's weights, "
+                f"and its {format_size(blocks.bytes_of(rows))} is still alive beside them.",
+                f"If the job has finished with it after load_state_dict, delete {_name_of(blocks, rows, keepers)}.",
+            )
+
+
+def _left_by_earlier_calls(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
+    """Find a cache that a model made in calls that had ended for good before the job began to train."""
+    blocks, spans, marks = replay.blocks, replay.blocks.spans, replay.blocks.call_marks
+    if len(trained := spans.start[blocks.meets_backward]) == 0 or len(marks) == 0:
+        return
+    callers = blocks.timeline.log.events["stream"][marks]
+    began = int(np.searchsorted(marks, trained[0])) - 1
+    rows = replay.at_peak(blocks.where(lambda label: label.role == "output" and label.module) & blocks.was_seen_made)
+    calls = np.searchsorted(marks, spans.start[rows]) - 1
+    rows = rows[(calls >= 0) & (calls < began) & ~np.isin(callers[calls], callers[max(began, 0) :])]
+    by_keeper: dict[str, list[int]] = defaultdict(list)
+    for row in rows.tolist():
+        if (keeper := keepers.get(int(spans.start[row]))) is not None and not keeper.through_graph:
+            by_keeper[_container_in(keeper.path)].append(row)
+    for name, members in by_keeper.items():
+        # A call's result is one block, and is there to be used. A cache has blocks from several layers.
+        if replay.is_worth_trying(rows := np.array(members)) and len({each.module for each in blocks.labels(rows)}) > 1:
+            yield Proposal(
+                "release",
+                [replay.freed_at(rows, np.full(len(rows), marks[began]))],
+                f"{name} holds {format_size(blocks.bytes_of(rows))} that {blocks.largest(rows).model} made before "
+                f"training began, in the call at {blocks.line_of_call(members[0])}. No compiled graph has read it.",
+                f"If training does not need it, run del {name} first.",
+            )
+
+
+def _previous_results(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
+    """Find results that a variable holds past their backward, until the next forward has replaced them."""
+    blocks, spans = replay.blocks, replay.blocks.spans
+    is_result = blocks.with_role("output", "saved_activation") & blocks.was_seen_made & ~blocks.is_backward
+    rows = np.flatnonzero(is_result)
+    backward = next_after(blocks.backward_moments, spans.start[rows], blocks.never)
+    next_call = next_after(blocks.call_marks, backward, blocks.never)
+    rows, next_call = (each[next_call < spans.end[rows]] for each in (rows, next_call))
+    if not replay.is_worth_trying(blocks.alive(rows[next_call <= replay.peak_moment], replay.peak_moment)):
+        return
+    next_backward = next_after(blocks.backward_moments, next_call, blocks.never)
+    is_replaced = (blocks.next_of_its_kind(rows) < spans.end[rows]) & (spans.end[rows] < next_backward)
+    is_replaced &= next_backward < blocks.never
+    rows, next_call = rows[is_replaced], next_call[is_replaced]
+    if len(stale := blocks.alive(rows[next_call <= replay.peak_moment], replay.peak_moment)):
+        yield Proposal(
+            "release",
+            [replay.freed_at(rows, next_call)],
+            f"The last step's results, {format_size(blocks.bytes_of(stale))}, are still alive during the next forward "
+            f"pass. The largest is {describe_owner(blocks.largest(stale))}.",
+            f"Unless the next step reads them, delete {_name_of(blocks, stale, keepers)} at the end of each step.",
+        )
+
+
+def _ends_of_rounds(blocks: Blocks, rows: Rows) -> Rows:
+    """Return, for each span, the end of the step that made it, or the start of the first call after its backward."""
+    starts = blocks.spans.start[rows]
+    steps = blocks.timeline.rows_with(Action.STEP, Action.USER_STEP)
+    used = np.where(blocks.meets_backward[rows], next_after(blocks.backward_moments, starts, blocks.never), starts)
+    is_input: Mask = blocks.with_role("input", "user_tensor")[rows]  # made before the call that reads it
+    used = np.where(is_input, next_after(blocks.call_marks, starts, blocks.never), used)
+    return np.minimum(next_after(steps, starts, blocks.never), next_after(blocks.call_marks, used, blocks.never))
+
+
+def _replaced_at(blocks: Blocks, rows: Rows) -> Rows:
+    """Return when the next block of each one's place is made, or 0 for the last of them."""
+    following = blocks.next_of_its_kind(rows)
+    return np.where(following < blocks.never, following + 1, 0)
+
+
+def _name_of(blocks: Blocks, rows: Rows, keepers: _Keepers) -> str:
+    found = (keepers.get(start) for start in blocks.spans.start[rows[np.argsort(-blocks.spans.size[rows])]].tolist())
+    keeper = next((each for each in found if each is not None and not each.is_garbage), None)
+    return "the variable that holds it" if keeper is None else _container_in(keeper.path)
+
+
+def _container_in(path: str) -> str:
+    """Return what to delete: for model._cache.layers[*].keys, model._cache.layers."""
+    return path.partition("[")[0]

@@ -1,0 +1,84 @@
+"""Works out the peak that a run would have had with some of its blocks changed."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from inductor_mem.analysis.advice.blocks import Blocks, next_after
+from inductor_mem.analysis.advice.result import LEAST_SAVING, Code
+from inductor_mem.analysis.timeline import Mask, Rows, Sizes
+
+
+class Extents(NamedTuple):
+    """Bytes that are alive from each start until just before each end. Negative sizes take bytes away."""
+
+    start: Rows
+    end: Rows
+    size: Sizes
+
+
+@dataclass(frozen=True)
+class Proposal:
+    code: Code
+    edits: list[Extents]
+    explanation: str
+    fix: str
+    cost: str = "It costs nothing."
+
+
+class Replay:
+    def __init__(self, blocks: Blocks) -> None:
+        self.blocks = blocks
+        self._live = blocks.timeline.live
+        # Graph trees allocate a whole pool for a moment, to restore it. Those blocks hold nothing.
+        if len(restored := np.flatnonzero(blocks.with_role("graph_pool"))):
+            self._live = self._live + self._levels([self.without(restored)])
+        self.peak_moment = len(self._live) - 1 - int(np.where(self._counts, self._live, -1)[::-1].argmax())
+        self.peak_bytes = int(self._live[self.peak_moment])
+
+    def saving(self, edits: list[Extents]) -> int:
+        """Return how much lower the peak would be. It may then be at another moment."""
+        return self.peak_bytes - int((self._live + self._levels(edits)).max(where=self._counts, initial=0))
+
+    def at_peak(self, which: Mask) -> Rows:
+        """Return the rows of those spans that are alive at the peak."""
+        return np.extract(which[self._rows_at_peak], self._rows_at_peak)
+
+    def is_worth_trying(self, rows_at_peak: Rows) -> bool:
+        """Return whether doing without these blocks could save enough. It spares most replays."""
+        return len(rows_at_peak) > 0 and self.blocks.bytes_of(rows_at_peak) >= LEAST_SAVING * self.peak_bytes
+
+    def without(self, rows: Rows) -> Extents:
+        return self.freed_at(rows, self.blocks.spans.start[rows])
+
+    def freed_at(self, rows: Rows, moments: Rows) -> Extents:
+        """Free each span at its moment, unless it ends earlier."""
+        ends = self.blocks.spans.end[rows]
+        return Extents(np.minimum(moments, ends), ends, -self.blocks.spans.size[rows])
+
+    @functools.cached_property
+    def _rows_at_peak(self) -> Rows:
+        spans = self.blocks.spans
+        return np.flatnonzero((spans.start <= self.peak_moment) & (self.peak_moment < spans.end))
+
+    @functools.cached_property
+    def _counts(self) -> Mask:
+        """Whether each moment can be the peak. A step whose start was dropped cannot be replayed, so it does not."""
+        view = self.blocks.view
+        counts = np.zeros(len(self._live), bool)
+        counts[max(view.window.start - 1, 0) : view.window.stop] = True
+        highest = view.window.start + int(self._live[view.window.start : view.window.stop].argmax())
+        gaps = np.array(view.steps.gaps, np.intp)
+        for gap, end in zip(gaps.tolist(), next_after(view.steps.ends, gaps, len(counts)).tolist(), strict=True):
+            if not gap <= highest < end:
+                counts[gap:end] = False
+        return counts
+
+    def _levels(self, edits: list[Extents]) -> Sizes:
+        changes = np.zeros(len(self._live) + 1, np.int64)
+        for start, end, size in edits:
+            np.add.at(changes, start, size)
+            np.subtract.at(changes, end, size)
+        return np.cumsum(changes, out=changes)[:-1]

@@ -1,0 +1,106 @@
+"""Advice for a GPU that reserves far more than is live: in a graph pool, or in the pieces of the default one.
+
+Both replay a pool's requests through a model of the allocator. They are given only where that model, run on the
+requests as they were, comes out at what was really reserved.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from inductor_mem._sizes import format_size
+from inductor_mem.analysis.advice.arena import reserved_for
+from inductor_mem.analysis.advice.blocks import Blocks
+from inductor_mem.analysis.advice.result import LEAST_SAVING, Advice
+from inductor_mem.analysis.pools import user_pools_in
+from inductor_mem.analysis.timeline import Level, Rows, Timeline
+from inductor_mem.recording.schema import BLOCK_STARTS, Action, pool_id
+
+_MOST_REQUESTS = 200_000  # Python replays them one by one
+_TOLERANCE = 0.05
+
+
+def advise(blocks: Blocks) -> Iterator[Advice]:
+    timeline = blocks.timeline
+    if timeline.is_cpu or timeline.is_pinned or blocks.view.is_partial or len(blocks.view.window) < len(timeline):
+        return
+    peak = int(timeline.reserved.values.max())
+    users = user_pools_in(timeline)
+    for pool, level in timeline.reserved_by_pool.items():
+        is_in_pool = (blocks.spans.pool == pool) & ~blocks.with_role("graph_pool")
+        need = int(timeline.only(is_in_pool).live.max())
+        if pool in users or level.values.max() - need < LEAST_SAVING * peak:
+            continue
+        rows = _requests_of(timeline, blocks.spans.start[is_in_pool], blocks.spans.end[is_in_pool])
+        found = _expandable(timeline, rows, level) if pool == 0 else _largest_first(timeline, rows, level)
+        if found is None:
+            continue
+        # The rest of the device is as it was, so its own high point limits the saving.
+        moments = timeline.reserved.moments
+        after = int((timeline.reserved.at(moments) - np.maximum(level.at(moments) - found, 0)).max())
+        if peak - after >= LEAST_SAVING * peak:
+            yield _worded(pool, format_size(int(level.values.max())), format_size(need), peak - after, after)
+
+
+def _worded(pool: int, reserved: str, need: str, saving: int, after: int) -> Advice:
+    if pool == 0:
+        explanation = (
+            f"The allocator reserved {reserved} for at most {need} of tensors, since its free pieces did not fit."
+        )
+        fix = "Set PYTORCH_ALLOC_CONF=expandable_segments:True."
+        cost = "Growing and shrinking the reservation is slower, and older kernels cannot share it between processes."
+        return Advice("expandable_segments", saving, after, explanation, fix, cost, "reserved")
+    explanation = (
+        f"The CUDA graph pool {pool_id(pool)} reserves {reserved} for graphs that need {need}. Smaller sizes were "
+        "captured first, and a larger one cannot use their segments."
+    )
+    fix = "Run the largest size first, in a warm-up if need be."
+    return Advice("largest_first", saving, after, explanation, fix, "It costs nothing.", "reserved")
+
+
+def _requests_of(timeline: Timeline, starts: Rows, ends: Rows) -> Rows:
+    """Return the moments at which these spans' blocks are allocated and freed, in order."""
+    ends = ends[ends < len(timeline)]
+    allocations = starts[np.isin(timeline.actions[starts], BLOCK_STARTS)]
+    return np.sort(np.append(allocations, ends[timeline.actions[ends] == Action.FREE]))
+
+
+def _reserved(timeline: Timeline, rows: Rows, is_expandable: bool) -> int:
+    return reserved_for(timeline.log.events[["address", "size", "stream"]][rows].tolist(), is_expandable)
+
+
+def _is_modelled(timeline: Timeline, rows: Rows, level: Level) -> bool:
+    real = int(level.values.max())
+    return len(rows) <= _MOST_REQUESTS and abs(_reserved(timeline, rows, False) - real) <= _TOLERANCE * real
+
+
+def _expandable(timeline: Timeline, rows: Rows, level: Level) -> int | None:
+    """Return what the pool would reserve with expandable segments."""
+    if timeline.has_expandable_segments:
+        return None
+    # A steady job repeats itself once the pool and the live bytes have both peaked.
+    settled = max(int(level.moments[level.values.argmax() - 1]), int(timeline.live.argmax()))
+    rows = rows[
+        : min(2 * int(np.searchsorted(rows, settled, "right")), max(_MOST_REQUESTS, rows.searchsorted(settled)))
+    ]
+    return _reserved(timeline, rows, True) if _is_modelled(timeline, rows, level) else None
+
+
+def _largest_first(timeline: Timeline, rows: Rows, level: Level) -> int | None:
+    """Return what the pool would reserve if its captures came in order of their need."""
+    if len(rows) == 0 or not _is_modelled(timeline, rows, level):
+        return None
+    events = timeline.log.events[rows]
+    is_free = events["action"] == Action.FREE
+    is_last_at_address = np.zeros(len(rows), bool)
+    is_last_at_address[len(rows) - 1 - np.unique(events["address"][::-1], return_index=True)[1]] = True
+    stays = is_last_at_address & ~is_free
+    changes = np.where(is_free, -1, 1) * events["size"].astype(np.int64)
+    # A capture ends when all that it is ever going to free is gone.
+    ends = np.flatnonzero(is_free & (np.cumsum(changes * ~stays) == 0)) + 1
+    captures = np.split(np.arange(len(rows)), ends[ends < len(rows)])
+    captures.sort(key=lambda each: -int(np.cumsum(changes[each]).max()))
+    order = np.concatenate(captures)
+    keys = np.where(stays, -1 - np.arange(len(rows)), events["address"].astype(np.int64))[order]
+    requests = zip(keys.tolist(), events["size"][order].tolist(), events["stream"][order].tolist(), strict=True)
+    return reserved_for(requests, is_expandable=False)
