@@ -34,14 +34,9 @@ def propose(replay: Replay) -> Iterator[Proposal]:
         edits += _accumulating(replay)
         fix = "Halve the micro-batch, and accumulate gradients over twice as many."
         cost = "Smaller kernels are usually slower, and batch norm or a contrastive loss would see half the batch."
-    at_peak = format_size(blocks.bytes_of(replay.at_peak(grows)))
-    yield Proposal(
-        "smaller_batch",
-        edits,
-        f"{at_peak} of the peak grows with the batch, whose largest input is {label.shape_text()}.",
-        fix,
-        cost,
-    )
+    size = format_size(blocks.bytes_of(replay.at_peak(grows)))
+    explanation = f"{size} of the peak grows with the batch, whose largest input is {label.shape_text()}."
+    yield Proposal("smaller_batch", edits, explanation, fix, cost)
 
 
 def _is_brief(blocks: Blocks) -> Mask:

@@ -33,6 +33,7 @@ def propose(replay: Replay) -> Iterator[Proposal]:
         used = [names[each] for each in np.unique(units[at_peak]).tolist()]
         models = list(dict.fromkeys(model for model, _ in used))
         patterns = listed(list(dict.fromkeys(_INDEX.sub("*", name) for _, name in used)))
+        patterns = "the layers" if patterns == "*" else patterns
         yield Proposal(
             "checkpoint",
             recomputing(replay, np.where(needed | ~blocks.is_saved, units, -1)),

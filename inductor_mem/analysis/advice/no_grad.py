@@ -26,14 +26,15 @@ def propose(replay: Replay) -> Iterator[Proposal]:
     is_inner |= _has_output_after(blocks, unused)
     # The same graph has held the inputs.
     inputs = blocks.freed_with(unused, np.flatnonzero(blocks.with_role("input") & blocks.was_seen_made))
+    edits = [
+        replay.freed_at(unused[is_inner], np.minimum(ends, next_calls)[is_inner]),
+        replay.freed_at(inputs, blocks.next_of_its_kind(inputs) + 1),
+    ]
     largest = at_peak[spans.size[at_peak].argmax()]
     model, line = blocks.largest(at_peak).model or "A forward pass", blocks.line_of_call(largest)
     yield Proposal(
         "no_grad",
-        [
-            replay.freed_at(unused[is_inner], np.minimum(ends, next_calls)[is_inner]),
-            replay.freed_at(inputs, blocks.next_of_its_kind(inputs) + 1),
-        ],
+        edits,
         f"{model} saved {format_size(blocks.bytes_of(at_peak))} of the peak for a backward that never ran.",
         f"Where no backward follows, make the call{f' at {line}' if line else ''} under torch.no_grad().",
     )
@@ -49,11 +50,8 @@ def never_used(blocks: Blocks) -> Mask:
     spans, view = blocks.spans, blocks.view
     is_unused = blocks.is_saved & ~blocks.meets_backward
     rows = np.flatnonzero(is_unused)
-    breaks = [
-        *blocks.timeline.rows_with(Action.OUT_OF_MEMORY),
-        *view.steps.gaps,
-        *[blocks.never] * (not view.is_finished),
-    ]
+    breaks = [*blocks.timeline.rows_with(Action.OUT_OF_MEMORY), *view.steps.gaps]
+    breaks += [] if view.is_finished else [blocks.never]
     interrupted_at = next_after(np.array(sorted(breaks), np.intp), spans.start[rows], blocks.never + 1)
     is_doubtful = interrupted_at <= spans.end[rows]
     if not is_doubtful.any():

@@ -124,7 +124,7 @@ def _left_by_earlier_calls(replay: Replay, keepers: _Keepers) -> Iterator[Propos
                 "release",
                 [replay.freed_at(rows, np.full(len(rows), marks[began]))],
                 f"{name} holds {format_size(blocks.bytes_of(rows))} that {blocks.largest(rows).model} made before "
-                f"training began, in the call at {blocks.line_of_call(members[0])}. No compiled graph has read it.",
+                f"training began, in the call at {blocks.line_of_call(members[0])}.",
                 f"If training does not need it, run del {name} first.",
             )
 

@@ -17,6 +17,7 @@ from inductor_mem.analysis.timeline import Level, Rows, Timeline
 from inductor_mem.recording.schema import BLOCK_STARTS, Action, pool_id
 
 _MOST_REQUESTS = 200_000  # Python replays them one by one
+_ENOUGH_REQUESTS = 20_000
 _TOLERANCE = 0.05
 
 
@@ -44,9 +45,7 @@ def advise(blocks: Blocks) -> Iterator[Advice]:
 
 def _worded(pool: int, reserved: str, need: str, saving: int, after: int) -> Advice:
     if pool == 0:
-        explanation = (
-            f"The allocator reserved {reserved} for at most {need} of tensors, since its free pieces did not fit."
-        )
+        explanation = f"The allocator reserved {reserved} for at most {need} of tensors: its free pieces did not fit."
         fix = "Set PYTORCH_ALLOC_CONF=expandable_segments:True."
         cost = "Growing and shrinking the reservation is slower, and older kernels cannot share it between processes."
         return Advice("expandable_segments", saving, after, explanation, fix, cost, "reserved")
@@ -80,9 +79,7 @@ def _expandable(timeline: Timeline, rows: Rows, level: Level) -> int | None:
         return None
     # A steady job repeats itself once the pool and the live bytes have both peaked.
     settled = max(int(level.moments[level.values.argmax() - 1]), int(timeline.live.argmax()))
-    rows = rows[
-        : min(2 * int(np.searchsorted(rows, settled, "right")), max(_MOST_REQUESTS, rows.searchsorted(settled)))
-    ]
+    rows = rows[: max(int(np.searchsorted(rows, settled, "right")), _ENOUGH_REQUESTS)]
     return _reserved(timeline, rows, True) if _is_modelled(timeline, rows, level) else None
 
 
