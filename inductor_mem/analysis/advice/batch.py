@@ -14,6 +14,7 @@ from inductor_mem.recording.labels import Label
 from inductor_mem.recording.schema import Action
 
 _FLOAT_SIZES = (2, 4)
+_WEIGHTS = ("parameter", "gathered_parameter")
 
 
 def propose(replay: Replay) -> Iterator[Proposal]:
@@ -67,15 +68,16 @@ def _may_hold(label: Label, count: int) -> bool:
 def _is_like_a_weight(replay: Replay) -> Mask:
     """Return which spans are a weight's cast, or a gradient on its way to a weight, going by module and size."""
     blocks = replay.blocks
-    modules, _ = blocks.numbered(lambda label: (label.model, label.module))
-    weights = replay.at_peak(blocks.with_role("parameter"))
-    casts, gradients = [], []
-    for module, size, label in zip(modules[weights], blocks.spans.size[weights], blocks.labels(weights), strict=True):
-        count = math.prod(each for each in label.shape or (0,) if isinstance(each, int))
-        gradients.append(size * len(modules) + module)
-        casts += [count * each * len(modules) + module for each in _FLOAT_SIZES if count * each != size]
-    keys = blocks.spans.size * len(modules) + modules
-    found: Mask = np.isin(keys, casts) | (blocks.is_backward & np.isin(keys, gradients))
+    modules, names = blocks.numbered(lambda label: (label.model, label.module))
+    keys = blocks.spans.size * len(names) + modules
+    weights = replay.at_peak(blocks.where(lambda label: label.role in _WEIGHTS and label.shape))
+    casts = [
+        math.prod(map(int, label.shape or ())) * itemsize * len(names) + module
+        for module, label in zip(modules[weights].tolist(), blocks.labels(weights), strict=True)
+        for itemsize in _FLOAT_SIZES
+    ]
+    gradients = keys[weights]
+    found: Mask = np.isin(keys, np.setdiff1d(casts, gradients)) | (blocks.is_backward & np.isin(keys, gradients))
     return found
 
 
