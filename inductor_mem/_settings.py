@@ -11,6 +11,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {  # the first is the default
     "tag_allocations": (False, True),
     "cpu_allocator": ("auto", "always", "never"),
     "annotate_kernels": (True, False),
+    "find_keepers": (True, False),
     "strict": (False, True),
 }
 _SIZE = "max_recording_size"
@@ -82,6 +83,9 @@ class Settings:
 
     annotate_kernels: bool
     """Annotate the kernels of compiled code as CUDA graphs capture them. Takes effect at the next capture."""
+
+    find_keepers: bool
+    """Search the job's objects, now and then, for the references that keep large blocks alive."""
 
     max_recording_size: int | str
     """The disk that each process's recording may take, read when it starts. Past it, the oldest events go."""

@@ -37,6 +37,21 @@ class CodeTable {
     if (codes_.erase(code) != 0) cache_.erase(reinterpret_cast<uintptr_t>(code));
   }
 
+  Author author_of(const std::u32string& file) const {
+    const auto longest = [&](const std::vector<std::u32string>& folders) {
+      size_t length = 0;
+      for (const auto& folder : folders) length = std::max(length, file.starts_with(folder) ? folder.size() : 0);
+      return length;
+    };
+    // Inductor names the files that it generates "c" and a hash, wherever its cache is.
+    const size_t name_start = file.rfind(U'/') + 1;
+    if (file.size() - name_start == 55 && file[name_start] == U'c' && file.find(U'_', name_start) == file.npos) {
+      return Author::kHidden;
+    }
+    const size_t hidden = longest(settings_.hidden_folders), library = longest(settings_.library_folders);
+    return hidden + library == 0 ? Author::kUser : hidden >= library ? Author::kHidden : Author::kLibrary;
+  }
+
  private:
   [[gnu::noinline]] Code find_under_lock(PyCodeObject* code) {
     std::lock_guard lock(mutex_);
@@ -89,21 +104,6 @@ class CodeTable {
   static Mark mark_by_name(const std::u32string& name) {
     if (name == U"forward") return Mark::kForward;
     return name == U"step" ? Mark::kStep : name == U"__init__" ? Mark::kInit : Mark::kNone;
-  }
-
-  Author author_of(const std::u32string& file) const {
-    const auto longest = [&](const std::vector<std::u32string>& folders) {
-      size_t length = 0;
-      for (const auto& folder : folders) length = std::max(length, file.starts_with(folder) ? folder.size() : 0);
-      return length;
-    };
-    // Inductor names the files that it generates "c" and a hash, wherever its cache is.
-    const size_t name_start = file.rfind(U'/') + 1;
-    if (file.size() - name_start == 55 && file[name_start] == U'c' && file.find(U'_', name_start) == file.npos) {
-      return Author::kHidden;
-    }
-    const size_t hidden = longest(settings_.hidden_folders), library = longest(settings_.library_folders);
-    return hidden + library == 0 ? Author::kUser : hidden >= library ? Author::kHidden : Author::kLibrary;
   }
 
   const Settings& settings_;

@@ -18,6 +18,7 @@
 #include <frameobject.h>
 #include <internal/pycore_interp.h>
 #if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_frame.h>
 #include <internal/pycore_interpframe.h>
 #elif PY_VERSION_HEX >= 0x030B0000
 #include <internal/pycore_frame.h>
@@ -42,6 +43,20 @@ class Frame {
       if (code->co_cell2arg[cell] == place) return code->co_nlocals + cell;
     }
     return place;
+  }
+
+  static PyObject* function_name(PyCodeObject* code) { return code->co_name; }
+  static int slot_count(PyCodeObject* code) {
+    return code->co_nlocals + PyTuple_GET_SIZE(code->co_cellvars) + PyTuple_GET_SIZE(code->co_freevars);
+  }
+  static PyObject* slot_name(PyCodeObject* code, int index) {
+    const int cell = index - code->co_nlocals, free = cell - PyTuple_GET_SIZE(code->co_cellvars);
+    if (cell < 0) return PyTuple_GET_ITEM(code->co_varnames, index);
+    return free < 0 ? PyTuple_GET_ITEM(code->co_cellvars, cell) : PyTuple_GET_ITEM(code->co_freevars, free);
+  }
+  // Here a generator refers to a frame object, and has no variables of its own.
+  static Frame within(PyObject* object) {
+    return Frame(PyFrame_Check(object) ? reinterpret_cast<PyFrameObject*>(object) : nullptr);
   }
 
  private:
@@ -71,6 +86,17 @@ class Frame {
     return PyTuple_GET_ITEM(code->co_localsplusnames, place);
   }
   static int argument_slot(PyCodeObject*, int place) { return place; }
+
+  static PyObject* function_name(PyCodeObject* code) { return code->co_qualname; }
+  static int slot_count(PyCodeObject* code) { return code->co_nlocalsplus; }
+  static PyObject* slot_name(PyCodeObject* code, int index) { return argument_name(code, index); }
+  // The frame of a frame object, or of a generator or a coroutine that has not finished. The last two are laid out alike.
+  static Frame within(PyObject* object) {
+    if (PyFrame_Check(object)) return Frame(reinterpret_cast<PyFrameObject*>(object)->f_frame);
+    if (!PyGen_CheckExact(object) && !PyCoro_CheckExact(object) && !PyAsyncGen_CheckExact(object)) return Frame(nullptr);
+    auto* const generator = reinterpret_cast<PyGenObject*>(object);
+    return Frame(generator->gi_frame_state < FRAME_COMPLETED ? reinterpret_cast<Raw*>(&generator->gi_iframe) : nullptr);
+  }
 
  private:
   using Raw = _PyInterpreterFrame;
@@ -115,12 +141,31 @@ inline void give_version(PyObject* dict) {
 }
 #endif
 
+template <typename Visit>
+void for_each_object_in(gc_generation& generation, Visit visit) {
+  PyGC_Head* const list = &generation.head;
+  // The two lowest bits are flags.
+  const auto after = [](PyGC_Head* link) { return reinterpret_cast<PyGC_Head*>(link->_gc_next & ~uintptr_t{3}); };
+  for (PyGC_Head* link = after(list); link != list; link = after(link)) visit(reinterpret_cast<PyObject*>(link + 1));
+}
+
 // Visits the objects that gc.freeze() has hidden from gc.get_objects(). Needs the GIL.
 template <typename Visit>
 void for_each_frozen_object(Visit visit) {
-  PyGC_Head* const list = &PyInterpreterState_Get()->gc.permanent_generation.head;
-  const auto after = [](PyGC_Head* link) { return reinterpret_cast<PyGC_Head*>(link->_gc_next); };
-  for (PyGC_Head* link = after(list); link != list; link = after(link)) visit(reinterpret_cast<PyObject*>(link + 1));
+  for_each_object_in(PyInterpreterState_Get()->gc.permanent_generation, visit);
+}
+
+// Visits all other objects that the collector tracks, unless it is running and has taken its lists apart. Needs the GIL.
+template <typename Collector, typename Visit>
+bool for_each_collectable_object(Collector& collector, Visit visit) {
+  if (collector.collecting) return false;
+  if constexpr (requires { collector.generations; }) {
+    for (gc_generation& generation : collector.generations) for_each_object_in(generation, visit);
+  } else {  // the incremental collector of Python 3.14
+    for_each_object_in(collector.young, visit);
+    for (gc_generation& generation : collector.old) for_each_object_in(generation, visit);
+  }
+  return true;
 }
 
 }  // namespace inductor_mem::python

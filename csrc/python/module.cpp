@@ -20,6 +20,9 @@ extern PyMethodDef methods[];
 namespace eager_functions {
 extern PyMethodDef methods[];
 }
+namespace keeper_functions {
+extern PyMethodDef methods[];
+}
 namespace label_functions {
 extern PyMethodDef methods[];
 }
@@ -69,7 +72,7 @@ PyObject* make_module() {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_inductor_mem_native", nullptr, -1, own};
   Owned module(PyModule_Create(&definition));
   for (PyMethodDef* methods :
-       {allocator_functions::methods, call_functions::methods, eager_functions::methods, label_functions::methods,
+       {allocator_functions::methods, call_functions::methods, eager_functions::methods, keeper_functions::methods, label_functions::methods,
         ledger_functions::methods, operator_functions::methods, state_functions::methods, step_functions::methods}) {
     if (module == nullptr || PyModule_AddFunctions(module.get(), methods) != 0) return nullptr;
   }

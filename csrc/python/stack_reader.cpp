@@ -396,6 +396,18 @@ std::vector<PyObject*> frozen_objects() {
   return objects;
 }
 
+bool is_any_backward_running() {
+  bool is_running = false;
+  for_each_thread([&](PyThreadState* thread) {
+    for_each_frame(thread, [&](Frame, Code code) { is_running |= code.mark == Mark::kBackwardEntry; });
+  });
+  return is_running;
+}
+
+bool is_users_file(PyObject* path) {
+  return is_started() && reader->codes.author_of(characters_of(path)) == Author::kUser;
+}
+
 }  // namespace inductor_mem::stack_reader
 
 #else
@@ -421,6 +433,8 @@ std::unordered_set<uint32_t> take_moved_contexts() { return {}; }
 std::vector<std::vector<PyObject*>> running_objects() { return {}; }
 std::unordered_set<uint64_t> running_calls() { return {}; }
 std::vector<PyObject*> frozen_objects() { return {}; }
+bool is_any_backward_running() { return false; }
+bool is_users_file(PyObject*) { return false; }
 
 }  // namespace inductor_mem::stack_reader
 

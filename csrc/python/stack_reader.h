@@ -123,6 +123,9 @@ std::unordered_set<uint32_t> take_moved_contexts();
 std::vector<std::vector<_object*>> running_objects();
 std::unordered_set<uint64_t> running_calls();
 std::vector<_object*> frozen_objects();
+bool is_any_backward_running();
+// Whether the path, a str, is neither torch's, ours, Python's own nor an installed library's.
+bool is_users_file(_object* path);
 
 // Needs no GIL for a str that the caller keeps alive.
 std::u32string characters_of(_object* text);

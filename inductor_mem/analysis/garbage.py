@@ -19,7 +19,7 @@ from inductor_mem.recording.schema import Action
 def left_by_compiling(timeline: Timeline, steps: Steps) -> Mask | None:
     """Return which spans were, or None if there are none."""
     compiles = timeline.rows_with(Action.COMPILED)
-    if len(compiles) == 0 or not (is_collected := _is_collected(timeline)).any():
+    if len(compiles) == 0 or not (is_collected := freed_by_collector(timeline)).any():
         return None
     spans = timeline.spans
     born = np.searchsorted(steps.ends, spans.start)
@@ -34,7 +34,8 @@ def left_by_compiling(timeline: Timeline, steps: Steps) -> Mask | None:
     return found if found.any() else None
 
 
-def _is_collected(timeline: Timeline) -> Mask:
+def freed_by_collector(timeline: Timeline) -> Mask:
+    """Return which spans Python's garbage collector ended, during the job or just after it."""
     events, spans = timeline.log.events, timeline.spans
     found: Mask = np.zeros(len(spans), bool)
     staying = np.flatnonzero(spans.end == len(timeline))

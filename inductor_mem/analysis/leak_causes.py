@@ -19,6 +19,8 @@ class Leak:
     is_cleared: bool = False  # now and then, at the end of an epoch say
     parts: list["Leak"] = field(default_factory=list)  # if it has several owners; the label is that of the first
     doubt: str | None = None  # for a suspect, why it may be no leak
+    kept_by: str | None = None  # what keeps most of its blocks, if a look saw that
+    view_bytes: int | None = None  # if only a view keeps each block, the size of such a view
 
 
 def by_cause(leaks: list[Leak]) -> list[Leak]:
@@ -49,10 +51,13 @@ def _largest_first(leaks: list[Leak]) -> list[Leak]:
 def _joined(parts: list[Leak]) -> Leak:
     if len(parts) == 1:
         return parts[0]
+    known = next((each for each in parts if each.kept_by is not None), parts[0])
     return dataclasses.replace(
         parts[0],
         bytes_per_step=sum(each.bytes_per_step for each in parts),
         blocks_per_step=sum(each.blocks_per_step for each in parts),
         held_bytes=sum(each.held_bytes for each in parts),
         parts=parts,
+        kept_by=known.kept_by,
+        view_bytes=known.view_bytes,
     )

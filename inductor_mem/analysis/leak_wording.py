@@ -13,7 +13,9 @@ def leak_line(leak: Leak) -> str:
         owner = f"{len(leak.parts)} owners, the largest being {owner}"
     held = format_size(leak.held_bytes)
     extent = f"up to {held} before it is cleared" if leak.is_cleared else f"{held} by the last step"
-    return f"{format_size(leak.bytes_per_step)} a step, {extent}: {owner}"
+    views = f"views of {format_size(leak.view_bytes)} in " if leak.view_bytes else ""
+    keeper = f", kept by {views}{leak.kept_by}" if leak.kept_by else ""
+    return f"{format_size(leak.bytes_per_step)} a step, {extent}: {owner}{keeper}"
 
 
 def suspect_line(leak: Leak) -> str:

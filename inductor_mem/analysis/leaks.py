@@ -9,8 +9,10 @@ import numpy as np
 
 from inductor_mem.analysis.distinct import kinds_of, labels_of
 from inductor_mem.analysis.growth import Blocks, Growth, clearings_in, find_growth, later_half
+from inductor_mem.analysis.kept import keeper_of_leak
 from inductor_mem.analysis.leak_causes import Leak, by_cause
 from inductor_mem.analysis.loops import FEWEST_STEPS, MarkedLoop
+from inductor_mem.analysis.sightings import KeptSpans, kept_spans
 from inductor_mem.analysis.timeline import Mask, Rows, Spans, Timeline
 from inductor_mem.recording.labels import Label
 from inductor_mem.recording.tags import shared_start
@@ -51,9 +53,18 @@ def find_leaks(timeline: Timeline, loops: list[MarkedLoop]) -> tuple[list[Leak],
         fewest = max(FEWEST_STEPS - 1, whole.leak.is_cleared * whole.leak.loop.steps // 2)
         if whole.leak.blocks_per_step and len(np.unique(whole.births[is_unexplained])) >= fewest:
             best = [*(each for each in best if each not in parts), whole]
-    found = [each.leak for each in best]
+    if not best:
+        return [], []
+    kept = kept_spans(timeline)
+    found = [_with_keeper(each, kept) for each in best]
     leaks = by_cause([each for each in found if each.doubt is None])
     return leaks, by_cause([each for each in found if each.doubt is not None])
+
+
+def _with_keeper(finding: _Finding, kept: KeptSpans) -> Leak:
+    if (keeper := keeper_of_leak(kept, finding.starts, piles_up=finding.leak.blocks_per_step > 0)) is None:
+        return finding.leak
+    return dataclasses.replace(finding.leak, kept_by=keeper.describe(), view_bytes=keeper.view_bytes)
 
 
 def _line_of(label: Label) -> _Owner:

@@ -17,6 +17,7 @@ from inductor_mem.analysis.owners import owner_of
 from inductor_mem.compat import runtime
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import looks
+from inductor_mem.control.kept_at_failure import look_at_failure
 from inductor_mem.native.api import Native
 from inductor_mem.recording.labels import Labels
 from inductor_mem.recording.schema import CPU_DEVICE, EVENT, UNKNOWN_ROOM, Capacity, device_name
@@ -111,6 +112,8 @@ def _explain(device: int, failure: OutOfMemory) -> None:
     lines += [f"  {format_size(size):>10}  {printable(name)}" for name, size in holders.most_common(_HOLDERS_SHOWN)]
     if rest := holders.most_common()[_HOLDERS_SHOWN:]:
         lines.append(f"  {format_size(sum(size for _, size in rest)):>10}  {len(rest)} others")
+    if keepers := look_at_failure(native, device):
+        lines += ["It is kept by:", *keepers]
     print("\n".join(lines), file=sys.stderr, flush=True)
 
 

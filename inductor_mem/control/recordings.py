@@ -12,6 +12,7 @@ import torch
 from inductor_mem import _problems
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import dynamo_watch, looks, switch
+from inductor_mem.keepers.looker import looker
 from inductor_mem.recording import claims, folders
 from inductor_mem.recording.children import Child
 from inductor_mem.tracking.process_recorder import Recorder
@@ -44,6 +45,7 @@ class RecordingScope(contextlib.ContextDecorator):
             undo.enter_context(switch.held_on())
             undo.enter_context(dynamo_watch.watching())
             looks.look_at_everything()
+            looker.start_afresh()
             self._recorder, self._run_folder = _start(run_folder, place), run_folder
             self._undo = undo.pop_all()
 
@@ -52,6 +54,8 @@ class RecordingScope(contextlib.ContextDecorator):
         with self._undo:
             if self._recorder is not None and self._recorder.is_writing():
                 looks.look_at_everything()
+                if tracker.tagging is not None:
+                    looker.look_now(tracker.tagging, "end")
                 self._recorder.finish(_failure(error), self._children())
                 if (moved_to := self._recorder.path.parent).name.startswith("earlier-"):
                     taken = f"another recording took over {self._run_folder} while this one was being written"

@@ -14,6 +14,7 @@ from inductor_mem.analysis.timeline import Timeline
 from inductor_mem.compat import runtime
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import looks, switch
+from inductor_mem.keepers.looker import looker
 from inductor_mem.native.api import CpuSegment, Native
 from inductor_mem.recording.contents import DeviceLog, Recording
 from inductor_mem.recording.labels import LabelIds, Labels
@@ -31,10 +32,11 @@ def snapshot() -> dict[str, Any]:
     """Segments, blocks and recent events of every tracked device.
 
     GPUs keep their numbers, and the CPU takes the next; ``"devices"`` names them. Blocks and trace entries also have
-    ``compile_context``, ``user_metadata`` and ``label``.
+    ``compile_context``, ``user_metadata`` and ``label``. ``"looks"`` says what keeps the large blocks.
     """
     switch.apply_config()
     looks.look_at_everything()
+    look = tracker.tagging and looker.look_now(tracker.tagging, "snapshot")
     on_gpu = torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native"
     segments: list[Entry] = runtime.cuda_snapshot()["segments"] if on_gpu else []
     devices = [*range(torch.cuda.device_count() if on_gpu else 0)]
@@ -54,7 +56,8 @@ def snapshot() -> dict[str, Any]:
     if not devices or has_cpu_events or any(segment["device"] == cpu_number for segment in segments):
         devices.append(CPU_DEVICE)
     traces = [_trace(writer, labels, device, recent[(recent["device"] == device) | is_step]) for device in devices]
-    return writer.assemble(list(map(device_name, devices)), segments, traces, is_cut=len(recent) == _RECENT_EVENTS)
+    is_cut = len(recent) == _RECENT_EVENTS
+    return writer.assemble(list(map(device_name, devices)), segments, traces, is_cut, [look] if look else [])
 
 
 @untraced

@@ -14,6 +14,7 @@ from inductor_mem.attribution import optimizers, parallelism
 from inductor_mem.compat import captures, landmarks, runtime
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import looks, out_of_memory
+from inductor_mem.keepers.looker import looker
 from inductor_mem.native import build
 from inductor_mem.native.api import Native
 from inductor_mem.native.compiler import BuildError, find_cuda_includes
@@ -120,17 +121,20 @@ def _on_news(at_call_start: bool) -> None:
     """The native library calls this between two instructions of the job's, and again if the news is left."""
     if (native := tracker.tagging) is None:
         return
-    outside_memory.sample_if_due(native)
+    has_sampled = outside_memory.sample_if_due(native)
     # The interrupted code may be our own, halfway through changing a table.
     if tracker.lock._is_owned():  # type: ignore[attr-defined]
         return
     out_of_memory.handle_rejections(native)
     try:
-        has_met_strangers = tracker.lock.acquire(blocking=False) and looks.take_news(native, at_call_start)
+        has_lock = tracker.lock.acquire(blocking=False)
+        has_met_strangers = has_lock and looks.take_news(native, at_call_start)
         if has_met_strangers and not tracker.is_cpu_allocator_on:
             with contained("labelling eager code"):
                 if any(map(runtime.is_on_cpu, list(runtime.modules_being_called())[-1:])):
                     note_cpu_work()
+        if has_lock and has_sampled:
+            looker.look_if_due(native)
     finally:
         try:  # noqa: SIM105
             tracker.lock.release()  # first of all, so that Ctrl-C cannot come between

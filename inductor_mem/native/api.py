@@ -15,6 +15,7 @@ TagOrigin = tuple[int, int]  # a hash of the callers' lines, and the site of the
 Items = list[Any] | tuple[Any, ...]  # whatever is not a tensor with memory is passed over
 CpuBlock = tuple[int, int, int]  # address, size, requested size (0 when free)
 CpuSegment = tuple[int, int, bool, list[CpuBlock]]  # address, size, whether small, blocks
+RawHop = tuple[int, str, str, str, bool]  # the fields of keepers.paths.Hop
 
 
 class Native(Protocol):
@@ -207,6 +208,23 @@ class Native(Protocol):
     def storage_address(self, tensor: Any, /) -> int: ...
 
     def instances_of(self, get_objects: Callable[[], list[Any]], types: tuple[type, ...], /) -> list[Any]: ...
+
+    def find_keepers(
+        self,
+        blocks: bytes,
+        allowed_ns: int,
+        least_weight_for_deep_search: int,
+        context_type: type,
+        array_type: type,
+        model_type: type,
+        /,
+    ) -> tuple[list[RawHop], bytes, int, int, bool] | None:
+        """Search as csrc/python/keeper_search.h says. A block is three uint64: address, size and weight.
+
+        Return the hops; two int64 for each block, its last hop and the bytes of the views that alone keep it, or -1;
+        the ledger's time at the end; the nanoseconds of the deep search; and whether nothing was left unsearched.
+        Return None on a Python whose frames cannot be read.
+        """
 
     def live_events(self) -> bytes: ...
 

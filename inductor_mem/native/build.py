@@ -24,8 +24,8 @@ _MODULE_NAME = "_inductor_mem_native"
 _FOLDERS = ("core", "python", "torch")
 # These are compiled beside the rest, which is one translation unit so that torch's headers are parsed once.
 _OWN_UNITS = (
-    (Path("torch/autograd_observer.cpp"), Path("torch/operator_watch.cpp")),
-    (Path("python/stack_reader.cpp"),),
+    (Path("python/tensor_references.cpp"), Path("torch/autograd_observer.cpp"), Path("torch/operator_watch.cpp")),
+    (Path("python/stack_reader.cpp"), Path("python/interpreter.cpp")),
 )
 
 

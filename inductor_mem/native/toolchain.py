@@ -28,7 +28,7 @@ def find_toolchain() -> Toolchain:
     system_includes = [python_headers, torch_folder / "include"]
     flags = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fno-plt", "-shared", "-fvisibility=hidden", "-pthread"]
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
-    libraries = ["-lc10", "-ltorch_cpu"]
+    libraries = ["-lc10", "-ltorch_cpu", "-ltorch_python"]
     if runtime.is_nvidia_build() and (cuda_includes := find_cuda_includes(torch.version.cuda)):
         system_includes += cuda_includes
         flags.append("-DINDUCTOR_MEM_CUDA")

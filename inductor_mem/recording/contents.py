@@ -10,6 +10,7 @@ from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.graphs import Graph
 from inductor_mem.recording.labels import Labels
+from inductor_mem.recording.looks import Look
 from inductor_mem.recording.simulation import Simulation
 
 History = Literal["whole", "started_late", "cut", "capped", "none"]
@@ -33,6 +34,7 @@ class DeviceLog:
     garbage: list[int] = field(default_factory=list)  # addresses, as in schema.Garbage
     simulated: Simulation | None = None
     user_pools: frozenset[int] = frozenset()  # as in schema.UserPool
+    looks: list[Look] = field(default_factory=list)  # of the whole process, so with other devices' addresses too
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from inductor_mem.recording.event_files import DeviceEvents, read_events, regula
 from inductor_mem.recording.folders import METADATA_FILE, numbered_files
 from inductor_mem.recording.graphs import Graph
 from inductor_mem.recording.labels import Labels
+from inductor_mem.recording.looks import Look
 from inductor_mem.recording.progress import Progress, silent
 from inductor_mem.recording.records import build
 from inductor_mem.recording.simulation import Assumption, with_assumptions
@@ -66,6 +67,7 @@ def read_recording(folder: Path, progress: Progress = silent, with_events: bool 
             has_marks=process.has_marks,
             started_ns=process.started_monotonic_ns,
             capacities=[each for each in capacities if each.device == device],
+            looks=[each for each in records if isinstance(each, Look)],
         )
         for device in sorted(events, key=lambda device: (device == schema.CPU_DEVICE, device))
     ]

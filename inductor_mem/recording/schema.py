@@ -11,6 +11,7 @@ from inductor_mem.recording.children import Child
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.dynamo_events import DynamoEvent
 from inductor_mem.recording.graphs import Graph
+from inductor_mem.recording.looks import Look
 from inductor_mem.recording.simulation import Assumption, SimulatedGpu
 
 FORMAT_VERSION = 1
@@ -214,6 +215,7 @@ Record = (
     | UserPool
     | Child
     | Garbage
+    | Look
     | Assumption
     | End
 )

@@ -15,9 +15,10 @@ from inductor_mem.native.api import Native
 from inductor_mem.tracking.tracker import tracker
 
 
-def sample_if_due(native: Native) -> None:
+def sample_if_due(native: Native) -> bool:
+    """Return whether one was."""
     if not native.take_sample_request():
-        return
+        return False
     started = time.thread_time_ns()
     native.sample_host(tracker.labels.weight)
     if runtime.is_cuda_running():
@@ -25,6 +26,7 @@ def sample_if_due(native: Native) -> None:
         with contained("sampling a GPU's memory"), contextlib.suppress(RuntimeError):
             captures.call_unless_capturing(functools.partial(_sample_gpus, native))
     native.charge_for_sample(time.thread_time_ns() - started)
+    return True
 
 
 def _sample_gpus(native: Native) -> None:

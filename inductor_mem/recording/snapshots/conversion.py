@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from inductor_mem.recording.contents import DeviceLog, History, Recording, RecordingError
+from inductor_mem.recording.looks import Look
 from inductor_mem.recording.ranges import Segment
 from inductor_mem.recording.records import build
 from inductor_mem.recording.schema import (
@@ -97,7 +98,8 @@ class _Converter:
             devices.append(log)
         labels = self._attribution.labels()
         simulated = self._simulation()
-        devices = [dataclasses.replace(each, simulated=simulated) for each in devices]
+        looks = [build(Look, each) for each in dicts(self._snapshot.get("looks") or [], "its looks")]
+        devices = [dataclasses.replace(each, simulated=simulated, looks=looks) for each in devices]
         return Recording(name, 0, None, devices, labels, notes=self._notes, simulated=simulated, is_snapshot=True)
 
     def _simulation(self) -> Simulation | None:

@@ -4,12 +4,14 @@ import bisect
 import dataclasses
 import functools
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
+from inductor_mem.analysis.sightings import looks_in
 from inductor_mem.analysis.timeline import Spans, Timeline
 from inductor_mem.analysis.views import View
 from inductor_mem.recording.labels import Label, LabelIds, Labels
+from inductor_mem.recording.looks import Look
 from inductor_mem.recording.ranges import Segment, Segments, segments_after
 from inductor_mem.recording.schema import OUTSIDE_CACHE, UNKNOWN_ROOM, Action, pool_id
 from inductor_mem.recording.snapshots.conversion import STEP_ANNOTATION, TRACE_ACTIONS
@@ -44,7 +46,8 @@ def write_snapshot(views: Sequence[View], unix_offset_ns: int, file: BinaryIO) -
         host["host_traces"] = writer.trace(view.whole, view.window, with_late_finds=True)
         host["host_segments"] = list(_final_segments(view, writer, _HOST_DEVICE))
     is_cut = any(view.whole.log.history in ("cut", "capped") for view in views)
-    snapshot = writer.assemble(names, segments, traces, is_cut) | host
+    looks = {each.started_ns: each for view in views for each in looks_in(view.whole, view.window)}
+    snapshot = writer.assemble(names, segments, traces, is_cut, looks.values()) | host
     if views and (simulated := views[0].whole.log.simulated) is not None:
         snapshot["simulated"] = dataclasses.asdict(simulated)
     pickle.dump(snapshot, file, protocol=PICKLE_PROTOCOL)
@@ -60,7 +63,9 @@ class SnapshotWriter:
         self._unix_offset_ns = unix_offset_ns
         self._steps: dict[tuple[int, int], None] = {}  # each device's events have them all
 
-    def assemble(self, devices: list[str], segments: list[Entry], traces: list[list[Entry]], is_cut: bool) -> Entry:
+    def assemble(
+        self, devices: list[str], segments: list[Entry], traces: list[list[Entry]], is_cut: bool, looks: Iterable[Look]
+    ) -> Entry:
         steps = [
             {"stage": "END", "name": f"{STEP_ANNOTATION}{optimizer}", "device": 0, "time_us": time_us}
             for optimizer, time_us in self._steps
@@ -71,6 +76,7 @@ class SnapshotWriter:
             "device_traces": traces,
             "external_annotations": steps,
             "is_cut": is_cut,
+            "looks": [each.in_snapshot(self._unix_offset_ns) for each in looks],
         }
 
     def trace(self, timeline: Timeline, window: range, with_late_finds: bool) -> list[Entry]:

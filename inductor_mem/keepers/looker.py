@@ -1,0 +1,69 @@
+"""Makes the looks of this process: those that are asked for, and those that the schedule and the budget allow."""
+
+import time
+
+import numpy as np
+
+from inductor_mem._problems import contained
+from inductor_mem._settings import settings
+from inductor_mem.keepers.budget import ALLOWANCE_NS, Budget
+from inductor_mem.keepers.schedule import Schedule
+from inductor_mem.keepers.search import BlockKey, large_blocks, search
+from inductor_mem.native.api import Native
+from inductor_mem.recording.looks import Look
+from inductor_mem.recording.schema import Events
+from inductor_mem.tracking.tracker import tracker
+
+_ACTIVITY = "finding what keeps memory"
+
+
+class Looker:
+    def __init__(self) -> None:
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Each recording has its own allowance, and its own highest level of memory."""
+        self.budget = Budget(time.monotonic_ns())
+        self._schedule = Schedule()
+        self._nameless: set[BlockKey] = set()
+
+    def look_if_due(self, native: Native) -> None:
+        """Call this at each sample. A look goes into the open recordings."""
+        self._schedule.count_sample()
+        started_ns, now_ns = time.thread_time_ns(), time.monotonic_ns()
+        if not settings.find_keepers or not self.budget.affords_look(now_ns):
+            return
+        with contained(_ACTIVITY):
+            blocks = large_blocks(native)
+            devices, sizes = blocks["device"], blocks["size"]
+            levels = {device: int(sizes[devices == device].sum()) for device in np.unique(devices).tolist()}
+            self.budget.spent_ns += time.thread_time_ns() - started_ns
+            if len(blocks) and self._schedule.is_due(levels):
+                self._schedule.note_look(levels)
+                self._look(
+                    native, blocks, "step", self.budget.credit_ns(now_ns), self.budget.affords_deep_search(now_ns)
+                )
+
+    def look_now(self, native: Native, occasion: str) -> Look | None:
+        """There will be no later chance, so this may take the allowance again whatever has been spent."""
+        if settings.find_keepers:
+            with contained(_ACTIVITY):
+                if len(blocks := large_blocks(native)):
+                    allowed_ns = max(self.budget.credit_ns(time.monotonic_ns()), ALLOWANCE_NS)
+                    return self._look(native, blocks, occasion, allowed_ns, may_go_deep=True)
+        return None
+
+    def _look(self, native: Native, blocks: Events, occasion: str, allowed_ns: int, may_go_deep: bool) -> Look | None:
+        started_ns = time.thread_time_ns()
+        if (outcome := search(native, blocks, occasion, max(allowed_ns, 0), may_go_deep, self._nameless)) is None:
+            return None
+        if outcome.nameless is not None:
+            self._nameless = outcome.nameless
+        # A job may take any number of snapshots, and a recording's cap does not cover its looks.
+        if occasion != "snapshot" and outcome.look.sightings:
+            tracker.labels.write([outcome.look])
+        self.budget.charge_for_look(time.thread_time_ns() - started_ns, outcome.deep_ns)
+        return outcome.look
+
+
+looker = Looker()

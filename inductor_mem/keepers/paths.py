@@ -1,0 +1,106 @@
+"""Turns the hops that the native search has found into a path that the user can read."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from inductor_mem.compat import keepers as torch_names
+
+_MOST_HOPS_SHOWN = 16
+
+
+class Hop(NamedTuple):
+    """One reference on a path.
+
+    A path starts with a `module`, a `variable`, a `handled` exception, an object that only `native` code holds, or one
+    that is `garbage`. It goes on with an `attribute`, an `item`, a variable of a `closure`, a `traceback`, a frame's
+    `variable`, or a `hidden` reference, of which only the class at its end is known. It may end with a `graph`.
+    """
+
+    parent: int  # the place of the hop before, or -1
+    kind: str
+    name: str
+    scope: str  # the function of a variable, and otherwise the module that defines the holder's class
+    is_on_model: bool  # the holder is a torch.nn.Module
+
+
+class Path(NamedTuple):
+    """The fields are those of a Sighting."""
+
+    text: str
+    root: str
+    through_graph: bool = False
+    is_on_model: bool = False
+
+
+def path_ending_at(last: int, all_hops: Sequence[Hop]) -> Path | None:
+    """Return None if the path starts at nothing that the user could find."""
+    hops = [all_hops[last]]
+    while hops[-1].parent >= 0:
+        hops.append(all_hops[hops[-1].parent])
+    hops.reverse()
+    if through_graph := hops[-1].kind == "graph":
+        hops.pop()
+    first = hops[0]
+    modules = [each.name if each.kind == "module" else each.scope for each in hops if each.kind != "variable"]
+    if _is_held_by_compiler(hops, modules):
+        return Path(torch_names.name_of_store(modules), "compiler")
+    # analysis/garbage.py reports the garbage that compiling leaves, which no change to the job's code could prevent.
+    if first.kind == "native" or (first.kind == "garbage" and any(map(torch_names.is_compilers, modules))):
+        return None
+    has_traceback = any(each.kind == "traceback" for each in hops)
+    root = "garbage" if first.kind == "garbage" else "exception" if has_traceback else "job"
+    return Path(_text_of(hops), root, through_graph, any(each.is_on_model for each in hops))
+
+
+def _is_held_by_compiler(hops: list[Hop], modules: list[str]) -> bool:
+    if hops[0].kind == "module":
+        return torch_names.is_compilers(modules[0]) or any(torch_names.is_installed_by_dynamo(h.name) for h in hops[:2])
+    return hops[0].kind == "native" and any(map(torch_names.is_compilers, modules))
+
+
+def _text_of(hops: list[Hop]) -> str:
+    """What follows a variable is written with it, as in `self.cache[*] in fit()`. What led to its frame comes after."""
+    start = max((place for place, each in enumerate(hops) if each.kind == "variable"), default=0)
+    first = hops[start]
+    rest = _suffixes(hops[start + 1 :])
+    if first.kind == "handled":
+        return (
+            f"{rest.removeprefix('.')} of the {first.name} being handled" if rest else f"the {first.name} being handled"
+        )
+    if first.kind != "variable":
+        return first.name + rest
+    text = f"{first.name}{rest} in {first.scope}()"
+    if start == 0:
+        return text
+    before = hops[:start]
+    if before[-1].kind != "traceback":
+        return text if len(before) == 1 and before[0].kind == "garbage" else f"{text}, a frame of {_text_of(before)}"
+    while len(before) > 1 and (before[-1].kind == "traceback" or before[-1].name == "__traceback__"):
+        before = before[:-1]
+    return f"{text}, in the traceback of {_text_of(before)}"
+
+
+def _suffixes(hops: list[Hop]) -> str:
+    parts: list[str] = []
+    is_in_module_table = False
+    for hop in hops:
+        if hop.kind == "attribute" and hop.is_on_model and hop.name in torch_names.MODULE_TABLES:
+            is_in_module_table = True
+            continue
+        part = f".{hop.name}" if is_in_module_table and hop.name else _suffix(hop)
+        is_in_module_table = False
+        parts.append(part)
+    if len(parts) > _MOST_HOPS_SHOWN:
+        parts[_MOST_HOPS_SHOWN // 2 : -_MOST_HOPS_SHOWN // 2] = [".<...>"]
+    return "".join(parts)
+
+
+def _suffix(hop: Hop) -> str:
+    if hop.kind == "item":
+        # Keys with numbers in them are those of a growing table, such as request_17, and not the names of fields.
+        return f"[{hop.name!r}]" if hop.name and not any(map(str.isdigit, hop.name)) else "[*]"
+    if hop.kind == "closure":
+        return f".<closure>.{hop.name}"
+    if hop.kind == "attribute" and hop.name:
+        return f".{hop.name}"
+    return f".<{hop.name or hop.kind}>"
