@@ -1,6 +1,7 @@
 #include "python/keeper_search.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "python/object_references.h"
 #include "python/stack_reader.h"
@@ -165,11 +166,12 @@ class Search {
     if (!seen_.insert(&tensor)) return;
     const uint32_t vertex = result_.vertices.size();
     result_.vertices.push_back({&tensor, parent, link, true});
-    const uint64_t address = tensors::storage_address(tensor);
+    const uint64_t storage = tensors::storage_address(tensor);
+    const uint64_t address = storage != 0 ? storage : tensor_references::onednn_address(tensor);
     const uint32_t* const place = address == 0 ? nullptr : places_.find(address);
     // A replayed CUDA graph has tensors at addresses that the allocator gave to others.
-    if (place == nullptr || tensor.unsafe_storage().nbytes() != request_.blocks[*place].size) return;
-    if (!is_base) tensors_[*place].push_back(&tensor);
+    if (place == nullptr || (storage != 0 && tensor.unsafe_storage().nbytes() != request_.blocks[*place].size)) return;
+    if (storage != 0 && !is_base) tensors_[*place].push_back(&tensor);
     if (result_.findings[*place].vertex != kNoVertex) return;
     result_.findings[*place].vertex = vertex;
     --missing_;
@@ -183,9 +185,14 @@ class Search {
         result_.vertices[next_].is_tensor ? follow_tensor(next_) : follow_object(next_);
       }
       if (next_ < result_.vertices.size()) continue;
-      if (tensors_with_graphs_.empty()) return;
-      follow_graph(tensors_with_graphs_.front());
-      tensors_with_graphs_.pop_front();
+      if (!functions_.empty()) {
+        for (const uint32_t function : std::exchange(functions_, {})) follow_references(function);
+      } else if (!tensors_with_graphs_.empty()) {
+        follow_graph(tensors_with_graphs_.front());
+        tensors_with_graphs_.pop_front();
+      } else {
+        return;
+      }
     }
   }
 
@@ -196,7 +203,14 @@ class Search {
       return;
     }
     if (!is_deep_ && is_large_container(object)) return large_containers_.push_back(vertex);
+    // functools.wraps copies a model's attributes into a function, and nobody would look for them there.
+    if (PyFunction_Check(object)) return functions_.push_back(vertex);
     if (const c10::TensorImpl* tensor = python::as_tensor(object)) add(*tensor, vertex, Link::kSame);
+    follow_references(vertex);
+  }
+
+  void follow_references(uint32_t vertex) {
+    PyObject* const object = result_.vertices[vertex].object();
     object_references::for_each_referent(object, [&](PyObject* referent) {
       // A class is better named by its module than by one of its instances.
       if (referent != reinterpret_cast<PyObject*>(Py_TYPE(object))) add(referent, vertex, Link::kReference);
@@ -240,7 +254,7 @@ class Search {
   uint32_t next_ = 0;  // the first vertex that has not been followed
   bool is_deep_ = false;
   std::vector<Module> modules_;  // that no stage has taken yet
-  std::vector<uint32_t> large_containers_;
+  std::vector<uint32_t> large_containers_, functions_;
   std::deque<uint32_t> tensors_with_graphs_;
 };
 

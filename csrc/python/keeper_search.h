@@ -11,7 +11,7 @@
 // 6. Objects that only native code holds.
 // 7. Garbage: objects that only reference cycles keep.
 //
-// Each stage follows Python's references first, and then the autograd graphs of the tensors that it has met.
+// Each stage follows attributes and items first, then what functions hold, and last the autograd graphs of its tensors.
 //
 // Locking: the caller holds the GIL from start to end, with the garbage collector switched off. No Python code runs
 // meanwhile, so no object goes away, and all references are borrowed.

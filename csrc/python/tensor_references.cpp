@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <cstring>
+#include <deque>
 #include <map>
 #include <string_view>
 #include <typeindex>
@@ -15,6 +16,11 @@
 // python_cpp_function.h would bring pybind11 with it, and double the build time. The linker checks this declaration.
 namespace torch::autograd {
 PyObject* functionToPyObject(const decltype(Edge::function)& node);
+}
+
+// Weak, because a torch that was built without oneDNN may lack it.
+namespace at::native {
+[[gnu::weak, gnu::visibility("default")]] int64_t data_ptr_from_mkldnn(const Tensor& tensor);
 }
 
 namespace inductor_mem::tensor_references {
@@ -117,6 +123,13 @@ const c10::TensorImpl* base_of(const c10::TensorImpl& tensor) {
   if (meta == nullptr || !meta->is_view_) return nullptr;
   const auto& view = static_cast<const torch::autograd::DifferentiableViewMeta&>(*meta);
   return view.has_bw_view() ? view.get_backward_view().base_.unsafeGetTensorImpl() : nullptr;
+}
+
+uint64_t onednn_address(const c10::TensorImpl& tensor) {
+  if (!tensor.is_mkldnn() || tensor.is_python_dispatch() || at::native::data_ptr_from_mkldnn == nullptr) return 0;
+  // A tensor is no more than the pointer. Making a real one would change the reference counts that the search reads.
+  const c10::TensorImpl* const pointer = &tensor;
+  return at::native::data_ptr_from_mkldnn(reinterpret_cast<const at::Tensor&>(pointer));
 }
 
 PyObject* object_of(const c10::TensorImpl& tensor) { return wrapper_of(tensor); }

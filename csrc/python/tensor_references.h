@@ -2,7 +2,7 @@
 // gradient, its base and its autograd node, and from a node to the next nodes and to what it has saved.
 //
 // Locking: everything needs the GIL, and runs no Python code. A backward pass changes nodes and gradients without the
-// GIL, so while one is running only base_of() and view_bytes_if_alone() may be called.
+// GIL, so while one is running graphs must not be walked.
 #pragma once
 
 #include <Python.h>
@@ -21,6 +21,8 @@ namespace inductor_mem::tensor_references {
 
 // Null unless autograd knows the tensor as a view.
 const c10::TensorImpl* base_of(const c10::TensorImpl& tensor);
+// Where the memory of a oneDNN tensor starts, which has no storage; 0 for any other. Frozen weights are packed in these.
+uint64_t onednn_address(const c10::TensorImpl& tensor);
 // The Python object of a tensor, if it has one.
 PyObject* object_of(const c10::TensorImpl& tensor);
 

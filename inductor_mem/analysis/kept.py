@@ -83,11 +83,13 @@ class _Judge:
         self._is_state: Mask = np.array([each.role in _STATE_ROLES for each in labels])[kinds]
         self._is_made_by_model: Mask = np.array([each.module is not None for each in labels])[kinds] & ~self._is_state
         is_jobs = np.array([each.root == "job" for each in kept.keepers])[kept.numbers]
-        is_piled = np.array([each.is_pile for each in kept.keepers])[kept.numbers]
-        is_listed = self._outlives_step | is_piled | self._seen_at("failure", "snapshot", "end")
+        self._is_piled = np.array([each.is_pile for each in kept.keepers])[kept.numbers]
+        # An input is made before the call that it belongs to, and so before that call's mark.
+        is_input = np.array([each.role == "input" for each in labels])[kinds]
+        is_listed = (self._outlives_step & ~is_input) | self._is_piled | self._seen_at("failure", "snapshot", "end")
         is_listed &= (kept.since < window.stop) & (spans.end > window.start)
         # The tables of a report already say whose a model's state is.
-        self._rows = np.flatnonzero(is_listed & ~(self._is_state & is_jobs & ~is_piled))
+        self._rows = np.flatnonzero(is_listed & ~(self._is_state & is_jobs & ~self._is_piled))
 
     def _seen_at(self, *occasions: str) -> Mask:
         found = np.zeros(len(self._kept.spans), bool)
@@ -142,7 +144,8 @@ class _Judge:
             return "garbage"
         if keeper.root == "exception" and is_much(rows if len(in_mid_run) else rows[self._outlives_step[rows]]):
             return "exception"
-        if keeper.root == "compiler" and self._is_state[in_mid_run].any() and is_much(rows):
+        is_deleted_early = self._is_state[in_mid_run].any() or (self._is_state & self._is_piled)[rows].any()
+        if keeper.root == "compiler" and is_deleted_early and is_much(rows):
             return "deleted_model"
         if keeper.root == "job":
             covered = np.array([each.view_bytes or np.inf for each in self._kept.keepers])[self._kept.numbers[rows]]

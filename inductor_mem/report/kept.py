@@ -12,7 +12,7 @@ _ADVICE: dict[Concern, str] = {
     "exception": "A traceback keeps the variables of all its frames. Let go of the exception, or leave the except block.",
     "view": "Keep a .clone() of each view instead.",
     "graph": "No backward pass freed it before the next step. Use torch.no_grad(), or keep only .detach() or .item().",
-    "deleted_model": "It has the weights of a model that the job no longer has. torch.compiler.reset() empties the cache.",
+    "deleted_model": "It has the weights of a model that the job has let go, as constants. Turn Inductor's freezing off.",
     "left_on_model": "Calls from an earlier part of the job left it on the model. Delete it if it is no longer needed.",
     "failure": "It was alive when memory ran out.",
 }
