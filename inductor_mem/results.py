@@ -1,7 +1,9 @@
 """The types that analyze() and diff() return. Needs no torch."""
 
+from inductor_mem.analysis.advice.result import Advice
 from inductor_mem.analysis.comparison import Cause, Change, DeviceDiff
 from inductor_mem.analysis.holders import Holder, Peak
+from inductor_mem.analysis.kept import Kept
 from inductor_mem.analysis.leak_causes import Leak
 from inductor_mem.analysis.loops import Loop
 from inductor_mem.analysis.out_of_memory import OutOfMemory
@@ -17,6 +19,7 @@ from inductor_mem.recording.simulation import Assumption, Simulation
 from inductor_mem.report.api import Diff, Report
 
 __all__ = [
+    "Advice",
     "Assumption",
     "Capture",
     "Cause",
@@ -28,6 +31,7 @@ __all__ = [
     "Diff",
     "DynamoEvent",
     "Holder",
+    "Kept",
     "Label",
     "Leak",
     "Loop",

@@ -145,6 +145,7 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
     leaks, suspects = find_leaks(timeline, loops)
     peak_bytes = 0 if highest is None else int(timeline.live[highest])
     settled = _without_compile_garbage(view, running)
+    kept = find_kept(view)
     return DeviceReport(
         device=timeline.log.name,
         rank=view.rank,
@@ -166,8 +167,8 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
         suspects=suspects,
         outside=find_outside_growth(view.whole, loops, view.speaks_for_host) if timeline is view.whole else [],
         pools=pools_in(view.whole, view.tells_peak),
-        kept=find_kept(view),
-        advice=find_advice(view),
+        kept=kept,
+        advice=find_advice(view, kept),
         compile_garbage_bytes=running.bytes - settled.bytes if running and settled else 0,
         _settled=settled,
         _may_hide_peak=view.highest_dropped is None or view.highest_dropped > peak_bytes,

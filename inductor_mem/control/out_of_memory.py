@@ -115,6 +115,12 @@ def _explain(device: int, failure: OutOfMemory) -> None:
     if keepers := look_at_failure(native, device):
         lines += ["It is kept by:", *keepers]
     print("\n".join(lines), file=sys.stderr, flush=True)
+    # Imported late, since few jobs get here, and it takes most of the reading code with it.
+    from inductor_mem.control.advice_at_failure import advice_at_failure
+
+    if advice := advice_at_failure(native, device, Labels(tracker.labels.everything())):
+        heading = "Each of these changes would have left this much more room:"
+        print(heading, *advice, sep="\n", file=sys.stderr, flush=True)
 
 
 def _capacity(device: int) -> Capacity:

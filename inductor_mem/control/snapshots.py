@@ -10,15 +10,14 @@ import numpy as np
 import torch
 
 from inductor_mem._files import write_whole
-from inductor_mem.analysis.timeline import Timeline
 from inductor_mem.compat import runtime
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import looks, switch
+from inductor_mem.control.recent_history import timeline_of
 from inductor_mem.keepers.looker import looker
 from inductor_mem.native.api import CpuSegment, Native
-from inductor_mem.recording.contents import DeviceLog, Recording
 from inductor_mem.recording.labels import LabelIds, Labels
-from inductor_mem.recording.schema import BLOCK_STARTS, CPU_DEVICE, EVENT, Action, Events, device_name
+from inductor_mem.recording.schema import CPU_DEVICE, EVENT, Action, Events, device_name
 from inductor_mem.report.exports.snapshot import PICKLE_PROTOCOL, Entry, SnapshotWriter, block_entry, segment_entry
 from inductor_mem.tracking.tracker import tracker
 
@@ -67,13 +66,7 @@ def dump_snapshot(path: str | os.PathLike[str]) -> None:
 
 
 def _trace(writer: SnapshotWriter, labels: Labels, device: int, events: Events) -> list[Entry]:
-    # The ledger may have dropped the allocation of a block that the rest is about.
-    about_blocks = events[np.isin(events["action"], (*BLOCK_STARTS, Action.FREE, Action.RELABEL))]
-    firsts = about_blocks[np.unique(about_blocks["address"], return_index=True)[1]]
-    older = firsts[~np.isin(firsts["action"], BLOCK_STARTS)]
-    older["action"], older["site"], older["context"], older["tag"] = Action.EXISTING_BLOCK, 0, 0, 0
-    log = DeviceLog(device_name(device), np.concatenate([older, events]), started_ns=0)
-    timeline = Timeline.of(Recording("the snapshot", 0, None, [log], labels), log)
+    timeline = timeline_of(device, events, labels)
     trace = writer.trace(timeline, range(len(timeline)), with_late_finds=False)
     now = {
         "action": "snapshot",

@@ -6,10 +6,14 @@ from inductor_mem.analysis.summary import DeviceReport
 
 
 def advice_lines(device: DeviceReport, most: int) -> list[str]:
-    return [advice_line(each) for each in device.advice[:most]]
+    return [_line(each) for each in device.advice[:most]]
 
 
-def advice_line(advice: Advice) -> str:
+def failure_line(advice: Advice) -> str:
+    return f"  {format_size(advice.saves_bytes):>10}  {advice.fix} {advice.explanation} {advice.cost}"
+
+
+def _line(advice: Advice) -> str:
     saving, after = format_size(advice.saves_bytes), format_size(advice.peak_after_bytes)
     gain = f"save {saving}, for a peak of {after}"
     if advice.measure == "reserved":

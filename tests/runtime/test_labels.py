@@ -476,3 +476,19 @@ def test_all_that_cuda_graphs_allocate_for_themselves_has_a_role(tagging):
     assert [each for each in made if each["role"] == "unknown"] == []
     assert ("input", "CUDA graph's copy", size_of(8)) in {pick(each, "role", "op", "bytes") for each in made}
     assert "graph_pool" in {each["role"] for each in made}
+
+
+def test_a_module_that_no_model_contains_belongs_to_each_of_its_callers(device, tagging):
+    """transformers shares one such module among all attention layers, for the rotary embedding."""
+    shared = nn.Tanh()
+
+    class Borrowing(Stage):
+        def forward(self, x):
+            return self.down(shared(self.up(x)))
+
+    compile_ours(Network(Borrowing).to(device))(torch.ones(ROWS, 8, device=device)).sum().backward()
+    squashed = [each for each in labels_made(device) if each["op"] == "aten.tanh" and each["role"] != "compile"]
+    assert {pick(each, "bytes", "module") for each in squashed} == {
+        (size_of(101), "stages.0"),
+        (size_of(211), "stages.1"),
+    }

@@ -110,14 +110,9 @@ class Blocks:
 
     def next_of_its_kind(self, rows: Rows) -> Rows:
         """Return the moment at which the same place next makes a block, for each of these spans."""
-        return self.next_in_group(rows, np.flatnonzero(self.of_same_kinds(rows)), self._kinds)
-
-    def of_same_kinds(self, rows: Rows) -> Mask:
-        """Return which spans have the place and the owner of one of these."""
         is_wanted = np.zeros(len(self._labels), bool)
         is_wanted[self._kinds[rows]] = True
-        found: Mask = is_wanted[self._kinds]
-        return found
+        return self.next_in_group(rows, np.flatnonzero(is_wanted[self._kinds]), self._kinds)
 
     def freed_with(self, rows: Rows, candidates: Rows) -> Rows:
         """Return the candidates that went when one of these spans did, with no allocation between."""

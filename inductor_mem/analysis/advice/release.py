@@ -3,6 +3,7 @@
 A recording does not show reads. So each case here rests on a pattern of its own, and its words say what they assume.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -12,8 +13,9 @@ from inductor_mem._sizes import format_size
 from inductor_mem.analysis import garbage
 from inductor_mem.analysis.advice.blocks import Blocks, next_after
 from inductor_mem.analysis.advice.replay import Extents, Proposal, Replay
-from inductor_mem.analysis.kept import Keeper, keepers_of
+from inductor_mem.analysis.kept import Keeper, Kept, keepers_of
 from inductor_mem.analysis.owners import describe_owner
+from inductor_mem.analysis.sightings import series_of
 from inductor_mem.analysis.timeline import Mask, Rows
 from inductor_mem.recording.schema import Action
 
@@ -22,15 +24,16 @@ _Keepers = dict[int, Keeper]
 _NEARLY_ALL = 0.9
 
 
-def propose(replay: Replay) -> Iterator[Proposal]:
+def propose(replay: Replay, kept: list[Kept]) -> Iterator[Proposal]:
     keepers = keepers_of(replay.blocks.timeline)
-    for case in (_garbage, _behind_views, _loaded_weights, _left_by_earlier_calls, _previous_results):
+    for case in (_garbage, _behind_views, _loaded_weights, _previous_results):
         yield from case(replay, keepers)
+    yield from _left_on_model(replay, keepers, {each.kept_by for each in kept if each.concern == "left_on_model"})
 
 
 def _garbage(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
     blocks = replay.blocks
-    is_garbage = garbage.is_collected(blocks.timeline) & blocks.was_seen_made
+    is_garbage = garbage.freed_by_collector(blocks.timeline) & blocks.was_seen_made
     if not replay.is_worth_trying(replay.at_peak(is_garbage)):
         return
     # The collector also frees what had long been in use, so only a place that keeps making garbage counts.
@@ -38,7 +41,9 @@ def _garbage(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
     rows = rows[blocks.next_of_its_kind(rows) < blocks.spans.end[rows]]
     if (from_compiling := garbage.left_by_compiling(blocks.timeline, blocks.view.steps)) is not None:
         rows = rows[~from_compiling[rows]]  # the report has a notice for that
-    ends = np.maximum(_ends_of_rounds(blocks, rows), _last_known_use(blocks, rows, keepers))
+    # One that was seen with a keeper may have been in use until it was freed.
+    rows = rows[~np.isin(blocks.spans.start[rows], [start for start, each in keepers.items() if not each.is_garbage])]
+    ends = _ends_of_rounds(blocks, rows)
     if len(dead := blocks.alive(rows[ends <= replay.peak_moment], replay.peak_moment)):
         yield Proposal(
             "release",
@@ -50,12 +55,6 @@ def _garbage(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
         )
 
 
-def _last_known_use(blocks: Blocks, rows: Rows, keepers: _Keepers) -> Rows:
-    """A block that was seen with a keeper may have been in use until it was freed."""
-    kept = [start for start, keeper in keepers.items() if not keeper.is_garbage]
-    return np.where(np.isin(blocks.spans.start[rows], kept), blocks.never, 0)
-
-
 def _behind_views(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
     blocks, spans = replay.blocks, replay.blocks.spans
     by_path: dict[str, list[tuple[int, int]]] = defaultdict(list)
@@ -64,13 +63,10 @@ def _behind_views(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
             by_path[keeper.path].append((start, keeper.view_bytes))
     for path, seen in by_path.items():
         starts, view_sizes = np.array(seen).T
-        examples = np.searchsorted(spans.start, starts)
-        # A look sees some of them. The others from that place are kept alike if they are freed at the same time.
-        rows = blocks.freed_with(examples, np.flatnonzero(blocks.of_same_kinds(examples)))
-        rows = np.union1d(rows, examples)
+        rows = np.searchsorted(spans.start, starts)
         if not replay.is_worth_trying(at_peak := blocks.alive(rows, replay.peak_moment)):
             continue
-        wasted = 1 - view_sizes.sum() / blocks.bytes_of(examples)
+        wasted = 1 - view_sizes.sum() / blocks.bytes_of(rows)
         # The loop's own variable holds each whole block until the next has taken its place.
         edit = replay.freed_at(rows, np.maximum(_ends_of_rounds(blocks, rows), _replaced_at(blocks, rows)))
         yield Proposal(
@@ -103,30 +99,28 @@ def _loaded_weights(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
             )
 
 
-def _left_by_earlier_calls(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
-    """Find a cache that a model made in calls that had ended for good before the job began to train."""
-    blocks, spans, marks = replay.blocks, replay.blocks.spans, replay.blocks.call_marks
-    if len(trained := spans.start[blocks.meets_backward]) == 0 or len(marks) == 0:
-        return
-    callers = blocks.timeline.log.events["stream"][marks]
-    began = int(np.searchsorted(marks, trained[0])) - 1
-    rows = replay.at_peak(blocks.where(lambda label: label.role == "output" and label.module) & blocks.was_seen_made)
-    calls = np.searchsorted(marks, spans.start[rows]) - 1
-    rows = rows[(calls >= 0) & (calls < began) & ~np.isin(callers[calls], callers[max(began, 0) :])]
-    by_keeper: dict[str, list[int]] = defaultdict(list)
-    for row in rows.tolist():
-        if (keeper := keepers.get(int(spans.start[row]))) is not None and not keeper.through_graph:
-            by_keeper[_container_in(keeper.path)].append(row)
-    for name, members in by_keeper.items():
-        # A call's result is one block, and is there to be used. A cache has blocks from several layers.
-        if replay.is_worth_trying(rows := np.array(members)) and len({each.module for each in blocks.labels(rows)}) > 1:
-            yield Proposal(
-                "release",
-                [replay.freed_at(rows, np.full(len(rows), marks[began]))],
-                f"{name} holds {format_size(blocks.bytes_of(rows))} that {blocks.largest(rows).model} made before "
-                f"training began, in the call at {blocks.line_of_call(members[0])}.",
-                f"If training does not need it, run del {name} first.",
-            )
+def _left_on_model(replay: Replay, keepers: _Keepers, paths: set[str]) -> Iterator[Proposal]:
+    """Find what an earlier part of the job left in these attributes of a model, such as generation's cache."""
+    blocks = replay.blocks
+    starts: dict[str, list[int]] = defaultdict(list)
+    for start, keeper in keepers.items():
+        if keeper.path in paths:
+            starts[_container_in(keeper.path)].append(start)
+    for name, members in starts.items():
+        rows = blocks.alive(np.searchsorted(blocks.spans.start, members), replay.peak_moment)
+        if not replay.is_worth_trying(rows):
+            continue
+        # It can go once the calls from the place that made it are over.
+        marks, made = blocks.call_marks, blocks.spans.start[rows].max()
+        callers = series_of(blocks.timeline, marks)
+        last_use = marks[callers[1:] == callers[np.searchsorted(marks, made)]].max(initial=made)
+        yield Proposal(
+            "release",
+            [replay.freed_at(rows, next_after(marks, np.full(len(rows), last_use), blocks.never))],
+            f"{name} holds {format_size(blocks.bytes_of(rows))} from an earlier part of the job, the call at "
+            f"{blocks.line_of_call(int(rows[0]))}.",
+            f"If the later part does not read it, run del {name} before that starts.",
+        )
 
 
 def _previous_results(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
@@ -176,5 +170,5 @@ def _name_of(blocks: Blocks, rows: Rows, keepers: _Keepers) -> str:
 
 
 def _container_in(path: str) -> str:
-    """Return what to delete: for model._cache.layers[*].keys, model._cache.layers."""
-    return path.partition("[")[0]
+    """Return what to delete: for model._cache.layers[*].keys, model._cache."""
+    return re.split(r"(?:\.layers)?\[", path)[0]

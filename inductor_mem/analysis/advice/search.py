@@ -1,15 +1,18 @@
 """Tries each kind of advice on a run, and keeps those that are worth giving."""
 
+import dataclasses
+import itertools
+
 from inductor_mem.analysis.advice import batch, checkpoint, compiled, no_grad, optimizer, release, reserved
 from inductor_mem.analysis.advice.blocks import Blocks
 from inductor_mem.analysis.advice.replay import Replay
 from inductor_mem.analysis.advice.result import LEAST_SAVING, Advice
+from inductor_mem.analysis.kept import Kept
 from inductor_mem.analysis.views import View
 from inductor_mem.recording.schema import Action
 
 _PROPOSERS = (
     no_grad.propose,
-    release.propose,
     optimizer.propose,
     compiled.propose_unused_output,
     compiled.propose_layout_copy,
@@ -19,25 +22,28 @@ _PROPOSERS = (
 _CUT_SHORT = " The step ran out of memory, so these figures cover only the part of it that ran."
 
 
-def find_advice(view: View) -> list[Advice]:
+def find_advice(view: View, kept: list[Kept]) -> list[Advice]:
     """Return the largest saving first. One tag's blocks are not the job's peak, so they get no advice."""
     if view.timeline is not view.whole or not view.tells_peak or len(view.whole.spans) == 0:
         return []
     blocks = Blocks(view)
-    return sorted([*lowering_live_peak(blocks), *reserved.advise(blocks)], key=lambda each: -each.saves_bytes)
+    found = lowering_live_peak(blocks, kept)
+    failures = view.whole.rows_with(Action.OUT_OF_MEMORY).tolist()
+    peaks = [each for each in view.peak_moments if each is not None]
+    if set(map(view.steps.number_at, peaks)) & set(map(view.steps.number_at, failures)):
+        found = [dataclasses.replace(each, explanation=each.explanation + _CUT_SHORT) for each in found]
+    return sorted([*found, *reserved.advise(blocks)], key=lambda each: -each.saves_bytes)
 
 
-def lowering_live_peak(blocks: Blocks) -> list[Advice]:
+def lowering_live_peak(blocks: Blocks, kept: list[Kept]) -> list[Advice]:
     replay, view = Replay(blocks), blocks.view
     reported = int(view.whole.live[max(view.window.start - 1, 0) : view.window.stop].max())
-    failures = view.whole.rows_with(Action.OUT_OF_MEMORY).tolist()
-    is_cut_short = view.steps.number_at(replay.peak_moment) in map(view.steps.number_at, failures)
     best: dict[tuple[str, str], Advice] = {}
-    for proposal in (each for propose in _PROPOSERS for each in propose(replay)):
+    for proposal in itertools.chain(release.propose(replay, kept), *(propose(replay) for propose in _PROPOSERS)):
         saving = replay.saving(proposal.edits)
         # Each thing to release is a change of its own. Other proposals with one code are alternatives.
         key = (proposal.code, proposal.fix if proposal.code == "release" else "")
         if saving > 0 and saving >= LEAST_SAVING * reported and saving > (best[key].saves_bytes if key in best else 0):
-            explanation = proposal.explanation + _CUT_SHORT * is_cut_short
-            best[key] = Advice(proposal.code, saving, reported - saving, explanation, proposal.fix, proposal.cost)
+            words = (proposal.explanation, proposal.fix, proposal.cost)
+            best[key] = Advice(proposal.code, saving, reported - saving, *words)
     return list(best.values())
