@@ -1,5 +1,4 @@
-// One device's sampled timeline, and the sums that the views draw. Users' text only ever goes into textContent.
-"use strict";
+// One device's sampled timeline, and the sums that the views draw.
 
 const ROLE_COLOURS = new Map(Object.entries({
   parameter: "#5b9bd5", buffer: "#9cc3e6", optimizer_state: "#b48ad6", gradient: "#e5736f", input: "#6cc5c0",
@@ -10,21 +9,6 @@ const NEUTRAL = "#aab1bc";
 const MOST_LAYERS = 10;
 
 const roleColour = (role) => ROLE_COLOURS.get(role) ?? NEUTRAL;
-
-function formatSize(bytes) {
-  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
-  return power ? `${(bytes / 1024 ** power).toFixed(1)} ${" KMGT"[power]}iB` : `${Math.round(bytes)} B`;
-}
-
-function element(name, text = "", properties = {}) {
-  return Object.assign(document.createElement(name), { textContent: text }, properties);
-}
-
-function swatch(colour) {
-  const mark = element("i");
-  mark.style.background = colour;
-  return mark;
-}
 
 class Timeline {
   static async unpack(text) {
@@ -40,12 +24,51 @@ class Timeline {
     for (const kind of this.kinds) {
       kind.path = kind.model === null ? kind.stack ?? [] : [kind.model, ...(kind.module ? kind.module.split(".") : [])];
     }
+    this.peak = this.peaks[0]?.sample ?? null; // the one while running, if there is one
+    this.steps = this.findSteps();
+    // With too many blocks alive, samples.py sums those of one label whatever their sizes, and gives them this tag.
+    this.hasMixedSizes = this.tags[0] === "(too many to keep apart)";
     this.treeName = this.kinds.some((kind) => kind.stack) ? "call stack" : "module";
     this.hasSeveralModels = new Set(this.kinds.map((kind) => kind.model).filter((model) => model !== null)).size > 1;
   }
 
   get length() {
     return this.events.length;
+  }
+
+  // The first, last and highest sample of each step that has any.
+  findSteps() {
+    const steps = [];
+    this.stepNumbers?.forEach((number, sample) => {
+      if (number === null) return;
+      if (steps.at(-1)?.number !== number) steps.push({ number, first: sample, highest: sample });
+      const step = steps.at(-1);
+      step.last = sample;
+      if (this.live[sample] >= this.live[step.highest]) step.highest = sample;
+    });
+    return steps;
+  }
+
+  // What follows the last finished step has a number too, but it may be no more than the job's exit.
+  stepName(number) {
+    return number < this.finishedSteps ? `step ${number}` : `after step ${number - 1}`;
+  }
+
+  hasEveryMomentOf({ first, last }) {
+    const [before, after] = [Math.max(first - 1, 0), Math.min(last + 1, this.length - 1)];
+    return this.events[after] - this.events[before] === after - before;
+  }
+
+  describe(sample) {
+    const { peaks, failures, events, live, seconds, stepNumbers } = this;
+    const peak = peaks.find((each) => each.sample === sample);
+    let name = `After event ${events[sample]}`;
+    if (peak) name = `At the ${peak.name}`;
+    else if (failures.includes(sample)) name = "At the failure";
+    else if (sample === this.length - 1) name = "At the end";
+    const time = this.hasHistory && seconds && `${seconds[sample].toFixed(3)} s`;
+    const step = stepNumbers?.[sample] != null && this.stepName(stepNumbers[sample]);
+    return `${name}: ${[formatSize(live[sample]), time, step].filter(Boolean).join(", ")}`;
   }
 
   aliveAt(sample) {
