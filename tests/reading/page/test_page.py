@@ -1,62 +1,18 @@
-"""`report --html`, in a real Chromium."""
+"""The page of `report --html` in a real Chromium: what it shows, and that this adds up."""
 
 import json
-import os
 import shutil
 
 import pytest
 from helpers import FIXTURES, PROBLEMS, bytes_by, device_report
+from page_reading import column, expect, listed_bytes, point_at
 from planted import MIB, Device, dump, snapshot_of
 
+import inductor_mem
 from inductor_mem._sizes import format_size
-
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
 
 RUN = FIXTURES / "gpu.imem"
 pytestmark = pytest.mark.xdist_group("browser")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None and not os.environ.get("INDUCTOR_MEM_TEST_NEEDS_BROWSER"):
-        pytest.skip("needs Chromium")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def visit(browser, command, tmp_path):
-    """Any error, dialog or request for another file fails the test."""
-    contexts, surprises = [], []
-
-    def open_page(*words, **options):
-        command(*words, "--html", "page.html", status=0)
-        contexts.append(browser.new_context(viewport={"width": 1200, "height": 900}, offline=True, **options))
-        page = contexts[-1].new_page()
-        for event in ("pageerror", "console", "dialog"):
-            page.on(event, surprises.append)
-        page.on("request", lambda request: request.url.endswith("/page.html") or surprises.append(request))
-        page.goto((tmp_path / "page.html").as_uri())
-        if options.get("java_script_enabled", True):
-            expect(page.locator("#moment")).not_to_be_empty()
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert surprises == []
-
-
-def listed_bytes(page):
-    return int(page.locator("#matches").get_attribute("data-bytes"))
-
-
-def point_at(page, share):
-    page.locator("#chart").scroll_into_view_if_needed()
-    box = page.locator("#chart .u-over").bounding_box()
-    return box["x"] + share * box["width"], box["y"] + box["height"] / 2
 
 
 def test_opens_at_the_peak_and_search_and_flame_narrow_it(visit):
@@ -120,7 +76,10 @@ def test_downsampling_keeps_a_peak_of_one_event(visit, tmp_path, monkeypatch):
 
 def test_more_live_blocks_than_rows_still_add_up(visit, monkeypatch):
     monkeypatch.setattr("inductor_mem.report.page.builder._MOST_ROWS", 20)
-    assert listed_bytes(visit("report", RUN)) == device_report(RUN, "cuda")["peak_bytes"]
+    page = visit("report", RUN)
+    assert listed_bytes(page) == device_report(RUN, "cuda")["peak_bytes"]
+    rows = zip(column(page, "#buffers", "Blocks"), column(page, "#buffers", "Each"), strict=True)
+    assert {(blocks == "1", each.startswith("mean")) for blocks, each in rows} == {(True, False), (False, True)}
 
 
 def test_verdicts_and_decisions_are_there_without_scripts(visit):
@@ -139,12 +98,85 @@ def test_diff_has_the_changes_and_both_runs(visit):
     expect(page.locator("#matches")).to_have_attribute("data-bytes", str(expected))
 
 
-def test_without_a_history_the_end_is_shown(visit, tmp_path):
+def test_without_a_history_the_end_is_shown_and_no_axis(visit, tmp_path):
     device = Device()
     device.alloc(5 * MIB)
     page = visit("report", dump(device.final_segments(), tmp_path / "s"))
     assert listed_bytes(page) == 5 * MIB
-    expect(page.locator("#to-peak")).to_be_hidden()
+    expect(page.locator("#moment")).to_have_text("At the end: 5.0 MiB")
+    expect(page.locator("#timeline")).to_be_hidden()
+    expect(page.get_by_text("Go to the")).to_have_count(0)
+
+
+def test_a_device_without_a_history_does_not_keep_the_chart_of_another(visit, tmp_path):
+    traced, untraced = Device(0), Device(1)
+    traced.alloc(9 * MIB)
+    untraced.alloc(5 * MIB)
+    untraced.start_history()
+    page = visit("report", dump(snapshot_of(traced, untraced), tmp_path / "s"))
+    page.select_option("#device", index=1)
+    expect(page.locator("#timeline")).to_be_hidden()
+    page.click("#theme")
+    page.select_option("#device", index=0)
+    expect(page.locator("#chart canvas")).to_be_visible()
+
+
+def test_two_peaks_have_a_name_and_a_button_each(visit):
+    run = FIXTURES / "replayed.imem"
+    page, device = visit("report", run), inductor_mem.analyze(run).devices[0]
+    assert device.compiling.bytes > device.running.bytes
+    figures = dict(each.split("\n") for each in page.locator(".figures div").all_inner_texts())
+    assert {name: size for name, size in figures.items() if "Peak" in name} == {
+        "Peak while running": format_size(device.running.bytes),
+        "Peak while compiling": format_size(device.compiling.bytes),
+    }
+    for phase, peak in (("compiling", device.compiling), ("running", device.running)):
+        page.get_by_text(f"Go to the peak while {phase}").click()
+        expect(page.locator("#moment")).to_contain_text(f"At the peak while {phase}: {format_size(peak.bytes)}")
+        assert listed_bytes(page) == peak.bytes
+
+
+def test_each_card_of_a_diff_says_whose_it_is_and_a_has_its_own_graphs(visit):
+    page = visit("diff", FIXTURES / "troubled.imem", FIXTURES / "replayed.imem")
+    for index, side in enumerate("AB"):
+        page.select_option("#device", index=index)
+        expect(page.locator(".figures:visible")).to_contain_text(f"{side}: cuda:0")
+        headings = page.locator(":is(.device, #explorer, .process) h2:visible").all_inner_texts()
+        assert [each[0] for each in headings] == [side] * 5
+        assert ("input_mutation" in page.inner_text(".graphs:visible")) == (side == "A")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--step", "1"], "only step 1."),
+        (["--step", "1..2"], "only steps 1 to 2."),
+        (["--step", "2.."], "only steps 2 to the last."),
+        (["--step=-1"], "only the last step."),
+        (["--step=-3..-2"], "only steps -3 to -2 (-1 is the last)."),
+        (["--rank", "1", "--device", "cuda"], "only rank 1, and only device cuda."),
+    ],
+)
+def test_says_how_it_was_filtered(visit, options, words):
+    expect(visit("report", FIXTURES / "sharded.imem", *options).locator("#filter")).to_contain_text(words)
+
+
+def test_says_that_it_was_filtered_by_tag_and_only_then(visit, tmp_path):
+    device = Device()
+    device.alloc(MIB, user_metadata="<b>eval")
+    path = dump(snapshot_of(device), tmp_path / "s")
+    for command in (["report", path], ["diff", path, path]):
+        expect(visit(*command, "--tag", "<b>eval").locator("#filter")).to_contain_text("under the tag “<b>eval”")
+    assert "Filtered" not in visit("report", path).inner_text("body")
+
+
+@pytest.mark.parametrize("width", [680, 360])
+def test_a_narrow_page_has_readable_reasons_and_does_not_scroll_sideways(visit, width):
+    page = visit("diff", FIXTURES / "replayed.imem", FIXTURES / "troubled.imem", width=width)
+    box = page.locator(".graphs").get_by_text("input_mutation").bounding_box()
+    assert box["width"] > 0.8 * width
+    assert box["x"] + box["width"] <= width
+    assert page.evaluate("document.documentElement.scrollWidth") == width
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -167,6 +199,6 @@ def test_users_text_stays_text(visit, tmp_path):
     page = visit("report", run)
     shown = hostile.encode("ascii", "backslashreplace").decode()
     page.select_option("#stack", "line")
-    for part in (".notice", ".graphs", "#buffers", "#legend"):
+    for part in ("#findings", ".notice", ".graphs", "#buffers", "#legend"):
         expect(page.locator(part).first).to_contain_text(shown)
     assert page.locator("img").count() == 0
