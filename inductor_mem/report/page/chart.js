@@ -55,7 +55,7 @@ class Chart {
     this.clear();
     this.plot = new uPlot({
       ...this.size(),
-      padding: [4, 16, 0, 0],
+      padding: [4, 4 * `${Math.round(this.positions.at(-1))}`.length + 8, 0, 0], // room for half of the last tick's number
       legend: { show: false },
       cursor: { y: false, points: { show: false }, drag: { dist: Chart.DRAG_PIXELS } },
       // The room at the top is for the names of the peaks.

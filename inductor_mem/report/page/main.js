@@ -27,14 +27,13 @@ function draw() {
 }
 
 function showCardsOf(device) {
-  const { processName, whose } = device.dataset;
+  const { processName } = device.dataset;
   for (const section of deviceSections) section.hidden = section !== device;
   // A process with no device cannot be chosen, so its cards always show.
   const choosable = new Set(deviceSections.map((section) => section.dataset.processName));
   for (const cards of document.querySelectorAll(".process")) {
     cards.hidden = cards.dataset.processName !== processName && choosable.has(cards.dataset.processName);
   }
-  for (const label of document.querySelectorAll(".whose")) label.textContent = whose;
 }
 
 function resetControls(isFirst) {
@@ -51,11 +50,12 @@ function resetControls(isFirst) {
 
 async function showDevice() {
   const index = byId("device").selectedIndex;
+  showCardsOf(deviceSections[index]);
   const unpacked = await Timeline.unpack(deviceSections[index].querySelector("script").textContent);
   if (index !== byId("device").selectedIndex) return; // another was chosen meanwhile
   const isFirst = timeline === null;
   timeline = unpacked;
-  showCardsOf(deviceSections[index]);
+  for (const label of document.querySelectorAll(".whose")) label.textContent = deviceSections[index].dataset.whose;
   resetControls(isFirst);
   steps.show(timeline);
   byId("explorer").hidden = false;

@@ -82,7 +82,7 @@ class Steps {
       if (right === 0 || left === width) continue;
       const roomForNumber = Math.max((`${step.number}`.length + 1) * Steps.PIXELS_PER_LETTER, Steps.NARROWEST_MARK);
       const isNarrow = right - left < roomForNumber && step.number < finishedSteps;
-      if (isNarrow && open?.isNarrow && open.right - open.left < 2 * roomForNumber) {
+      if (isNarrow && open?.isNarrow && open.right - open.left < 2.4 * roomForNumber) {
         open.steps.push(step);
         open.right = right;
       } else marks.push({ steps: [step], left, right, isNarrow });

@@ -140,6 +140,7 @@ def test_each_card_of_a_diff_says_whose_it_is_and_a_has_its_own_graphs(visit):
     page = visit("diff", FIXTURES / "troubled.imem", FIXTURES / "replayed.imem")
     for index, side in enumerate("AB"):
         page.select_option("#device", index=index)
+        expect(page.locator("#timeline h2")).to_contain_text(f"{side}: cuda:0")
         expect(page.locator(".figures:visible")).to_contain_text(f"{side}: cuda:0")
         headings = page.locator(":is(.device, #explorer, .process) h2:visible").all_inner_texts()
         assert [each[0] for each in headings] == [side] * 5
