@@ -8,7 +8,7 @@ class Chart {
   // `markSteps` is told of each drawing, and returns the steps whose starts should get a line.
   constructor(container, legend, { onPick, markSteps }) {
     Object.assign(this, { container, legend, onPick, markSteps, plot: null, picked: 0 });
-    new ResizeObserver(() => container.clientWidth && this.plot?.setSize(this.size())).observe(container);
+    new ResizeObserver(() => this.fitWidth()).observe(container);
     const zoomIn = () => this.zoomBy(1 / 2);
     onKeys(container, {
       ArrowLeft: (event) => this.move(-1, event.shiftKey),
@@ -24,6 +24,12 @@ class Chart {
 
   size() {
     return { width: this.container.clientWidth, height: 280 };
+  }
+
+  // The observer also fires when the chart first appears, and drawing a long run a second time is slow.
+  fitWidth() {
+    const size = this.size();
+    if (this.plot && size.width > 0 && size.width !== this.plot.width) this.plot.setSize(size);
   }
 
   get positions() {

@@ -219,3 +219,10 @@ def test_back_returns_to_the_chosen_device_with_its_timeline(visit, tmp_path):
     expect(page.locator("#chart canvas")).to_be_visible()
     expect(page.locator("#matches")).to_have_attribute("data-bytes", expected)
     assert page.input_value("#device").startswith("A: ")
+
+
+def test_the_chart_and_its_marks_follow_the_width_of_the_window(visit, stepped):
+    page = visit("report", stepped(5))
+    page.set_viewport_size({"width": 600, "height": 900})
+    for part in ("#chart canvas", "#step-marks button >> nth=4"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=1)
