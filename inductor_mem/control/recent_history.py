@@ -19,5 +19,5 @@ def timeline_of(device: int, recent: Events, labels: Labels, live: Events | None
     if live is not None:
         is_untouched = (live["action"] != Action.EXISTING_SEGMENT) & ~np.isin(live["address"], firsts["address"])
         parts.insert(0, live[is_untouched])
-    log = DeviceLog(device_name(device), np.concatenate(parts), started_ns=0, has_marks=True)
+    log = DeviceLog(device_name(device), np.concatenate(parts), started_ns=0)
     return Timeline.of(Recording("the snapshot", 0, None, [log], labels), log)

@@ -15,7 +15,7 @@ def failure_line(advice: Advice) -> str:
 
 def _line(advice: Advice) -> str:
     saving, after = format_size(advice.saves_bytes), format_size(advice.peak_after_bytes)
-    gain = f"save {saving}, for a peak of {after}"
+    gain = f"save {saving}, so that at most {after} is live"
     if advice.measure == "reserved":
-        gain = f"reserve {saving} less, and at most {after}"
+        gain = f"save {saving}, so that at most {after} is reserved"
     return f"{gain}. {advice.explanation} {advice.fix} {advice.cost}"

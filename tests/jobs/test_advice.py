@@ -262,7 +262,7 @@ def test_release_garbage(follow):
         gc.disable()
         try:
             for step in range(24):
-                Pending(model(torch.randn(1024, 64)), has_cycle).value.mean().backward()
+                Pending(model(torch.randn(1024, 64)), has_cycle).value.square().mean().backward()
                 optimizer.step()
                 if step % 12 == 11:
                     gc.collect()

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from inductor_mem._sizes import format_size
-from inductor_mem.analysis.advice.blocks import Blocks, next_after
-from inductor_mem.analysis.advice.optimizer import is_of_optimizer
+from inductor_mem.analysis.advice.blocks import Blocks, is_of_optimizer, next_after
 from inductor_mem.analysis.advice.replay import Extents, Proposal, Replay
 from inductor_mem.analysis.timeline import Mask
 from inductor_mem.recording.labels import Label
@@ -84,9 +83,7 @@ def _is_like_a_weight(replay: Replay) -> Mask:
 def _accumulating(replay: Replay) -> list[Extents]:
     """Return the edits for a job that starts to accumulate: its gradients are then there during a forward pass too."""
     blocks, spans = replay.blocks, replay.blocks.spans
-    forwards = spans.start[blocks.meets_backward]
-    passes = np.searchsorted(blocks.backward_moments, forwards)
-    starts = forwards[np.unique(passes, return_index=True)[1]]
+    starts = blocks.first_after_each_backward(spans.start[blocks.meets_backward])
     if not 0 < len(starts) < 1.5 * max(len(blocks.timeline.rows_with(Action.STEP)), 1):
         return []
     rows = np.flatnonzero(blocks.with_role("gradient") & blocks.was_seen_made & (spans.start > starts[0]))

@@ -15,6 +15,7 @@ from inductor_mem.recording.schema import Action
 
 _Key = TypeVar("_Key", bound=Hashable)
 
+_OPTIMIZER_OP = re.compile(r"\.step$|\._(multi|single)_tensor_")  # as we record it, and as a stack gives it
 _AUTOGRAD_NODE = re.compile(r"Backward(s|\d*)$|^(AccumulateGrad|CopySlices)$")
 
 
@@ -22,6 +23,10 @@ def is_from_backward(label: Label) -> bool:
     if label.role == "gradient" or label.tensor == "grad_output":
         return True
     return "backward" in (label.compile_context or "") or _AUTOGRAD_NODE.search(label.op or "") is not None
+
+
+def is_of_optimizer(label: Label) -> bool:
+    return label.role == "temporary" and _OPTIMIZER_OP.search(label.op or "") is not None
 
 
 def next_after(moments: Rows, after: Rows, never: int, skipping: int = 0) -> Rows:
@@ -98,12 +103,28 @@ class Blocks:
 
     @functools.cached_property
     def call_marks(self) -> Rows:
-        """The moments at which an outermost call of a model, or of a compiled function, began."""
+        """The moments at which an outermost call of a model, or of a compiled function, began.
+
+        Only recordings mark those. In other histories, a call is taken to begin with a model's first allocation after
+        each backward pass.
+        """
+        if len(self._marked_calls):
+            return self._marked_calls
+        is_forward = self.where(lambda label: label.model and label.role in ("temporary", "saved_activation", "output"))
+        is_forward &= self.was_seen_made & ~self.is_backward & ~self.where(is_of_optimizer)
+        return self.first_after_each_backward(self.spans.start[is_forward]) - 1
+
+    @functools.cached_property
+    def _marked_calls(self) -> Rows:
         return self.timeline.rows_with(Action.MODEL_CALL, Action.FUNCTION_CALL)
+
+    def first_after_each_backward(self, moments: Rows) -> Rows:
+        """Return the first of these moments, and each that is the first since backward last allocated."""
+        return moments[np.flatnonzero(np.diff(np.searchsorted(self.backward_moments, moments), prepend=-1))]
 
     def line_of_call(self, row: int) -> str | None:
         """Return the line of the outermost call in which a span began."""
-        for mark in self.call_marks[: np.searchsorted(self.call_marks, self.spans.start[row])][-1:]:
+        for mark in self._marked_calls[: np.searchsorted(self._marked_calls, self.spans.start[row])][-1:]:
             label = self.timeline.labels.describe(LabelIds(int(self.timeline.log.events["site"][mark])), 0)
             return label.user_source or label.source
         return None

@@ -6,17 +6,12 @@ import numpy as np
 
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis.advice.replay import Proposal, Replay
-from inductor_mem.recording.labels import Label
 
 # The op of a temporary, as we record it or as the stack in PyTorch's snapshot gives it, and the optimizer's name.
 _CAN_BE_FUSED = {
     **{f"{name}.step": name for name in ("Adam", "AdamW", "SGD")},
     **dict.fromkeys(("adam._multi_tensor_adam", "adam._single_tensor_adam"), "Adam or AdamW"),
 }
-
-
-def is_of_optimizer(label: Label) -> bool:
-    return label.role == "temporary" and (label.op in _CAN_BE_FUSED or (label.op or "").endswith(".step"))
 
 
 def propose(replay: Replay) -> Iterator[Proposal]:

@@ -41,8 +41,9 @@ def _garbage(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
     rows = rows[blocks.next_of_its_kind(rows) < blocks.spans.end[rows]]
     if (from_compiling := garbage.left_by_compiling(blocks.timeline, blocks.view.steps)) is not None:
         rows = rows[~from_compiling[rows]]  # the report has a notice for that
-    # One that was seen with a keeper may have been in use until it was freed.
-    rows = rows[~np.isin(blocks.spans.start[rows], [start for start, each in keepers.items() if not each.is_garbage])]
+    # One that the job was seen to collect in a container may have been in use until it was freed.
+    collected = [start for start, each in keepers.items() if each.is_pile and not each.is_garbage]
+    rows = rows[~np.isin(blocks.spans.start[rows], collected)]
     ends = _ends_of_rounds(blocks, rows)
     if len(dead := blocks.alive(rows[ends <= replay.peak_moment], replay.peak_moment)):
         yield Proposal(
@@ -117,8 +118,7 @@ def _left_on_model(replay: Replay, keepers: _Keepers, paths: set[str]) -> Iterat
         yield Proposal(
             "release",
             [replay.freed_at(rows, next_after(marks, np.full(len(rows), last_use), blocks.never))],
-            f"{name} holds {format_size(blocks.bytes_of(rows))} from an earlier part of the job, the call at "
-            f"{blocks.line_of_call(int(rows[0]))}.",
+            f"{name} holds {format_size(blocks.bytes_of(rows))} from an earlier part of the job.",
             f"If the later part does not read it, run del {name} before that starts.",
         )
 
@@ -171,4 +171,4 @@ def _name_of(blocks: Blocks, rows: Rows, keepers: _Keepers) -> str:
 
 def _container_in(path: str) -> str:
     """Return what to delete: for model._cache.layers[*].keys, model._cache."""
-    return re.split(r"(?:\.layers)?\[", path)[0]
+    return re.split(r"(?:\.layers)?\[| in ", path.removeprefix("__main__."))[0]
