@@ -9,6 +9,7 @@ from inductor_mem.analysis.outside import Outside
 from inductor_mem.analysis.pools import Pool
 from inductor_mem.analysis.ranks import Ranks
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
+from inductor_mem.analysis.tag_uses import TagUse
 from inductor_mem.recording.children import Child
 from inductor_mem.recording.decisions import Capture, Decision, Reason
 from inductor_mem.recording.dynamo_events import DynamoEvent
@@ -40,4 +41,5 @@ __all__ = [
     "Reason",
     "Report",
     "Simulation",
+    "TagUse",
 ]

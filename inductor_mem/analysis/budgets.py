@@ -14,8 +14,9 @@ from inductor_mem.analysis.distinct import distinct_rows, labels_of, tags_of
 from inductor_mem.analysis.groups import group_by
 from inductor_mem.analysis.leak_budget import NO_LOOP, leaks_within
 from inductor_mem.analysis.requirements import NothingToCheck, Outcome
-from inductor_mem.analysis.selection import has_tag
+from inductor_mem.analysis.selection import has_tag, tag_finder
 from inductor_mem.analysis.summary import DeviceReport
+from inductor_mem.analysis.tag_uses import measure_tags
 from inductor_mem.analysis.timeline import Mask
 from inductor_mem.analysis.views import View
 from inductor_mem.recording.labels import LabelIds
@@ -50,6 +51,7 @@ class _Part:
     limit: int
     known: Mask
     unowned: Mask  # these may be its own too
+    is_pattern: bool = False  # it is all the tags that match, and the limit holds for each alone
 
 
 class Auditor:
@@ -71,7 +73,7 @@ class Auditor:
         if budgets.max_peak is not None:
             outcomes.append(_peak_within(subject, view, report, budgets.max_peak))
         for part in (*self._modules(view), *self._tags(view)):
-            outcome = _part_within(subject, view, part)
+            outcome = (_each_tag_within if part.is_pattern else _part_within)(subject, view, part)
             if part.known.any() or not outcome.passed:
                 outcomes.append(outcome)
         if budgets.max_leak is not None:
@@ -85,7 +87,8 @@ class Auditor:
             for name in names:
                 if (kind, name) not in self._found:
                     others = listed([*self._known[kind]]) or "none"
-                    raise NothingToCheck(f"no block has the {kind} {name!r}; there are {others}")
+                    wanted = f"a {kind} that matches" if kind == "tag" and "*" in name else f"the {kind}"
+                    raise NothingToCheck(f"no block has {wanted} {name!r}; there are {others}")
         if self._budgets.max_leak is not None and not self._saw_loop:
             raise NothingToCheck(NO_LOOP)
         return [outcome for key in order for outcome in self._outcomes[key]]
@@ -119,10 +122,14 @@ class Auditor:
         codes, texts = tags_of(spans, labels)
         self._known["tag"].update(dict.fromkeys(filter(None, texts)))
         unowned = np.isin(spans.tag, [each for each in np.unique(spans.tag).tolist() if not labels.has_tag(each)])
+        in_window = (spans.start < view.window.stop) & (spans.end >= view.window.start)
         for tag, limit in self._budgets.max_tag.items():
-            if (matches := np.array([has_tag(text, tag) for text in texts], bool)).any():
+            is_pattern, find = "*" in tag, tag_finder(tag)
+            matches = np.array([bool(find(text or "")) if is_pattern else has_tag(text, tag) for text in texts], bool)
+            # A pattern must match within the chosen steps, or a check of them would pass on no tag at all.
+            if (matches[codes] & in_window).any() if is_pattern else matches.any():
                 self._found.add(("tag", tag))
-            yield _Part("tag", tag, limit, matches[codes], unowned)
+            yield _Part("tag", tag, limit, matches[codes], unowned, is_pattern)
 
 
 def _matches(module: str, pattern: str) -> bool:
@@ -178,16 +185,42 @@ def _within(requirement: str, subject: str, view: View, peak: int | None, limit:
     return Outcome(requirement, subject, peak <= limit, summary)
 
 
-def _part_within(device: str, view: View, part: _Part) -> Outcome:
-    def peak_of(which: Mask) -> int:
-        return int(view.whole.only(which).live[max(view.window.start - 1, 0) : view.window.stop].max())
+def _peak_of(view: View, which: Mask) -> int:
+    return int(view.whole.only(which).live[max(view.window.start - 1, 0) : view.window.stop].max())
 
-    requirement, subject = f"max-{part.kind}", f"{device} {part.name or '(root)'}"
-    outcome = _within(requirement, subject, view, peak_of(part.known) if view.tells_peak else None, part.limit)
-    if outcome.passed and part.unowned.any() and (most := peak_of(part.known | part.unowned)) > part.limit:
-        summary = f"cannot tell: {outcome.summary}, but {format_size(most)} with the blocks of unknown {part.kind}"
-        return Outcome(requirement, subject, False, summary, details=[_HOW_TO_KNOW[part.kind]])
+
+def _part_within(device: str, view: View, part: _Part) -> Outcome:
+    peak = _peak_of(view, part.known) if view.tells_peak else None
+    outcome = _within(f"max-{part.kind}", f"{device} {part.name or '(root)'}", view, peak, part.limit)
+    if outcome.passed and part.unowned.any():
+        return _unless_over(outcome, part, _peak_of(view, part.known | part.unowned))
     return outcome
+
+
+def _each_tag_within(device: str, view: View, part: _Part) -> Outcome:
+    """Give all the tags that match one outcome, since there may be a tag for each request."""
+    uses = measure_tags(view.whole, view.window, tag_finder(part.name))
+    if not uses or not view.tells_peak:
+        return _part_within(device, view, part)
+    peaks = {each.tag: each.peak_bytes or 0 for each in uses}
+    highest = peaks[uses[0].tag]
+    outcome = _within("max-tag", f"{device} {part.name}", view, highest, part.limit)
+    if outcome.passed and part.unowned.any():
+        most = min(highest + _peak_of(view, part.unowned), _peak_of(view, part.known | part.unowned))
+        outcome = _unless_over(outcome, part, most)
+    if over := [tag for tag, peak in peaks.items() if peak > part.limit]:
+        details = [f"{tag}: {format_size(peaks[tag])}" for tag in over[:_DETAILS]]
+        summary = f"{outcome.summary}; {len(over):,} of {len(uses):,} matching tags are over"
+        return dataclasses.replace(outcome, summary=summary, details=details)
+    return dataclasses.replace(outcome, summary=f"{outcome.summary}; the highest of {len(uses):,} is {uses[0].tag}")
+
+
+def _unless_over(outcome: Outcome, part: _Part, most: int) -> Outcome:
+    """`most` is how high the part's peak may be, if the blocks of unknown owner are its own."""
+    if most <= part.limit:
+        return outcome
+    summary = f"cannot tell: {outcome.summary}, but {format_size(most)} with the blocks of unknown {part.kind}"
+    return dataclasses.replace(outcome, passed=False, summary=summary, details=[_HOW_TO_KNOW[part.kind]])
 
 
 def _peak_within(subject: str, view: View, report: DeviceReport, limit: int) -> Outcome:

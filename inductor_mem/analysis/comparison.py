@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem._sizes import format_change, format_size
 from inductor_mem.analysis.diff_causes import Cause, describe, find_causes
 from inductor_mem.analysis.diff_matching import Block, Pair, Side, largest_part, match
+from inductor_mem.analysis.selection import Moment
 from inductor_mem.analysis.summary import DeviceReport
 from inductor_mem.recording.labels import Label
 from inductor_mem.recording.reasons import listed
@@ -41,7 +42,7 @@ class Change:
 class DeviceDiff:
     device: str
     rank: int
-    moment: Literal["peak", "end"]  # the peak while running, unless a file cannot tell it
+    moment: Moment  # the peak while running, unless the end was asked for or a file cannot tell its peak
     before_bytes: int
     after_bytes: int
     by_role: dict[str, int]  # the change in each, largest first
@@ -68,11 +69,11 @@ def paired(before: Sequence[Any], after: Sequence[Any]) -> tuple[list[tuple[Any,
     return pairs, [f"rank {rank} {device} is only in the {side}." for (rank, device), side in alone]
 
 
-def compare(before: DeviceReport, after: DeviceReport) -> DeviceDiff:
+def compare(before: DeviceReport, after: DeviceReport, at: Moment = "peak") -> DeviceDiff:
     """Compiling is left out: its peak depends on what was cached."""
-    moment: Literal["peak", "end"] = "end"
+    moment: Moment = "end"
     old, new = before.at_end, after.at_end
-    if before.running is not None and after.running is not None:
+    if at == "peak" and before.running is not None and after.running is not None:
         moment, old, new = "peak", before.running.holders, after.running.holders
     pairs = match(Side(old, before.initial_bytes > 0), Side(new, after.initial_bytes > 0))
     relabelled = [each for each in pairs if each.is_relabelled]

@@ -1,9 +1,14 @@
 """Narrows a recording to a device, a tag and some steps. Imports no numpy: the command line is built from it."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from inductor_mem._problems import InductorMemError
+
+Moment = Literal["peak", "end"]
+MOMENTS = ("peak", "end")
 
 
 class NothingSelected(InductorMemError):
@@ -41,3 +46,33 @@ def parse_steps(value: object) -> tuple[int, int]:
 def has_tag(metadata: str | None, tag: str) -> bool:
     """Whether it is one of the nested tags, or a run of them."""
     return metadata is not None and f"/{tag}/" in f"/{metadata}/"
+
+
+def tags_in(metadata: str) -> list[str]:
+    """Return each of the nested tags once."""
+    return list(dict.fromkeys(filter(None, _nested(metadata))))
+
+
+def tag_finder(pattern: str) -> Callable[[str], list[str]]:
+    """Return a function that finds the tags, or runs of nested tags, that match. A star stands within one tag."""
+    # Only the star is special, since tags often have brackets and question marks.
+    expression = re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))), re.DOTALL)
+    levels = len(_nested(pattern))
+
+    def find(metadata: str) -> list[str]:
+        tags = _nested(metadata)
+        runs = ("/".join(tags[start : start + levels]) for start in range(len(tags) - levels + 1))
+        return list(dict.fromkeys(run for run in runs if run and expression.fullmatch(run)))
+
+    return find
+
+
+def _nested(metadata: str) -> list[str]:
+    """Split at slashes, except those within the JSON of a tag that was a dict."""
+    tags: list[str] = []
+    for part in metadata.split("/"):
+        if tags and tags[-1].startswith('{"') and tags[-1].count("{") > tags[-1].count("}"):
+            tags[-1] += f"/{part}"
+        else:
+            tags.append(part)
+    return tags

@@ -16,6 +16,7 @@ from inductor_mem.analysis.loops import Evidence, Loop
 from inductor_mem.analysis.out_of_memory import OutOfMemory, explain_failures
 from inductor_mem.analysis.outside import Outside, fastest_growing, find_outside_growth
 from inductor_mem.analysis.pools import Pool, pools_in
+from inductor_mem.analysis.tag_uses import TagUse, find_tag_uses
 from inductor_mem.analysis.views import View
 from inductor_mem.recording.children import Child, describe_children
 from inductor_mem.recording.contents import History, Recording
@@ -43,6 +44,7 @@ class DeviceReport:
     final_bytes: int
     final_reserved_bytes: int
     at_end: list[Holder]
+    tags: list[TagUse]  # highest peak first
     steps: int | None
     ooms: list[OutOfMemory]
     leaks: list[Leak] | None  # None without a history
@@ -157,6 +159,7 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
         final_bytes=int(timeline.live[last]),
         final_reserved_bytes=int(view.whole.reserved.at(last)),
         at_end=holders_at(timeline, last),
+        tags=find_tag_uses(view),
         steps=view.steps.count or None,
         ooms=[failure for moment, failure in failures if moment in window],
         leaks=None if timeline.log.history == "none" else leaks,

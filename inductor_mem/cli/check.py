@@ -51,7 +51,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--max-peak", **reading.SIZE, help="for each device: 20GiB, '20 GB', 512m")
     parser.add_argument("--max-module", **budget, help="for a module with its children; blocks.* is each block")
     parser.add_argument(
-        "--max-tag", **{**budget, "metavar": "TAG=SIZE"}, help="for the blocks that were made under a tag"
+        "--max-tag",
+        **{**budget, "metavar": "TAG=SIZE"},
+        help="for the blocks that were made under a tag; request-* is each such tag",
     )
     parser.add_argument("--max-leak", **reading.SIZE, help="growth in a step; 0 for none")
     parser.add_argument("--baseline", type=Path, metavar="PATH", help="a run whose peak must not be passed")

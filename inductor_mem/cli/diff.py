@@ -15,6 +15,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("after", type=Path, metavar="B", help="another")
     parser.add_argument("--json", action="store_true", help="print every change, as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with the changes and both runs")
+    reading.add_moment(parser, "compare")
     reading.add_filters(parser)
     parser.set_defaults(handler=_diff)
 
@@ -31,7 +32,7 @@ def _diff(arguments: argparse.Namespace) -> int:
             with reading.opened(path, reading.selection_from(vars(arguments))) as run:
                 found = page.read(run, f"{side}: ") if file else run.findings()
                 sides.append(api.Report(found.processes, found.ranks))
-        diff = api.diff(*sides)
+        diff = api.diff(*sides, at=arguments.at)
         if file:
             file.write(page.render("A: {}, B: {}".format(*paths), sides[1], diff.devices, diff.notes))
     if arguments.json:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from inductor_mem._sizes import parse_size
-from inductor_mem.analysis.selection import Selection, parse_device, parse_steps
+from inductor_mem.analysis.selection import MOMENTS, Selection, parse_device, parse_steps
 from inductor_mem.report.text import keep_end, printable
 
 if TYPE_CHECKING:
     from inductor_mem.analysis.runs import Run
 
-PATH_HELP = "the folder that `run` or record() wrote, or a PyTorch snapshot"
+PATH_HELP = "the folder that `run` or record() wrote, a PyTorch snapshot, or a profiler trace"
 
 _QUIET_SECONDS = 1.0
 _SECONDS_BETWEEN_LOG_LINES = 10.0
@@ -42,6 +42,12 @@ def add_filters(parser: argparse.ArgumentParser, with_tag: bool = True) -> None:
     parser.add_argument("--step", type=argument_type(parse_steps), help="only step 3, 3..5, 3.. or -1; the first is 0")
     if with_tag:
         parser.add_argument("--tag", help="only the blocks that were made under this tag")
+
+
+def add_moment(parser: argparse.ArgumentParser, verb: str) -> None:
+    parser.add_argument(
+        "--at", choices=MOMENTS, default="peak", help=f"{verb} what is alive at the peak, the default, or at the end"
+    )
 
 
 def selection_from(options: dict[str, Any]) -> Selection:

@@ -17,6 +17,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print every block at the peak, as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page that needs no network")
     parser.add_argument("--by", choices=GROUPING_NAMES, help="sum by this, instead of up the module tree")
+    reading.add_moment(parser, "describe")
     reading.add_filters(parser)
     parser.add_argument("--device-memory", **reading.SIZE, help="the GPU's size, which a snapshot does not give")
     parser.add_argument(
@@ -43,9 +44,9 @@ def _report(arguments: argparse.Namespace) -> int:
     from inductor_mem.report import as_json, tables, terminal
 
     if arguments.json:
-        print(json.dumps(as_json.report(found, arguments.by)))
+        print(json.dumps(as_json.report(found, arguments.by, arguments.at)))
     elif arguments.cudagraphs:
         terminal.print_cudagraphs(tables.new_console(), found.processes)
     else:
-        terminal.print_report(tables.new_console(), found, arguments.by)
+        terminal.print_report(tables.new_console(), found, arguments.by, arguments.at)
     return 0

@@ -1,5 +1,6 @@
 """analyze(), diff() and export(), and what they return."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,13 +8,15 @@ from typing import Any, Literal
 
 from rich.console import Console
 
-from inductor_mem._sizes import parse_size
+from inductor_mem._sizes import format_change, parse_size
 from inductor_mem.analysis import comparison
 from inductor_mem.analysis.comparison import DeviceDiff
 from inductor_mem.analysis.groups import GROUPINGS
 from inductor_mem.analysis.ranks import listed_ranks
 from inductor_mem.analysis.runs import Findings, Run
-from inductor_mem.analysis.selection import Selection, parse_device, parse_steps
+from inductor_mem.analysis.same_process import are_of_one_process
+from inductor_mem.analysis.selection import MOMENTS, Moment, Selection, parse_device, parse_steps
+from inductor_mem.analysis.summary import DeviceReport
 from inductor_mem.recording.decisions import Decision
 from inductor_mem.recording.sources import Source
 from inductor_mem.report import EXPORT_FORMATS, as_json, differences, exporting, tables, terminal
@@ -37,6 +40,7 @@ class _Displayed:
 @dataclass(frozen=True, repr=False)
 class Report(_Displayed, Findings):
     by: Grouping | None = None
+    at: Moment = "peak"
 
     @property
     def cudagraphs(self) -> list[Decision]:
@@ -44,10 +48,10 @@ class Report(_Displayed, Findings):
 
     def to_dict(self) -> dict[str, Any]:
         """What ``report --json`` prints."""
-        return as_json.report(self, self.by)
+        return as_json.report(self, self.by, self.at)
 
     def _print(self, console: Console) -> None:
-        terminal.print_report(console, self, self.by)
+        terminal.print_report(console, self, self.by, self.at)
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,32 +76,67 @@ def analyze(
     step: int | str | None = None,
     device_memory: int | str | None = None,
     rank: int | None = None,
+    at: Moment = "peak",
 ) -> Report:
-    """Report on a recording's folder, a snapshot file, or a snapshot in memory. The options are those of ``report``."""
+    """Report on a recording's folder, a snapshot or a profiler trace. The options are those of ``report``.
+
+    ``analyze(snapshot(), at="end")`` shows what is alive now.
+    """
+    _require_moment(at)
     if by is not None and by not in GROUPINGS:
         raise ValueError(f"by must be one of {', '.join(GROUPINGS)}, not {by!r}")
     found = Run(source, _selection(device, tag, step, device_memory, rank)).findings()
-    return Report(found.processes, found.ranks, by)
+    return Report(found.processes, found.ranks, by, at)
 
 
-def diff(before: Source | Report, after: Source | Report) -> Diff:
-    """What changed. To compare a device, tag or step alone, pass what analyze() gave for it."""
+def diff(before: Source | Report, after: Source | Report, *, at: Moment | None = None) -> Diff:
+    """What changed. To compare a device, tag or step alone, pass what analyze() gave for it.
+
+    By default two runs are compared at their peaks, and two results of snapshot() by what was alive as each was taken.
+    """
+    if at is not None:
+        _require_moment(at)
     old, new = (each if isinstance(each, Report) else analyze(each) for each in (before, after))
-    pairs, notes = comparison.paired(old.devices, new.devices)
+    is_live = not isinstance(before, Report) and not isinstance(after, Report) and are_of_one_process(before, after)
+    at = at or ("end" if is_live or "end" in (old.at, new.at) else "peak")
+    if is_live and at == "end":
+        pairs, notes = _paired_with_nothing_if_new(old.devices, new.devices), list[str]()
+    else:
+        pairs, notes = comparison.paired(old.devices, new.devices)
+    devices = [comparison.compare(*pair, at) for pair in pairs]
+    for (was, now), found in zip(pairs, devices, strict=True):
+        if found.change_bytes == 0 and (change := now.final_bytes - was.final_bytes):
+            notes.append(
+                f"what is alive on {now.device} at the end changed by {format_change(change)}; --at end, or "
+                'at="end", says why.'
+            )
     for which, report in (("first", old), ("second", new)):
         notes += [
             f"in the {which}, {f'rank {process.rank}: ' if report.ranks else ''}{note}"
             for process in report.processes
             for note in process.notices()
         ]
-        notes += [
-            f"in the {which}, the history of {each.device} is cut." for each in report.devices if each.history == "cut"
-        ]
+        cut = [each.device for each in report.devices if each.history == "cut" and at == "peak"]
+        notes += [f"in the {which}, the history of {device} is cut." for device in cut]
         cards = {each.simulated.name for each in report.processes if each.simulated}
         notes += [f"the {which} ran on a simulated {name}." for name in sorted(cards)]
         if report.ranks is not None and report.ranks.missing:
             notes.append(f"the {which} lacks {listed_ranks(report.ranks.missing)}.")
-    return Diff(sorted((comparison.compare(*pair) for pair in pairs), key=lambda each: -each.change_bytes), notes)
+    return Diff(sorted(devices, key=lambda each: -each.change_bytes), notes)
+
+
+def _paired_with_nothing_if_new(
+    old: list[DeviceReport], new: list[DeviceReport]
+) -> list[tuple[DeviceReport, DeviceReport]]:
+    """A snapshot leaves out a device on which the process has allocated nothing yet."""
+    before, after = ({each.device: each for each in side} for side in (old, new))
+    empty = {name: dataclasses.replace(each, at_end=[], final_bytes=0) for name, each in (before | after).items()}
+    return [(before.get(name, nothing), after.get(name, nothing)) for name, nothing in empty.items()]
+
+
+def _require_moment(at: object) -> None:
+    if at not in MOMENTS:
+        raise ValueError(f"at must be {' or '.join(MOMENTS)}, not {at!r}")
 
 
 def export(

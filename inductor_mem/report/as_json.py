@@ -12,6 +12,7 @@ from inductor_mem.analysis.leak_causes import Leak
 from inductor_mem.analysis.out_of_memory import OutOfMemory
 from inductor_mem.analysis.pools import Pool
 from inductor_mem.analysis.runs import Findings
+from inductor_mem.analysis.selection import Moment
 from inductor_mem.analysis.summary import DeviceReport
 from inductor_mem.recording.labels import Label
 
@@ -20,11 +21,11 @@ SCHEMA = 1
 _Json = dict[str, Any]
 
 
-def report(found: Findings, grouping: str | None = None) -> _Json:
+def report(found: Findings, grouping: str | None = None, at: Moment = "peak") -> _Json:
     processes, ranks = found.processes, found.ranks
     return {
         "schema": SCHEMA,
-        "devices": [_device(device, grouping) for process in processes for device in process.devices],
+        "devices": [_device(device, grouping, at) for process in processes for device in process.devices],
         "processes": [
             {
                 "rank": each.rank,
@@ -49,7 +50,7 @@ def diff(devices: Sequence[DeviceDiff], notes: Sequence[str]) -> _Json:
     return {"schema": SCHEMA, "devices": [_device_diff(each) for each in devices], "notes": list(notes)}
 
 
-def _device(device: DeviceReport, grouping: str | None) -> _Json:
+def _device(device: DeviceReport, grouping: str | None, at: Moment) -> _Json:
     nothing: _Json = {"peak_bytes": device.peak_bytes, "peak_seconds": None, "at_peak": []}
     default = [_pool(pool, grouping) for pool in device.pools if not pool.is_private]
     return {
@@ -67,6 +68,8 @@ def _device(device: DeviceReport, grouping: str | None) -> _Json:
         "running": _peak(device.running, grouping),
         "compiling": _peak(device.compiling, grouping),
         "at_end": _blocks(device.at_end),
+        **({"groups": _groups(device.at_end, grouping)} if grouping and at == "end" else {}),
+        "tags": [vars(each).copy() for each in device.tags],
         "ooms": [_failure(each) for each in device.ooms],
         "leaks": None if device.leaks is None else [_leak(each) for each in device.leaks],
         "steps_searched": device.steps_searched,
@@ -119,9 +122,13 @@ def _peak(peak: Peak | None, grouping: str | None) -> _Json | None:
         return None
     fields: _Json = {"peak_bytes": peak.bytes, "peak_seconds": peak.seconds}
     if grouping is not None:
-        groups = group_by(peak.holders, grouping).largest_first()
-        fields["groups"] = [{"name": each.name, "bytes": each.size, "by_role": dict(each.by_role)} for each in groups]
+        fields["groups"] = _groups(peak.holders, grouping)
     return {**fields, "at_peak": _blocks(peak.holders)}
+
+
+def _groups(holders: Sequence[Holder], grouping: str) -> list[_Json]:
+    groups = group_by(holders, grouping).largest_first()
+    return [{"name": each.name, "bytes": each.size, "by_role": dict(each.by_role)} for each in groups]
 
 
 def _device_diff(device: DeviceDiff) -> _Json:

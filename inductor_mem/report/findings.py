@@ -58,11 +58,11 @@ def failure_headline(failures: list[OutOfMemory]) -> str:
     return f"{times} asking for {format_size(last.requested_bytes)}{where}{free}"
 
 
-def largest_owners(holders: list[Holder], count: int) -> list[tuple[str, int]]:
+def largest_owners(holders: list[Holder], count: int, with_tags: bool = True) -> list[tuple[str, int]]:
     """The same part of several layers is one owner: layers.*.mlp."""
     sizes: dict[str, Counter[str]] = defaultdict(Counter)
     for holder in holders:
-        label = holder.label
+        label = holder.label if with_tags else dataclasses.replace(holder.label, user_metadata=None)
         any_layer = dataclasses.replace(label, module=label.module and _INDEX.sub("*", label.module))
         sizes[describe_owner(any_layer)][describe_owner(label)] += holder.bytes
     totals = [(name if len(each) > 1 else next(iter(each)), each.total()) for name, each in sizes.items()]

@@ -10,12 +10,13 @@ from inductor_mem.analysis.pools import Pool
 from inductor_mem.analysis.requirements import causes_of_rerecordings
 from inductor_mem.recording.decisions import Decision, Reason, title_of
 from inductor_mem.recording.reasons import listed
-from inductor_mem.report.tables import new_table, plain
+from inductor_mem.report.tables import new_table, plain, say, say_wrapped
 
 _BRIEF_ROWS = 6
 _BRIEF_POOLS = 2
 _MODULES_SHOWN = 3
-_WORST_FIRST = ("disabled", "not_replayed", "partial", "replayed")
+_LOST = ("disabled", "not_replayed", "partial")
+_WORST_FIRST = (*_LOST, "replayed")
 _STYLES = {"disabled": "red", "not_replayed": "red", "partial": "yellow", "replayed": "green"}
 
 
@@ -43,11 +44,24 @@ def print_pools(console: Console, pools: Sequence[Pool], in_full: bool) -> None:
         console.print(table)
 
 
+def print_lost(console: Console, decisions: Sequence[Decision], prefix: str) -> None:
+    """Print the findings: how many graphs were not replayed in full, why, and what to do."""
+    requested = _requested(decisions)
+    if lost := [each for each in requested if each.status in _LOST]:
+        counts = f"{len(lost)} of {len(requested)} did not replay in full"
+        say(console, f"{prefix}Lost CUDA graphs: {counts}", "bold red")
+    _print_reasons(console, requested[:_BRIEF_ROWS])
+
+
+def _requested(decisions: Sequence[Decision]) -> list[Decision]:
+    """Return the graphs for which CUDA graphs were asked, worst first."""
+    requested = [each for each in decisions if each.status != "not_requested"]
+    return sorted(requested, key=lambda each: [*_WORST_FIRST, each.status].index(each.status))
+
+
 def print_decisions(console: Console, decisions: Sequence[Decision], prefix: str, in_full: bool) -> None:
-    shown = list(decisions)
-    if not in_full:
-        requested = [each for each in decisions if each.status != "not_requested"]
-        shown = sorted(requested, key=lambda each: [*_WORST_FIRST, each.status].index(each.status))[:_BRIEF_ROWS]
+    """A brief report has only the table here, since `print_lost` has given the reasons."""
+    shown = list(decisions) if in_full else _requested(decisions)[:_BRIEF_ROWS]
     if not shown:
         return
     table = new_table()
@@ -65,21 +79,24 @@ def print_decisions(console: Console, decisions: Sequence[Decision], prefix: str
     console.print(table)
     if len(shown) < len(decisions):
         console.print(f"({len(decisions) - len(shown)} more; --cudagraphs lists them all)")
+    if in_full:
+        _print_reasons(console, shown)
+        for each in (each for each in shown if each.captures):
+            console.print()
+            _print_captures(console, each)
 
+
+def _print_reasons(console: Console, decisions: Sequence[Decision]) -> None:
     holders: dict[Reason, list[str]] = {}
-    for each in shown:
+    for each in decisions:
         for cause in each.reasons:
             holders.setdefault(cause, []).append(title_of(each))
     for cause, titles in holders.items():
-        console.print(plain(f"{listed(titles)}: {cause.headline()}"))
-        console.print(plain(f"  Fix: {cause.fix}", "dim"))
-    for each in shown:
+        say_wrapped(console, f"{listed(titles)}: {cause.headline()}")
+        say_wrapped(console, f"  Fix: {cause.fix}", "dim")
+    for each in decisions:
         if each.rerecordings:
-            console.print(plain(f"{title_of(each)}: recorded again, {causes_of_rerecordings(each)}"))
-    for each in shown if in_full else ():
-        if each.captures:
-            console.print()
-            _print_captures(console, each)
+            say_wrapped(console, f"{title_of(each)}: recorded again, {causes_of_rerecordings(each)}")
 
 
 def _print_captures(console: Console, decision: Decision) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import textwrap
 from collections.abc import Callable
 
 from rich.console import Console
@@ -42,6 +43,16 @@ def as_html(show: Callable[[Console], None]) -> str:
 def say(console: Console, text: str, style: str = "") -> None:
     """One line, which is left to the terminal to wrap, so that a search of a log finds all of it."""
     console.print(plain(text, style), soft_wrap=True)
+
+
+def say_wrapped(console: Console, text: str, style: str = "") -> None:
+    """Print a few sentences with a hanging indent. Names and settings are never split, so they can be copied."""
+    width = min(console.width, WIDTH_WITHOUT_TERMINAL)
+    lines = textwrap.wrap(
+        printable(text), width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    for line in lines:
+        say(console, line, style)
 
 
 def new_table() -> Table:

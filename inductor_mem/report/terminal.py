@@ -1,6 +1,5 @@
-"""One screen for each device: the peak, what went wrong, and who holds the memory."""
+"""The report on a terminal: first the findings for every device, and then the tables of who holds the memory."""
 
-import itertools
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -9,6 +8,7 @@ from inductor_mem._sizes import format_size
 from inductor_mem.analysis.holders import Holder, Peak
 from inductor_mem.analysis.ranks import listed_ranks
 from inductor_mem.analysis.runs import Findings
+from inductor_mem.analysis.selection import Moment
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.recording.decisions import EAGER
 from inductor_mem.report import dynamo, findings, graphs, prediction
@@ -16,9 +16,12 @@ from inductor_mem.report.advice import advice_lines
 from inductor_mem.report.holder_tables import buffers_table, groups_table
 from inductor_mem.report.kept import kept_lines
 from inductor_mem.report.rank_table import print_ranks
-from inductor_mem.report.tables import new_table, plain, say
+from inductor_mem.report.tables import new_table, plain, say, say_wrapped
+from inductor_mem.report.tag_table import tags_table
 
 _GROUP_ROWS = 18
+_FEWEST_GROUP_ROWS = 10
+_TAG_ROWS = 5
 _LEAK_ROWS = 3
 _DOUBT_ROWS = 2
 _KEPT_ROWS = 3
@@ -30,24 +33,13 @@ _CHILDREN = "A child process is recorded only if it calls init_process_group, or
 _UNNAMED_WORTH_A_HINT = 0.2  # of the peak
 
 
-def print_report(console: Console, found: Findings, grouping: str | None = None) -> None:
-    processes, sections = found.processes, itertools.count()
+def print_report(console: Console, found: Findings, grouping: str | None = None, at: Moment = "peak") -> None:
+    processes = found.processes
     _print_prediction(console, processes)
     if found.ranks is not None:
         print_ranks(console, processes, found.ranks)
     for process in processes[:1]:
-        rank = _rank_prefix(process, processes)
-        for device in process.devices:
-            if next(sections):
-                console.print()
-            _print_device(console, f"{rank}{device.device}", device, grouping)
-            graphs.print_pools(console, device.pools, in_full=False)
-        if not process.devices:
-            children = "" if rank or process.is_snapshot else f" {_CHILDREN}"
-            say(console, f"{rank}No memory was allocated on a tracked device.{children}")
-        graphs.print_decisions(console, process.cudagraphs, rank, in_full=False)
-        dynamo.print_events(console, process.dynamo_events or [], rank, in_full=False)
-        _print_notes(console, process, rank)
+        _print_process(console, process, _rank_prefix(process, processes), grouping, at)
     others: dict[str, list[int]] = {}
     for process in sorted(processes[1:], key=lambda each: each.rank):
         lost = any(each.status not in ("replayed", "not_requested", "no_kernels") for each in process.cudagraphs)
@@ -68,6 +60,7 @@ def print_cudagraphs(console: Console, processes: Sequence[ProcessReport]) -> No
         for device in process.devices:
             graphs.print_pools(console, device.pools, in_full=True)
         _print_notes(console, process, rank)
+        _print_assumptions(console, process, rank)
 
 
 def _print_prediction(console: Console, processes: Sequence[ProcessReport]) -> None:
@@ -82,43 +75,86 @@ def _rank_prefix(process: ProcessReport, processes: Sequence[ProcessReport]) -> 
 def _print_notes(console: Console, process: ProcessReport, rank: str) -> None:
     for note in process.notices():
         say(console, f"{rank}Note: {note}", "yellow")
+
+
+def _print_assumptions(console: Console, process: ProcessReport, rank: str) -> None:
     for line in prediction.assumption_lines(process):
         say(console, f"{rank}{line}", "cyan")
 
 
-def _print_device(console: Console, title: str, device: DeviceReport, grouping: str | None) -> None:
-    for phase, peak in (("running", device.running), ("compiling", device.compiling)):
-        if peak is not None:
-            headline = f"{title}: peak while {phase} {format_size(peak.bytes)}"
-            console.print(plain(headline, "bold" if peak is device.peak else "") + plain(_when(peak)))
+def _print_process(console: Console, process: ProcessReport, rank: str, grouping: str | None, at: Moment) -> None:
+    for index, device in enumerate(process.devices):
+        if index:
+            console.print()
+        _print_headline(console, f"{rank}{device.device}", device, at)
+        _print_findings(console, device)
+    if not process.devices:
+        children = "" if rank or process.is_snapshot else f" {_CHILDREN}"
+        say(console, f"{rank}No memory was allocated on a tracked device.{children}")
+    graphs.print_lost(console, process.cudagraphs, rank)
+    _print_notes(console, process, rank)
+
+    for device in process.devices:
+        _print_tables(console, f"{rank}{device.device}" if process.devices[1:] else None, device, grouping, at)
+        graphs.print_pools(console, device.pools, in_full=False)
+    graphs.print_decisions(console, process.cudagraphs, rank, in_full=False)
+    dynamo.print_events(console, process.dynamo_events or [], rank, in_full=False)
+    _print_assumptions(console, process, rank)
+
+
+def _print_headline(console: Console, title: str, device: DeviceReport, at: Moment) -> None:
+    final, reserved = format_size(device.final_bytes), format_size(device.final_reserved_bytes)
+    if at == "end":
+        peak = "" if device.peak is None else f"; the peak was {format_size(device.peak.bytes)}"
+        console.print(plain(f"{title}: {final} live at the end", "bold") + plain(f", with {reserved} reserved{peak}"))
+        return
+    for phase, highest in (("running", device.running), ("compiling", device.compiling)):
+        if highest is not None:
+            headline = f"{title}: peak while {phase} {format_size(highest.bytes)}"
+            console.print(plain(headline, "bold" if highest is device.peak else "") + plain(_when(highest)))
     if device.peak is None:
         say(console, f"{title}: peak {'unknown' if device.peak_bytes is None else '0 B'}; below is the end", "bold")
-    final, reserved = format_size(device.final_bytes), device.peak_reserved_bytes
-    extent = format_size(device.final_reserved_bytes) if reserved is None else f"at most {format_size(reserved)}"
-    say(console, f"{final} live at the end; {extent} reserved")
+    if device.peak_reserved_bytes is not None:
+        reserved = f"at most {format_size(device.peak_reserved_bytes)}"
+    say(console, f"{final} live at the end; {reserved} reserved")
+
+
+def _print_findings(console: Console, device: DeviceReport) -> None:
     if steps := findings.steps_line(device, _LOOP_ROWS):
         say(console, steps)
     for notice in filter(None, (findings.history_notice(device), findings.garbage_notice(device))):
         say(console, notice, "yellow")
     _print_failure(console, device)
-    leaks, doubts = findings.leak_lines(device, _LEAK_ROWS), findings.leak_doubts(device, _DOUBT_ROWS)
-    for line in leaks:
+    for line in findings.leak_lines(device, _LEAK_ROWS):
         say(console, f"Leak: {line}", "red")
-    for line in doubts:
+    for line in findings.leak_doubts(device, _DOUBT_ROWS):
         say(console, f"Cannot tell: {line}", "yellow")
     for line in kept_lines(device, _KEPT_ROWS):
-        say(console, f"Kept: {line}", "yellow")
+        say_wrapped(console, f"Kept: {line}", "yellow")
     for line in advice_lines(device, _ADVICE_ROWS):
-        say(console, f"Advice: {line}", "green")
+        say_wrapped(console, f"Advice: {line}", "green")
 
-    peak = device.running or device.compiling
-    if holders := device.at_end if peak is None else peak.holders:
-        rows = _GROUP_ROWS - 8 * bool(device.ooms) - min(len(leaks) + len(doubts), _LEAK_ROWS)  # to keep to one screen
+
+def _print_tables(console: Console, title: str | None, device: DeviceReport, grouping: str | None, at: Moment) -> None:
+    """`title` is None where there is only one device."""
+    peak = None if at == "end" else device.running or device.compiling
+    holders = device.at_end if peak is None else peak.holders
+    tag_rows = min(len(device.tags), _GROUP_ROWS if grouping == "tag" else _TAG_ROWS)
+    if title is not None and (holders or tag_rows or device.pools[1:]):
         console.print()
-        console.print(groups_table(holders, grouping, console.width, rows))
+        say(console, f"{title} at {'the end' if peak is None else 'its peak'}", "bold underline")
+    if holders:
+        # The findings and the tags take their rows from the tree, to keep the report to about one screen.
+        taken = 8 * bool(device.ooms) + len(findings.leak_lines(device, _LEAK_ROWS))
+        taken += tag_rows and min(tag_rows, _TAG_ROWS) + 2
+        console.print()
+        console.print(groups_table(holders, grouping, console.width, max(_GROUP_ROWS - taken, _FEWEST_GROUP_ROWS)))
         console.print()
         console.print(buffers_table(holders, console.width))
         _print_unnamed(console, holders)
+    if tag_rows:
+        console.print()
+        console.print(tags_table(device, console.width, tag_rows))
     _print_reserved(console, device)
 
 

@@ -48,7 +48,7 @@ def test_json_has_the_documented_keys(report):
     assert_expected_inline(" ".join(document), """schema devices processes cudagraphs ranks""")
     assert_expected_inline(
         " ".join(device),
-        """device rank history initial_bytes final_bytes final_reserved_bytes peak_reserved_bytes peak_bytes peak_seconds at_peak compile_garbage_bytes peak_step steps running compiling at_end ooms leaks steps_searched step_evidence loops suspects outside default_pool pools""",
+        """device rank history initial_bytes final_bytes final_reserved_bytes peak_reserved_bytes peak_bytes peak_seconds at_peak compile_garbage_bytes peak_step steps running compiling at_end tags ooms leaks steps_searched step_evidence loops suspects outside kept advice default_pool pools""",
     )
     assert_expected_inline(" ".join(device["running"]), """peak_bytes peak_seconds at_peak""")
     assert_expected_inline(
@@ -66,23 +66,19 @@ cuda:0: peak while compiling 189.7 MiB, at 28.40 s, in 0/0 forward compiling, ta
 81.6 MiB live at the end; at most 286.0 MiB reserved
 No loop was found; cannot tell whether it leaks
 
-By module, in MiB          total     %  param  grad  optim  saved  temp  work
-Transformer                205.0  100%    5.5   2.3   11.1   88.1  33.0  65.0
-  blocks                   169.2   83%    5.0   2.0   10.1   87.1  32.0  33.0
-    blocks.1               118.9   58%    4.3   2.0    8.5   72.0  32.0     -
-      blocks.1.down         40.0   20%    2.0   2.0    4.0      -  32.0     -
-      blocks.1.up           38.0   19%    2.0     -    4.0   32.0     -     -
-      blocks.1.activation   32.0   16%      -     -      -   32.0     -     -
-      blocks.1.qkv           3.6    2%    0.2     -    0.4    3.0     -     -
-      (3 more)               4.2    2%    0.1     -    0.1    4.0     -     -
-    blocks.0                50.3   25%    0.8     -    1.5   15.1     -  33.0
-      blocks.0.qkv          36.6   18%    0.2     -    0.4    3.0     -  33.0
-      blocks.0.up            4.8    2%    0.3     -    0.5    4.0     -     -
-      blocks.0.activation    4.0    2%      -     -      -    4.0     -     -
-      blocks.0.project       1.2    1%    0.1     -    0.1    1.0     -     -
-      (3 more)               2.8    1%    0.3     -    0.5    2.0     -     -
-  head                      34.0   17%    0.3   0.3    0.5      -   1.0  32.0
-  embed                      1.8    1%    0.2     -    0.5    1.0     -     -
+By module, in MiB  total     %  param  grad  optim  saved  temp  work
+Transformer        205.0  100%    5.5   2.3   11.1   88.1  33.0  65.0
+  blocks           169.2   83%    5.0   2.0   10.1   87.1  32.0  33.0
+    blocks.1       118.9   58%    4.3   2.0    8.5   72.0  32.0     -
+      down          40.0   20%    2.0   2.0    4.0      -  32.0     -
+      up            38.0   19%    2.0     -    4.0   32.0     -     -
+      activation    32.0   16%      -     -      -   32.0     -     -
+      (4 more)       7.8    4%    0.3     -    0.5    7.0     -     -
+    blocks.0        50.3   25%    0.8     -    1.5   15.1     -  33.0
+      qkv           36.6   18%    0.2     -    0.4    3.0     -  33.0
+      up             4.8    2%    0.3     -    0.5    4.0     -     -
+      (5 more)       8.0    4%    0.3     -    0.6    7.0     -     -
+  head              34.0   17%    0.3   0.3    0.5      -   1.0  32.0
 
  Largest  role   module               what        line                     shape
 32.0 MiB  work   blocks.0.qkv         aten.addmm  train_transformer.py:27  -
@@ -93,6 +89,10 @@ Transformer                205.0  100%    5.5   2.3   11.1   88.1  33.0  65.0
  4.0 MiB  saved  blocks.0.up          aten.addmm  train_transformer.py:30  float32[2048, 512]
  4.0 MiB  saved  blocks.0.activation  aten.gelu   train_transformer.py:30  float32[16, 128, 512]
  3.0 MiB  saved  blocks.0.qkv         aten.addmm  train_transformer.py:27  float32[2048, 384]
+
+Tag      own peak  left behind  mostly
+step 0  188.4 MiB     76.1 MiB  workspace of blocks.0.qkv at train_transformer.py:27
+step 1  123.4 MiB     16.0 KiB  input of Transformer
 """,
     )
 

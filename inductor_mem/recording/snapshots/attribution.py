@@ -25,6 +25,9 @@ class SnapshotLabels(Labels):
         tag = self._tag_texts[ids.tag]
         return dataclasses.replace(self._labels[ids.site], compile_context=context or None, user_metadata=tag or None)
 
+    def has_tag(self, tag: int) -> bool:
+        return tag < len(self._tag_texts)
+
     def is_eager(self, site: int) -> bool:
         label = self._labels[site]  # only our own snapshots have a line without a stack
         return label.source is not None and label.buffer is None and label.stack is None

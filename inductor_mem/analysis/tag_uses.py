@@ -1,0 +1,93 @@
+"""Measures each tag alone: the peak of its own blocks, and what is left of them at the end.
+
+A server may have a tag for each of 100,000 requests, so all tags are measured together, in one sort.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from inductor_mem.analysis.distinct import tags_of
+from inductor_mem.analysis.selection import tags_in
+from inductor_mem.analysis.timeline import Rows, Sizes, Spans, Timeline
+from inductor_mem.analysis.views import View
+
+
+@dataclass(frozen=True)
+class TagUse:
+    """The blocks that were made under one tag, at any depth of nesting."""
+
+    tag: str
+    peak_bytes: int | None  # the most of them that was alive at once; None if the file cannot tell
+    left_bytes: int  # still alive at the end
+    left_blocks: int
+
+
+def find_tag_uses(view: View) -> list[TagUse]:
+    """Return a row for each tag that has a block alive in the chosen steps, highest peak first."""
+    uses = measure_tags(view.timeline, view.window, tags_in)
+    if view.tells_peak:
+        return uses
+    uses.sort(key=lambda each: -each.left_bytes)
+    return [TagUse(each.tag, None, each.left_bytes, each.left_blocks) for each in uses]
+
+
+def measure_tags(timeline: Timeline, window: range, tags_for: Callable[[str], Iterable[str]]) -> list[TagUse]:
+    """`tags_for` is given a block's metadata, and returns the tags that the block counts for, each once."""
+    codes, texts = tags_of(timeline.spans, timeline.labels)
+    numbers: dict[str, int] = {}
+    owners = [[numbers.setdefault(tag, len(numbers)) for tag in tags_for(text)] if text else [] for text in texts]
+    if not numbers:
+        return []
+
+    # A step's peak includes what the step began with, as the device's own peak does.
+    first, last = max(window.start - 1, 0), window.stop - 1
+    spans = timeline.spans
+    counts = np.array(list(map(len, owners)))
+    inside = np.flatnonzero((counts > 0)[codes] & (spans.start <= last) & (spans.end > first))
+    if len(inside) == 0:
+        return []
+    spans, codes = spans[inside], codes[inside]
+
+    run_codes, totals, highs = _runs(spans, codes, first)
+    runs, tags = _for_each_owner(run_codes, owners, counts)
+    order = np.argsort(tags, kind="stable")
+    runs, tags = runs[order], tags[order]
+    # Every span ends, so each tag's changes add up to zero, and one running sum serves all tags.
+    before = np.cumsum(totals[runs]) - totals[runs]
+    starts = np.flatnonzero(np.diff(tags, prepend=-1))
+    present, peaks = tags[starts], np.maximum.reduceat(before + highs[runs], starts)
+
+    alive = np.flatnonzero(spans.end > last)
+    blocks, tags = _for_each_owner(codes[alive], owners, counts)
+    left = np.zeros(len(numbers), np.int64)
+    np.add.at(left, tags, spans.size[alive][blocks])
+    columns = (present, peaks, left[present], np.bincount(tags, minlength=len(numbers))[present])
+    ranking, names = np.lexsort((-left[present], -peaks)), list(numbers)
+    rows = zip(*(column[ranking].tolist() for column in columns), strict=True)
+    return [TagUse(names[tag], *figures) for tag, *figures in rows]
+
+
+def _runs(spans: Spans, codes: Rows, first: int) -> tuple[Rows, Sizes, Sizes]:
+    """Split the spans' starts and ends, in order of time, into runs that have the same metadata.
+
+    Return the code of each run's metadata, its net change in bytes, and the most that it rose above its beginning.
+    """
+    # Where a block is reused, one span ends at the moment that the next starts. The end has to come first.
+    times = np.concatenate([2 * np.maximum(spans.start, first).astype(np.int64) + 1, 2 * spans.end.astype(np.int64)])
+    order = np.argsort(times, kind="stable")
+    changes, codes = np.concatenate([spans.size, -spans.size])[order], np.tile(codes, 2)[order]
+    starts = np.flatnonzero(np.diff(codes, prepend=-1))
+    levels = np.cumsum(changes)
+    highs = np.maximum.reduceat(levels, starts) - (levels[starts] - changes[starts])
+    return codes[starts], np.add.reduceat(changes, starts), highs
+
+
+def _for_each_owner(codes: Rows, owners: list[list[int]], counts: Rows) -> tuple[Rows, Rows]:
+    """Return each row once for each tag in its metadata, and those tags."""
+    flat = np.array([tag for tags in owners for tag in tags], np.intp)
+    repeats = counts[codes]
+    rows = np.repeat(np.arange(len(codes)), repeats)
+    place_in_row = np.arange(len(rows)) - (np.cumsum(repeats) - repeats)[rows]
+    return rows, flat[(np.cumsum(counts) - counts)[codes[rows]] + place_in_row]
