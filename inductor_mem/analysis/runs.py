@@ -1,5 +1,6 @@
 """Goes through the processes of a run, holding only a few at a time."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from inductor_mem.analysis.views import View, Viewer
 from inductor_mem.recording.contents import Recording
 from inductor_mem.recording.progress import Progress, silent
 from inductor_mem.recording.sources import Reader, Source, is_whole_run, readers_of
+from inductor_mem.recording.trace_conversion import DeviceNote
 
 _MOST_READ_AT_ONCE = 4  # each may take a gigabyte
 
@@ -52,6 +54,11 @@ class Run:
         for _, views in self.processes():
             yield from views
 
+    def _without_notes_on_other_devices(self, recording: Recording) -> Recording:
+        """What a trace cannot tell of the CPU must not fail a check of the GPU alone."""
+        notes = [n for n in recording.notes if not isinstance(n, DeviceNote) or self.selection.has_device(n.device)]
+        return dataclasses.replace(recording, notes=notes)
+
     def findings(self, also: Callable[[View, DeviceReport], None] | None = None, with_events: bool = True) -> Findings:
         """`also` gets each device while its timeline is still in memory, on any thread and in any order."""
         viewer = Viewer(self.selection)
@@ -63,7 +70,7 @@ class Run:
             return report
 
         def report_on(read: Reader) -> ProcessReport:
-            recording = read()
+            recording = self._without_notes_on_other_devices(read())
             return ProcessReport.of(recording, list(map(summarized, viewer.views_of(recording))))
 
         readers = self.readers(with_events)

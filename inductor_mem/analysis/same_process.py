@@ -1,5 +1,6 @@
 """Tells two snapshots of one running process, as a notebook takes them, from the snapshots of two runs."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from inductor_mem.recording.sources import Source
@@ -13,25 +14,20 @@ def are_of_one_process(before: Source, after: Source) -> bool:
     """
     if not isinstance(before, dict) or not isinstance(after, dict) or before is after:
         return False
-    if not _was_taken_live(before) or not _was_taken_live(after):
+    # Taking a snapshot leaves an entry in the trace: in ours at once, and in PyTorch's from the next snapshot on.
+    if not any(entry.get("action") == "snapshot" for each in (before, after) for entry in _entries(each)):
         return False
     return _has_a_segment_of(before, after) or _has_a_segment_of(after, before)
 
 
-def _traces(snapshot: dict[str, Any]) -> list[list[dict[str, Any]]]:
-    return [each for each in snapshot.get("device_traces") or () if each]
-
-
-def _was_taken_live(snapshot: dict[str, Any]) -> bool:
-    """Our snapshot() and PyTorch's both end a trace with an entry for themselves. An exported recording has none."""
-    traces = _traces(snapshot)
-    return not traces or any(trace[-1].get("action") == "snapshot" for trace in traces)
+def _entries(snapshot: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    return (entry for trace in snapshot.get("device_traces") or () for entry in reversed(trace or ()))
 
 
 def _has_a_segment_of(snapshot: dict[str, Any], other: dict[str, Any]) -> bool:
     addresses = {each["address"] for each in other.get("segments") or ()}
     if not addresses:  # it was taken before anything was allocated
-        return not _traces(other)
+        return not any(_entries(other))
     if any(each["address"] in addresses for each in snapshot.get("segments") or ()):
         return True
-    return any(entry.get("addr") in addresses for trace in _traces(snapshot) for entry in trace)
+    return any(entry.get("addr") in addresses for entry in _entries(snapshot))

@@ -149,7 +149,9 @@ def _evaluate_compiles(found: "Findings", wanted: Requirements) -> list[Outcome]
     processes = sorted(found.processes, key=lambda each: each.rank)
     if any(each.is_snapshot for each in processes):
         question = "whether CUDA graphs ran" if wanted.asks_about_cudagraphs() else "what Dynamo did"
-        raise NothingToCheck(f"a snapshot does not say {question}; record with `inductor-mem run`")
+        raise NothingToCheck(
+            f"a snapshot does not say {question}, and neither does a profiler trace; record with `inductor-mem run`"
+        )
     outcomes = []
     if wanted.asks_about_cudagraphs():
         outcomes += evaluate({each.rank: each.cudagraphs for each in processes}, wanted)

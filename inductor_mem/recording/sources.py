@@ -1,4 +1,4 @@
-"""Opens whatever a reading command is given: a run's folder, one rank's, or a snapshot."""
+"""Opens whatever a reading command is given: a run's folder, one rank's, a snapshot or a profiler trace."""
 
 import functools
 import os
@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from inductor_mem.recording.contents import Recording, RecordingError
+from inductor_mem.recording.documents import recording_of
 from inductor_mem.recording.folders import METADATA_FILE, process_folder
 from inductor_mem.recording.progress import Progress, divided, silent
 from inductor_mem.recording.reader import process_folders, read_recording
-from inductor_mem.recording.snapshots.conversion import convert
 from inductor_mem.recording.snapshots.loading import load_snapshot
 
 Source = str | os.PathLike[str] | dict[str, Any] | list[Any]
-"""A path, or a snapshot that is already in memory."""
+"""A path, or a snapshot or trace that is already in memory."""
 
 Reader = Callable[[], Recording]
 
@@ -30,7 +30,7 @@ def readers_of(
     if rank is not None and not is_whole_run(source):
         raise RecordingError("only the folder of a whole run has ranks to choose from")
     if isinstance(source, dict | list):
-        return [functools.partial(convert, source, "the snapshot")]
+        return [functools.partial(recording_of, source, "the snapshot")]
     path = Path(source)
     if os.path.exists(path) and not os.path.isdir(path):
         if path.name == METADATA_FILE or (path.suffix == ".npy" and (path.parent / METADATA_FILE).exists()):

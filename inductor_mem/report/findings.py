@@ -38,7 +38,8 @@ def history_notice(device: DeviceReport) -> str | None:
     if device.history == "cut":
         peak = "an earlier peak may have been higher" if device.peak else "the peak was before it"
         return f"The history is cut: it begins with {before} alive, and {peak}."
-    return f"The history begins with {before} already alive." if device.history == "started_late" else None
+    is_late = device.history == "started_late" and device.initial_bytes > 0
+    return f"The history begins with {before} already alive." if is_late else None
 
 
 def garbage_notice(device: DeviceReport) -> str | None:

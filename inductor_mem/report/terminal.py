@@ -159,7 +159,8 @@ def _print_tables(console: Console, title: str | None, device: DeviceReport, gro
 
 
 def _print_unnamed(console: Console, holders: Sequence[Holder]) -> None:
-    unnamed = sum(each.bytes for each in holders if each.label.role == "unknown" and not each.label.stack)
+    roleless = (each for each in holders if each.label.role == "unknown")
+    unnamed = sum(each.bytes for each in roleless if not each.label.stack and not each.label.op)
     share = unnamed / max(sum(each.bytes for each in holders), 1)
     if share >= _UNNAMED_WORTH_A_HINT and any(each.label.module is not None for each in holders):
         say(

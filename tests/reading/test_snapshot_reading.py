@@ -383,7 +383,7 @@ BAD_FILES = {
     "neither a pickle nor JSON": b"step,loss\n1,0.5\n",
     "torch.save": b"PK\x03\x04" + bytes(30),
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
-    "a profiler trace": b'{"traceEvents": []}',
+    "a profiler trace with no memory events": b'{"traceEvents": []}',
     "a report's JSON": b'{"schema": 1, "devices": []}',
     "has no segments": pickle.dumps({"weights": 1}),
     "not a list of dicts": pickle.dumps([1, 2]),

@@ -1,4 +1,4 @@
-"""Loads a snapshot file in a child process.
+"""Loads a snapshot file, or a profiler trace, in a child process.
 
 Even without globals, a few bytes of pickle can overflow the C stack or ask for all memory and time. The child runs
 under limits, and takes the gigabytes of unpickled objects with it when it ends.

@@ -1,4 +1,4 @@
-"""From a file's bytes to a snapshot's lists and dicts, by what the bytes are and not by the file's name."""
+"""From a file's bytes to a snapshot's or trace's lists and dicts, by what the bytes are and not by the file's name."""
 
 import contextlib
 import gc
@@ -10,13 +10,17 @@ import pickle
 import sys
 import zlib
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from inductor_mem.recording.contents import Recording, RecordingError
-from inductor_mem.recording.snapshots.conversion import convert
+from inductor_mem.recording.documents import recording_of
+from inductor_mem.recording.snapshots import pages
 
 LARGEST_BYTES = 16 << 30
-TOO_LARGE = f"is over {LARGEST_BYTES >> 30} GiB, the most that is read; give _record_memory_history a max_entries"
+TOO_LARGE = (
+    f"is over {LARGEST_BYTES >> 30} GiB, the most that is read; give _record_memory_history a max_entries, "
+    "or profile fewer steps"
+)
 
 _HIGHEST_COMPRESSION = 600  # real ones reach 40 as pickles and 100 as JSON
 _BUFFER_BYTES = 1 << 20
@@ -25,7 +29,6 @@ _OTHER_KINDS = {
     b"\x93NUMPY": "a numpy array",
     b"PAR1": "a Parquet file",
     b"SQLite": "an SQLite database",
-    b"<": "HTML or XML",
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
     b"BZh": "compressed with bzip2; unpack it, or use gzip",
     b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip",
@@ -35,6 +38,10 @@ _OTHER_KINDS = {
 
 class _Refused(Exception):
     """The end of a sentence that starts with the file's name."""
+
+
+class _Page(NamedTuple):
+    text: str
 
 
 class _DataUnpickler(pickle.Unpickler):
@@ -64,7 +71,7 @@ def serve() -> NoReturn:
     result: Recording | str
     try:
         document = _parse(sys.stdin.buffer)
-        result = convert(document, name)
+        result = _read_page(document.text, name) if isinstance(document, _Page) else recording_of(document, name)
     except RecordingError as error:
         result = str(error)
     except _Refused as error:
@@ -74,6 +81,12 @@ def serve() -> NoReturn:
     pickle.dump(result, sys.stdout.buffer, protocol=5)
     sys.stdout.flush()
     os._exit(0)  # without freeing millions of objects first
+
+
+def _read_page(text: str, name: str) -> Recording:
+    snapshot = _unpickle(io.BytesIO(pages.pickle_in(text, name)))
+    pages.require_allocators_snapshot(snapshot, name)
+    return pages.with_doubt_if_filtered(recording_of(snapshot, name))
 
 
 def _parse(file: Any) -> Any:
@@ -112,6 +125,8 @@ def _parse_unpacked(stream: Any) -> Any:
             raise _Refused("is nested too deeply to be a snapshot") from None
         except ValueError as error:
             raise _Refused(f"is JSON that is cut short or damaged: {error}") from error
+    if first == "<":
+        return _Page(stream.read().decode(encoding, errors="replace"))
     if not first:
         raise _Refused("is empty")
     kinds = [kind for magic, kind in _OTHER_KINDS.items() if head.startswith(magic)]
