@@ -56,4 +56,4 @@ def tags_of(spans: Spans, labels: Labels) -> tuple[Rows, list[str | None]]:
     suffixes: dict[object, int] = {}
     numbers = [suffixes.setdefault(labels.metadata_of(site), len(suffixes)) for site in spans.site[examples].tolist()]
     codes, examples = distinct_rows(np.array(numbers, np.intp)[sites], spans.tag)
-    return codes, [label.user_metadata for label in labels_of(spans[examples], labels)]
+    return codes, list(map(labels.user_metadata, spans.site[examples].tolist(), spans.tag[examples].tolist()))

@@ -13,6 +13,7 @@ from inductor_mem.analysis.growth import deepest_fall, floor_of, later_half
 from inductor_mem.analysis.loops import FEWEST_STEPS, Loop, MarkedLoop
 from inductor_mem.analysis.timeline import Mask, Rows, Timeline
 from inductor_mem.recording.schema import CPU_DEVICE, Action
+from inductor_mem.recording.trace_conversion import TraceLog
 
 HOST = "host"
 
@@ -43,7 +44,7 @@ class _Samples:
 
 def find_outside_growth(timeline: Timeline, loops: list[MarkedLoop], with_host: bool) -> list[Outside]:
     """One entry for each memory and loop. There are none for a file of a kind that has no samples."""
-    if not timeline.log.has_marks:
+    if not timeline.log.has_marks or isinstance(timeline.log, TraceLog):
         return []
     memories = {} if timeline.is_cpu else {timeline.log.name: _gpu_samples(timeline)}
     memories |= {HOST: _host_samples(timeline)} if with_host else {}

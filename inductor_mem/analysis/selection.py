@@ -69,6 +69,8 @@ def tag_finder(pattern: str) -> Callable[[str], list[str]]:
 
 def _nested(metadata: str) -> list[str]:
     """Split at slashes, except those within the JSON of a tag that was a dict."""
+    if "{" not in metadata:
+        return metadata.split("/")
     tags: list[str] = []
     for part in metadata.split("/"):
         if tags and tags[-1].startswith('{"') and tags[-1].count("{") > tags[-1].count("}"):

@@ -98,6 +98,11 @@ class Labels:
         found = self._sites.get(site, _NO_SITE)
         return found.metadata, found.replaces_metadata
 
+    def user_metadata(self, site: int, tag: int) -> str | None:
+        """Return this one field of a label, which is far quicker than describing the block."""
+        own, replaces = self.metadata_of(site)
+        return join_metadata("" if replaces else self._tags.get(tag, ""), own or "") or None
+
     def describe(self, ids: LabelIds, size: int) -> Label:
         compiling = is_compiling(ids.context)
         site = self._sites.get(ids.site, _NO_SITE)
@@ -118,7 +123,6 @@ class Labels:
             if owner.shape is not None and owner.size == size:
                 shape, dtype = list(owner.shape), owner.dtype
         module = self._modules.get(module_id or 0)
-        thread_metadata = "" if site.replaces_metadata else self._tags.get(ids.tag, "")
         return Label(
             model=module.model if module else None,
             module=module.name if module else None,
@@ -130,7 +134,7 @@ class Labels:
             shape=shape,
             dtype=dtype,
             compile_context=context.text(compiling) if context else None,
-            user_metadata=join_metadata(thread_metadata, site.metadata or "") or None,
+            user_metadata=self.user_metadata(ids.site, ids.tag),
             user_source=self._with_folder(site.user_source, site.user_file),
             output=owner.output if owner else None,
         )

@@ -27,8 +27,8 @@ class DeviceNote(Note):
 
 
 @dataclass(frozen=True)
-class TraceRecording(Recording):
-    """Its segments are made up from totals, so they cannot be exported."""
+class TraceLog(DeviceLog):
+    """It has the marks of steps, but no samples of other memory, and its segments are made up from totals."""
 
 
 def convert_trace(document: dict[str, Any], name: str) -> Recording:
@@ -60,7 +60,7 @@ def _convert(document: dict[str, Any], name: str) -> Recording:
     if max(changes) >= MOST_DEVICES:
         raise Malformed(f"it has over {MOST_DEVICES} devices")
 
-    marks, logs = _step_marks(events), []
+    marks, logs = _step_marks(events), list[DeviceLog]()
     notes = [Note(_on_labels(labels.has_stacks))]
     for device in sorted(changes, key=lambda each: (each == CPU_DEVICE, each)):
         replay, has_totals = Replay(device, changes[device]), changes[device][0].totals is not None
@@ -69,7 +69,7 @@ def _convert(document: dict[str, Any], name: str) -> Recording:
         if rows["size"][rows["action"] != Action.OUT_OF_MEMORY].sum(dtype=float) > 2**62:
             raise Malformed("its sizes are beyond any memory")
         started, capacities = int(rows["time_ns"][0]), list(_capacity(document, device))
-        logs.append(DeviceLog(device_name(device), rows, history, started, capacities, has_marks=True))
+        logs.append(TraceLog(device_name(device), rows, history, started, capacities, has_marks=True))
         notes += _on_device(
             device_name(device), has_totals, replay.has_missed_events, device == CPU_DEVICE and len(changes) > 1
         )
@@ -77,7 +77,7 @@ def _convert(document: dict[str, Any], name: str) -> Recording:
         notes.append(DeviceNote("memory on devices other than CUDA's and the CPU is left out.", True, "other"))
     rank = number(document.get("distributedInfo") or {}, "rank", 0)
     offset = number(document, "baseTimeNanoseconds", 0)
-    return TraceRecording(name, rank, None, logs, labels.finish(), notes=notes, is_snapshot=True, unix_offset_ns=offset)
+    return Recording(name, rank, None, logs, labels.finish(), notes=notes, is_snapshot=True, unix_offset_ns=offset)
 
 
 def _events_of_the_process(events: Sequence[Event], name: str) -> list[Event]:

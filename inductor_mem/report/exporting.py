@@ -12,7 +12,7 @@ from inductor_mem._problems import InductorMemError
 from inductor_mem.analysis.runs import Run
 from inductor_mem.recording.folders import METADATA_FILE
 from inductor_mem.recording.sources import Source
-from inductor_mem.recording.trace_conversion import TraceRecording
+from inductor_mem.recording.trace_conversion import TraceLog
 from inductor_mem.report.exports.parquet import write_parquet
 from inductor_mem.report.exports.perfetto import write_perfetto
 from inductor_mem.report.exports.snapshot import write_snapshot
@@ -49,7 +49,7 @@ def write(run: Run, path: str | os.PathLike[str], format_name: str) -> None:
             if len(run.readers()) > 1:
                 raise InductorMemError(f"a snapshot holds one process, and {run.name} has several; give --rank")
             for recording, views in run.processes():
-                if isinstance(recording, TraceRecording):
+                if any(isinstance(log, TraceLog) for log in recording.devices):
                     raise InductorMemError(f"{run.name} is a profiler trace, which lacks a snapshot's segments")
                 write_snapshot(list(views), recording.unix_offset_ns, file)
         else:

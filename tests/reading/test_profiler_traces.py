@@ -111,6 +111,7 @@ def test_the_profilers_steps_show_a_leak_and_a_tag_says_what_it_left(tmp_path, c
     assert {"tag": "keep", "peak_bytes": 8 * MIB, "left_bytes": 8 * MIB, "left_blocks": 8} in device["tags"]
     text = command("report", "trace.json.gz", status=0)
     assert "By op" in text
+    assert "Cannot tell" not in text
     assert "with_stack=True" in text
 
 

@@ -22,8 +22,11 @@ class SnapshotLabels(Labels):
 
     def describe(self, ids: LabelIds, size: int) -> Label:
         context = self._context_texts[(ids.context - 1) // 2] if ids.context else None
-        tag = self._tag_texts[ids.tag]
-        return dataclasses.replace(self._labels[ids.site], compile_context=context or None, user_metadata=tag or None)
+        tag = self.user_metadata(ids.site, ids.tag)
+        return dataclasses.replace(self._labels[ids.site], compile_context=context or None, user_metadata=tag)
+
+    def user_metadata(self, site: int, tag: int) -> str | None:
+        return self._tag_texts[tag] or None
 
     def has_tag(self, tag: int) -> bool:
         return tag < len(self._tag_texts)
