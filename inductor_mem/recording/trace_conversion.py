@@ -10,7 +10,7 @@ import numpy as np
 from inductor_mem.recording.contents import DeviceLog, History, Recording, RecordingError
 from inductor_mem.recording.schema import CPU_DEVICE, EVENT, Action, Capacity, Events, Note, device_name
 from inductor_mem.recording.snapshots.conversion import MOST_DEVICES, STEP_ANNOTATION
-from inductor_mem.recording.snapshots.fields import Malformed, dicts, number
+from inductor_mem.recording.snapshots.fields import Malformed, dicts, number, values
 from inductor_mem.recording.trace_blocks import Change, Replay
 from inductor_mem.recording.trace_labels import TraceLabels
 from inductor_mem.recording.trace_scopes import MEMORY, OUT_OF_MEMORY, Event, end_of, with_surroundings
@@ -90,7 +90,11 @@ def _events_of_the_process(events: Sequence[Event], name: str) -> list[Event]:
         )
     if len(processes) > 1:
         raise RecordingError(f"{name} merges the traces of {len(processes)} processes; give the trace of one")
-    return [each for each in events if each.get("pid") in processes]
+    own = [each for each in events if each.get("pid") in processes]
+    for key in ("ts", "dur"):
+        if not set(map(type, values(own, key, 0))) <= {int, float}:
+            raise Malformed(f"an event's {key!r} is not a number")
+    return own
 
 
 def _whole(fields: dict[str, Any], key: str) -> int:

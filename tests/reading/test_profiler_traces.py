@@ -158,6 +158,7 @@ BAD_FILES = {
     "merges the traces of 2 processes": json.dumps([memory_event(1), memory_event(2)]),
     "other than CUDA or the CPU": json.dumps([memory_event(**{"Device Type": 13})]),
     "'Addr' is missing": json.dumps([memory_event(Addr=None)]),
+    "'ts' is not a number": json.dumps([memory_event() | {"ts": "5"}]),
     "beyond any memory": json.dumps([memory_event(Bytes=2**63)]),
     "no snapshot in it": "<html><body>Not found</body></html>",
     "2 snapshots in it": page_with(b"a", b"b"),
