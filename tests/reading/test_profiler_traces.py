@@ -46,7 +46,7 @@ def test_backward_on_a_gpu_has_its_forwards_module_and_its_callers_tag():
         ("Sequential", "Linear.0", "AddmmBackward0", "backward"),
         ("Sequential", "Linear.1", "AddmmBackward0", "backward"),
     ]
-    assert {row["source"] for row in weights_gradients} == {"record_profiler_fixtures.py:24"}  # the model's call
+    assert {row["source"] for row in weights_gradients} == {"record_profiler_fixtures.py:26"}  # the model's call
     assert pick(device, "steps", "step_evidence", "history") == (2, "optimizer", "started_late")
 
 
