@@ -1,9 +1,9 @@
 """Measures each tag alone: the peak of its own blocks, and what is left of them at the end.
 
-A server may have a tag for each of 100,000 requests, so all tags are measured together, in one sort.
+A server may have a tag for each of 100,000 requests, so all tags are measured together, in one pass over the blocks.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,8 @@ from inductor_mem.analysis.distinct import tags_of
 from inductor_mem.analysis.selection import tags_in
 from inductor_mem.analysis.timeline import Rows, Sizes, Spans, Timeline
 from inductor_mem.analysis.views import View
+
+_SPANS_AT_ONCE = 1 << 15  # few enough for their sort to stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,9 @@ def measure_tags(timeline: Timeline, window: range, tags_for: Callable[[str], It
     inside = np.flatnonzero((counts > 0)[codes] & (spans.start <= last) & (spans.end > first))
     if len(inside) == 0:
         return []
-    spans, codes = spans[inside], codes[inside]
 
-    run_codes, totals, highs = _runs(spans, codes, first)
+    pieces = (_runs(spans, codes, begun, ended, first) for begun, ended in _in_order_of_time(spans, inside))
+    run_codes, totals, highs = map(np.concatenate, zip(*pieces, strict=True))
     runs, tags = _for_each_owner(run_codes, owners, counts)
     order = np.argsort(tags, kind="stable")
     runs, tags = runs[order], tags[order]
@@ -59,7 +61,7 @@ def measure_tags(timeline: Timeline, window: range, tags_for: Callable[[str], It
     starts = np.flatnonzero(np.diff(tags, prepend=-1))
     present, peaks = tags[starts], np.maximum.reduceat(before + highs[runs], starts)
 
-    alive = np.flatnonzero(spans.end > last)
+    alive = inside[spans.end[inside] > last]
     blocks, tags = _for_each_owner(codes[alive], owners, counts)
     left = np.zeros(len(numbers), np.int64)
     np.add.at(left, tags, spans.size[alive][blocks])
@@ -69,15 +71,27 @@ def measure_tags(timeline: Timeline, window: range, tags_for: Callable[[str], It
     return [TagUse(names[tag], *figures) for tag, *figures in rows]
 
 
-def _runs(spans: Spans, codes: Rows, first: int) -> tuple[Rows, Sizes, Sizes]:
-    """Split the spans' starts and ends, in order of time, into runs that have the same metadata.
+def _in_order_of_time(spans: Spans, chosen: Rows) -> Iterator[tuple[Rows, Rows]]:
+    """Cut time into stretches, and yield the spans that start in each and those that end in it."""
+    still_open, done = chosen[:0], 0
+    while done < len(chosen):
+        begun = chosen[done : done + max(_SPANS_AT_ONCE, len(still_open))]
+        done += len(begun)
+        still_open = np.append(still_open, begun)
+        ends = spans.end[still_open]
+        has_ended = ends <= (spans.start[chosen[done]] if done < len(chosen) else ends.max())
+        yield begun, still_open[has_ended]
+        still_open = still_open[~has_ended]
+
+
+def _runs(spans: Spans, codes: Rows, begun: Rows, ended: Rows, first: int) -> tuple[Rows, Sizes, Sizes]:
+    """Split these starts and ends, in order of time, into runs that have the same metadata.
 
     Return the code of each run's metadata, its net change in bytes, and the most that it rose above its beginning.
     """
-    # Where a block is reused, one span ends at the moment that the next starts. The end has to come first.
-    times = np.concatenate([2 * np.maximum(spans.start, first).astype(np.int64) + 1, 2 * spans.end.astype(np.int64)])
-    order = np.argsort(times, kind="stable")
-    changes, codes = np.concatenate([spans.size, -spans.size])[order], np.tile(codes, 2)[order]
+    # Where a block is reused, one span ends at the moment that the next starts. The stable sort keeps the end first.
+    order = np.argsort(np.append(spans.end[ended], np.maximum(spans.start[begun], first)), kind="stable")
+    changes, codes = np.append(-spans.size[ended], spans.size[begun])[order], codes[np.append(ended, begun)][order]
     starts = np.flatnonzero(np.diff(codes, prepend=-1))
     levels = np.cumsum(changes)
     highs = np.maximum.reduceat(levels, starts) - (levels[starts] - changes[starts])

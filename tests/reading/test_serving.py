@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from planted import MIB, Device, dump, snapshot_of
 
 import inductor_mem
+from inductor_mem.analysis import tag_uses
 from inductor_mem.results import TagUse
 
 
@@ -59,7 +61,8 @@ def test_tags_agree_with_a_plain_count(script):
         peaks |= {tag: max(peaks.get(tag, 0), sum(own(tag))) for tag in metadata.split("/") if tag}
         if frees:
             device.free(alive.pop(size % len(alive))[0])
-    found = inductor_mem.analyze(snapshot_of(device)).devices[0].tags
+    with mock.patch.object(tag_uses, "_SPANS_AT_ONCE", 2):  # so that blocks live through several stretches
+        found = inductor_mem.analyze(snapshot_of(device)).devices[0].tags
     assert set(found) == {TagUse(tag, peak, sum(own(tag)), len(own(tag))) for tag, peak in peaks.items()}
 
 
