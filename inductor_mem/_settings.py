@@ -11,8 +11,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {  # the first is the default
     "tag_allocations": (False, True),
     "cpu_allocator": ("auto", "always", "never"),
     "annotate_kernels": (True, False),
-    "find_keepers": (True, False),
     "strict": (False, True),
+    "find_keepers": (True, False),
 }
 _SIZE = "max_recording_size"
 _DEFAULT_SIZE, _LEAST_SIZE = "512MiB", 32 << 20

@@ -21,6 +21,8 @@ from inductor_mem import _problems
 from inductor_mem.cli import main
 from inductor_mem.control import dynamo_watch, out_of_memory, switch
 from inductor_mem.cudagraphs import guard
+from inductor_mem.keepers import budget
+from inductor_mem.keepers.looker import looker
 from inductor_mem.tracking.simulated import simulated
 
 
@@ -69,6 +71,13 @@ def host_tracked():
 def tagging(host_tracked):
     with inductor_mem.config.patch(tag_allocations=True):
         yield
+
+
+@pytest.fixture
+def unhurried_looks(monkeypatch):
+    """What a look finds then depends neither on the machine's speed, nor on how much earlier tests have imported."""
+    monkeypatch.setattr(budget, "ALLOWANCE_NS", 10**12)
+    looker.start_afresh()
 
 
 @pytest.fixture

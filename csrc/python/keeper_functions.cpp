@@ -1,5 +1,8 @@
 // The search for what keeps blocks alive, for Python.
 #include "python/binding.h"
+// Python.h asks to come first.
+#include <cstring>
+
 #include "python/keeper_paths.h"
 #include "python/keeper_search.h"
 #include "python/stack_reader.h"
@@ -31,9 +34,10 @@ PyObject* find_keepers(PyObject*, Arguments args) {
   std::memcpy(blocks.data(), rows.data(), blocks.size() * sizeof(Block));
 
   const CollectorPause pause;
-  const Result result = search({blocks, as_integer(args[1]), as_integer(args[2]), as_type(args[3]), as_type(args[4])});
+  const Result result =
+      search({blocks, as_integer(args[1]), as_integer(args[2]), as_type(args[3]), as_type(args[4]), as_type(args[5])});
   const uint64_t ended_ns = ledger().position().time_ns;
-  Paths paths(result, as_type(args[5]));
+  Paths paths(result, as_type(args[6]));
   std::vector<int64_t> findings;
   for (const Finding& each : result.findings) {
     findings.push_back(each.vertex == kNoVertex ? -1 : paths.path_to(each.vertex));
@@ -50,7 +54,7 @@ PyObject* find_keepers(PyObject*, Arguments args) {
 }
 
 PyMethodDef methods[] = {
-    method<find_keepers, 6>("find_keepers"),
+    method<find_keepers, 7>("find_keepers"),
     {},
 };
 

@@ -107,7 +107,9 @@ Paths::Position Paths::start_at(const Vertex& root) {
   if (root.link == Link::kModule) {
     return {add({-1, "module", utf8_of(result_.names[root.parent].name)}).hop, root.object()};
   }
-  const char* const kind = root.link == Link::kGarbage ? "garbage" : root.link == Link::kNativeCode ? "native" : "handled";
+  const char* const kind = root.link == Link::kGarbage      ? "garbage"
+                           : root.link == Link::kNativeCode ? "native"
+                                                            : "handled";
   return add({}, kind, class_name_of(root.object()), root.object());
 }
 
@@ -126,18 +128,19 @@ Paths::Position Paths::follow_reference(const Position& from, PyObject* holder, 
   if (from.closure_of != nullptr) return add(from, "closure", closure_variable(from.closure_of, held), from.closure_of);
   if (PyCell_Check(holder)) return {from.hop};
   if (PyTraceBack_Check(holder)) return add({from.hop, "traceback"});
-  if (PyFunction_Check(holder) && held == PyFunction_GET_CLOSURE(holder)) return {.hop = from.hop, .closure_of = holder};
+  if (PyFunction_Check(holder) && held == PyFunction_GET_CLOSURE(holder))
+    return {.hop = from.hop, .closure_of = holder};
   if (const std::optional<interpreter::Scope> scope = interpreter::scope_of(holder)) {
     for (const auto& [name, value] : scope->variables) {
       if (value == held) return add({from.hop, "variable", utf8_of(name), utf8_of(scope->function_name)});
     }
     if (PyFrame_Check(held)) return {from.hop};  // its caller's
   }
-  if (const char* const name = member_name(holder, held)) return add(from, "attribute", name, holder);
   if (PyObject* const attributes = namespace_of(holder)) {
     if (held == attributes) return {from.hop, holder};
     if (std::string name = key_of(attributes, held); !name.empty()) return add(from, "attribute", name, holder);
   }
+  if (const char* const name = member_name(holder, held)) return add(from, "attribute", name, holder);
   if (PyDict_Check(holder) && PyDict_GET_SIZE(holder) <= kLargestDictWithNamedKeys) {
     return add(from, "item", key_of(holder, held), holder);
   }
@@ -145,7 +148,8 @@ Paths::Position Paths::follow_reference(const Position& from, PyObject* holder, 
 }
 
 Paths::Position Paths::add(const Position& from, std::string kind, std::string name, PyObject* holder) {
-  return add({from.hop, std::move(kind), std::move(name), home_of(holder), PyObject_TypeCheck(holder, model_type_) != 0});
+  return add(
+      {from.hop, std::move(kind), std::move(name), home_of(holder), PyObject_TypeCheck(holder, model_type_) != 0});
 }
 
 Paths::Position Paths::add(Hop hop) {

@@ -122,7 +122,8 @@ class Search {
     result_.is_exhaustive = true;
   }
 
-  // Every function refers to its module's globals. Marking them as seen keeps each stage out of the later ones' modules.
+  // Every function refers to its module's globals. Marking them as seen keeps each stage out of the later ones'
+  // modules.
   void set_modules_aside() {
     PyObject *const modules = PyImport_GetModuleDict(), *name, *module;
     seen_.insert(modules);
@@ -147,7 +148,10 @@ class Search {
   }
 
   void add_variables(const interpreter::Scope& scope) {
-    for (const auto& [name, value] : scope.variables) add(value, add_name({name, scope.function_name}), Link::kVariable);
+    for (const auto& [name, value] : scope.variables) {
+      // The others are in no source: comprehensions and pytest's assertions make them.
+      if (PyUnicode_IsIdentifier(name) == 1) add(value, add_name({name, scope.function_name}), Link::kVariable);
+    }
   }
 
   uint32_t add_name(RootName name) {
@@ -157,7 +161,8 @@ class Search {
 
   void add(PyObject* object, uint32_t parent, Link link) {
     limit_.check();
-    const bool may_lead_on = object_references::is_traversable(object) || Py_IS_TYPE(object, request_.array_type);
+    const bool may_lead_on = object_references::is_traversable(object) || Py_IS_TYPE(object, request_.array_type) ||
+                             Py_IS_TYPE(object, request_.saved_tensor_type);
     if (may_lead_on && seen_.insert(object)) result_.vertices.push_back({object, parent, link, false});
   }
 
@@ -202,6 +207,10 @@ class Search {
       if (PyObject* base = reinterpret_cast<Array*>(object)->base) add(base, vertex, Link::kArrayBase);
       return;
     }
+    if (Py_IS_TYPE(object, request_.saved_tensor_type)) {
+      if (reads_autograd_) add_saved(tensor_references::contents_of_saved_tensor(object), vertex, Link::kSame);
+      return;
+    }
     if (!is_deep_ && is_large_container(object)) return large_containers_.push_back(vertex);
     // functools.wraps copies a model's attributes into a function, and nobody would look for them there.
     if (PyFunction_Check(object)) return functions_.push_back(vertex);
@@ -234,9 +243,13 @@ class Search {
     graphs_.start_at(tensor_at(vertex));
     for (tensor_references::Saved saved; graphs_.next(saved);) {
       limit_.check();
-      for (const c10::TensorImpl* tensor : saved.tensors) add(*tensor, vertex, Link::kSaved);
-      for (PyObject* object : saved.objects) add(object, vertex, Link::kSaved);
+      add_saved(saved, vertex, Link::kSaved);
     }
+  }
+
+  void add_saved(const tensor_references::Saved& saved, uint32_t parent, Link link) {
+    for (const c10::TensorImpl* tensor : saved.tensors) add(*tensor, parent, link);
+    for (PyObject* object : saved.objects) add(object, parent, link);
   }
 
   const Request& request_;

@@ -38,7 +38,7 @@ enum class Link : uint8_t {
   kGradient,
   kArrayBase,
   kSaved,  // by the autograd graph of the parent
-  kSame,   // from a view to its base, or between a tensor and its Python object
+  kSame,   // from a view to its base, or between a tensor and a Python object that stands for it
 };
 
 constexpr uint32_t kNoVertex = UINT32_MAX;
@@ -66,7 +66,7 @@ struct Request {
   std::span<const Block> blocks;
   uint64_t allowed_ns;
   uint64_t least_weight_for_deep_search;
-  PyTypeObject *context_type, *array_type;  // of autograd.Functions, and NumPy's
+  PyTypeObject *context_type, *saved_tensor_type, *array_type;  // the last is NumPy's
 };
 
 struct Finding {

@@ -32,7 +32,9 @@ using torch::autograd::SavedVariable;
 using NodePointer = decltype(torch::autograd::Edge::function);
 using SavedList = std::vector<SavedVariable>;
 
-const AutogradMeta* meta_of(const c10::TensorImpl& tensor) { return static_cast<AutogradMeta*>(tensor.autograd_meta()); }
+const AutogradMeta* meta_of(const c10::TensorImpl& tensor) {
+  return static_cast<AutogradMeta*>(tensor.autograd_meta());
+}
 
 template <typename Impl>
 PyObject* wrapper_of(const Impl& impl) {
@@ -57,8 +59,15 @@ struct Layout {
   std::vector<size_t> single_offsets, list_offsets;
 };
 
-// The C++ object behind an instance of a pybind11 class.
-const char* value_in(PyObject* instance) { return *reinterpret_cast<const char**>(instance + 1); }
+// The start of an instance of a pybind11 class.
+struct BoundInstance {
+  PyObject header;
+  const char* value;
+  void *holder[2], *weak_references;
+  bool owns_value : 1;
+};
+
+const char* value_in(PyObject* instance) { return reinterpret_cast<BoundInstance*>(instance)->value; }
 
 // A list's items are outside its owner, so its field is recognised by the pointers to their start and end.
 std::optional<size_t> offset_of_list(const char* owner, PyObject* items) {
@@ -78,7 +87,8 @@ Layout learn_layout(const NodePointer& node, PyTypeObject* context_type) {
   if (object == nullptr) return PyErr_Clear(), layout;
   layout.is_known = true;
   layout.is_in_context = PyObject_TypeCheck(object, context_type);
-  const char* const owner = layout.is_in_context ? reinterpret_cast<char*>(object) : reinterpret_cast<char*>(node.get());
+  const char* const owner =
+      layout.is_in_context ? reinterpret_cast<char*>(object) : reinterpret_cast<char*>(node.get());
   const PyGetSetDef* attribute = (layout.is_in_context ? context_type : Py_TYPE(object))->tp_getset;
   for (; attribute != nullptr && attribute->name != nullptr; ++attribute) {
     if (!std::string_view(attribute->name).starts_with("_raw_saved_")) continue;
@@ -139,7 +149,8 @@ std::optional<uint64_t> view_bytes_if_alone(std::span<const c10::TensorImpl* con
   std::map<const c10::TensorImpl*, size_t> views_of_base;
   for (const c10::TensorImpl* tensor : tensors) {
     // Asking other kinds of tensor for their sizes may throw, or run Python.
-    if (tensor->is_python_dispatch() || tensor->is_nested() || tensor->has_symbolic_sizes_strides()) return std::nullopt;
+    if (tensor->is_python_dispatch() || tensor->is_nested() || tensor->has_symbolic_sizes_strides())
+      return std::nullopt;
     bytes += tensor->numel() * tensor->itemsize();
     if (const c10::TensorImpl* base = base_of(*tensor)) ++views_of_base[base];
   }
@@ -151,6 +162,16 @@ std::optional<uint64_t> view_bytes_if_alone(std::span<const c10::TensorImpl* con
   const c10::Storage& storage = tensors.front()->unsafe_storage();
   const size_t users = tensors.size() + views_of_base.size() + idle_wrappers_of(*storage.unsafeGetStorageImpl());
   return storage.use_count() == users ? std::optional(bytes) : std::nullopt;
+}
+
+Saved contents_of_saved_tensor(PyObject* object) {
+  Saved saved;
+  // One that does not own its value points into a node, which may have gone.
+  const auto& instance = *reinterpret_cast<BoundInstance*>(object);
+  if (instance.owns_value && instance.value != nullptr) {
+    add_contents(*reinterpret_cast<const SavedVariable*>(instance.value), saved);
+  }
+  return saved;
 }
 
 struct GraphWalk::State {

@@ -21,7 +21,8 @@ namespace inductor_mem::tensor_references {
 
 // Null unless autograd knows the tensor as a view.
 const c10::TensorImpl* base_of(const c10::TensorImpl& tensor);
-// Where the memory of a oneDNN tensor starts, which has no storage; 0 for any other. Frozen weights are packed in these.
+// Where the memory of a oneDNN tensor starts, which has no storage; 0 for any other. Frozen weights are packed in
+// these.
 uint64_t onednn_address(const c10::TensorImpl& tensor);
 // The Python object of a tensor, if it has one.
 PyObject* object_of(const c10::TensorImpl& tensor);
@@ -34,6 +35,9 @@ struct Saved {
   std::vector<const c10::TensorImpl*> tensors;
   std::vector<PyObject*> objects;  // the contexts of autograd.Functions, and what saved-tensor hooks have packed
 };
+
+// For an instance of torch's SavedTensor, in which checkpoint() keeps its inputs.
+Saved contents_of_saved_tensor(PyObject* object);
 
 // Goes through autograd graphs, and visits a node that several of them share only once.
 class GraphWalk {

@@ -174,7 +174,7 @@ class _Judge:
         return overlapping
 
     def _left_by_earlier_calls(self, rows: Rows) -> Rows:
-        """Return those at the peak that a model made in calls from a place that the job had left before the peak's loop."""
+        """Return those at the peak that a model made in calls which had all ended before the peak's loop began."""
         rows = self._held_at(rows[self._is_made_by_model[rows]], self._peak)
         calls = self._timeline.rows_with(Action.MODEL_CALL, Action.FUNCTION_CALL)
         series = series_of(self._timeline, calls)

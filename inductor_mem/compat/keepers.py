@@ -5,6 +5,9 @@ import torch
 FUNCTION_CONTEXT: type = torch._C._FunctionBase
 """The base class of the `ctx` of every autograd.Function."""
 
+SAVED_TENSOR: type = torch._C._autograd.SavedTensor
+"""A tensor as autograd saves it."""
+
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 """The dicts of a torch.nn.Module whose entries read as its attributes."""
 

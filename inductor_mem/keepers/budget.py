@@ -21,6 +21,10 @@ class Budget:
     def credit_ns(self, now_ns: int) -> int:
         return min(ALLOWANCE_NS + int(SHARE * (now_ns - self.started_ns)) - self.spent_ns, _LONGEST_LOOK_NS)
 
+    def limit_on_request_ns(self, now_ns: int) -> int:
+        """A failure, a snapshot or the end gives no later chance, so it may take the allowance whatever was spent."""
+        return max(self.credit_ns(now_ns), ALLOWANCE_NS)
+
     def affords_look(self, now_ns: int) -> bool:
         return self._affords(self._latest_near_ns, now_ns)
 

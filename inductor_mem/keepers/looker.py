@@ -6,7 +6,7 @@ import numpy as np
 
 from inductor_mem._problems import contained
 from inductor_mem._settings import settings
-from inductor_mem.keepers.budget import ALLOWANCE_NS, Budget
+from inductor_mem.keepers.budget import Budget
 from inductor_mem.keepers.schedule import Schedule
 from inductor_mem.keepers.search import BlockKey, large_blocks, search
 from inductor_mem.native.api import Native
@@ -45,11 +45,11 @@ class Looker:
                 )
 
     def look_now(self, native: Native, occasion: str) -> Look | None:
-        """There will be no later chance, so this may take the allowance again whatever has been spent."""
+        """Return None if looks are off, or if there is no large block."""
         if settings.find_keepers:
             with contained(_ACTIVITY):
                 if len(blocks := large_blocks(native)):
-                    allowed_ns = max(self.budget.credit_ns(time.monotonic_ns()), ALLOWANCE_NS)
+                    allowed_ns = self.budget.limit_on_request_ns(time.monotonic_ns())
                     return self._look(native, blocks, occasion, allowed_ns, may_go_deep=True)
         return None
 

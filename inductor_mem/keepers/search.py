@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from inductor_mem.compat.keepers import FUNCTION_CONTEXT
+from inductor_mem.compat.keepers import FUNCTION_CONTEXT, SAVED_TENSOR
 from inductor_mem.keepers.paths import Hop, Path, path_ending_at
 from inductor_mem.native.api import Native
 from inductor_mem.recording.looks import Look, Sighting
@@ -30,7 +30,8 @@ class Outcome:
 
 def large_blocks(native: Native) -> Events:
     events = np.frombuffer(native.live_events(), EVENT)
-    return events[(events["action"] == int(Action.EXISTING_BLOCK)) & (events["size"] >= _LEAST_BLOCK_BYTES)]
+    blocks: Events = events[(events["action"] == int(Action.EXISTING_BLOCK)) & (events["size"] >= _LEAST_BLOCK_BYTES)]
+    return blocks
 
 
 def search(
@@ -42,7 +43,7 @@ def search(
     weights = blocks["size"] * np.array([each not in nameless for each in keys])
     least = max(_LEAST_BYTES_FOR_DEEP_SEARCH, int(_LEAST_SHARE_FOR_DEEP_SEARCH * blocks["size"].sum()))
     rows = np.column_stack([blocks["address"], blocks["size"], weights]).tobytes()
-    classes = (FUNCTION_CONTEXT, np.ndarray, torch.nn.Module)
+    classes = (FUNCTION_CONTEXT, SAVED_TENSOR, np.ndarray, torch.nn.Module)
     found = native.find_keepers(rows, allowed_ns, least if may_go_deep else _NO_DEEP_SEARCH, *classes)
     if found is None:
         return None

@@ -215,6 +215,7 @@ class Native(Protocol):
         allowed_ns: int,
         least_weight_for_deep_search: int,
         context_type: type,
+        saved_tensor_type: type,
         array_type: type,
         model_type: type,
         /,

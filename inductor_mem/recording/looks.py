@@ -33,4 +33,4 @@ class Look:
 
 def describe_keeper(path: str, root: str, through_graph: bool) -> str:
     holder = f"the autograd graph behind {path}" if through_graph else path
-    return f"{holder}, which is garbage in a reference cycle" if root == "garbage" else holder
+    return f"{holder}, garbage that only a reference cycle keeps" if root == "garbage" else holder

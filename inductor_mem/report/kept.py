@@ -1,18 +1,22 @@
 """The sentences about what keeps memory, which the terminal and the page share."""
 
 import dataclasses
+import re
 from collections import defaultdict
 
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis.kept import Concern, Kept
 from inductor_mem.analysis.summary import DeviceReport
 
+# The globals of a module are no siblings, since each is a variable of its own.
+_ATTRIBUTE_PATH = re.compile(r"(?!__main__\.\w+$)(?P<holder>\S+)(?P<name>\.\w+)(?P<place>| in .*|, .*)")
+_MOST_SIBLINGS_NAMED = 3
 _ADVICE: dict[Concern, str] = {
-    "garbage": "Only the garbage collector frees it. Break the cycle.",
-    "exception": "A traceback keeps the variables of all its frames. Let go of the exception, or leave the except block.",
+    "garbage": "It stays until Python's collector runs. Break the cycle.",
+    "exception": "A traceback keeps its frames' variables. Let go of the exception, or leave the except block.",
     "view": "Keep a .clone() of each view instead.",
     "graph": "No backward pass freed it before the next step. Use torch.no_grad(), or keep only .detach() or .item().",
-    "deleted_model": "It has the weights of a model that the job has let go, as constants. Turn Inductor's freezing off.",
+    "deleted_model": "The weights of a deleted model are constants in it. Turn Inductor's freezing off.",
     "left_on_model": "Calls from an earlier part of the job left it on the model. Delete it if it is no longer needed.",
     "failure": "It was alive when memory ran out.",
 }
@@ -27,17 +31,25 @@ def _with_siblings_joined(kept: list[Kept]) -> list[Kept]:
     """The attributes of one object, such as the keys and the values of a cache, make one line."""
     families: dict[object, list[Kept]] = defaultdict(list)
     for each in kept:
-        holder, _, last = each.kept_by.rpartition(".")
-        is_attribute = last.isidentifier() and "." in holder
-        families[(holder, each.concern) if is_attribute else each.kept_by].append(each)
+        match = _ATTRIBUTE_PATH.fullmatch(each.kept_by)
+        families[(match["holder"], match["place"], each.concern) if match else each.kept_by].append(each)
     return sorted(map(_joined, families.values()), key=lambda each: -each.bytes)
 
 
 def _joined(family: list[Kept]) -> Kept:
-    first, *others = sorted(family, key=lambda each: each.kept_by)
+    first = family[0]
+    if len(family) == 1:
+        return first
+    matches = list(filter(None, (_ATTRIBUTE_PATH.fullmatch(each.kept_by) for each in family)))
+    names = sorted(each["name"] for each in matches)
+    shown = (
+        " and ".join(names)
+        if len(names) <= _MOST_SIBLINGS_NAMED
+        else f"{names[0]} and {len(names) - 1} more attributes"
+    )
     return dataclasses.replace(
         first,
-        kept_by=" and .".join([first.kept_by, *(each.kept_by.rpartition(".")[2] for each in others)]),
+        kept_by=matches[0]["holder"] + shown + matches[0]["place"],
         bytes=sum(each.bytes for each in family),
         blocks=sum(each.blocks for each in family),
         bytes_at_peak=sum(each.bytes_at_peak for each in family),

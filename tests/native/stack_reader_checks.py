@@ -125,5 +125,42 @@ while any(thread.is_alive() for thread in threads):
     eval(compile("gc.collect(0)", "garbage.py", "eval"))
 assert not failures, failures
 
+
+def with_variables(argument):
+    plain, shared, deleted = [1], [2], [3]
+    del deleted
+    yield reader.variables(None), sys._getframe(), lambda: shared
+    del plain
+
+
+def check_variables():
+    generator = with_variables("given")
+    running, frame, _ = next(generator)
+    for found in (
+        running,
+        reader.variables(frame),
+        reader.variables(generator if sys.version_info >= (3, 11) else frame),
+    ):
+        assert found.pop("shared").cell_contents == [2]
+        assert found == {"argument": "given", "plain": [1]}
+    assert reader.variables([]) is None
+
+
+def check_garbage():
+    gc.disable()
+    cycle = [[]]
+    cycle.append(cycle)
+    inner = id(cycle[0])
+    gc.collect()  # which moves it to an old generation
+    assert not reader.is_garbage(inner)
+    del cycle
+    assert reader.is_garbage(inner)
+    assert gc.collect() == 2
+    gc.enable()
+
+
+check_variables()
+check_garbage()
+
 gc.freeze()
 assert reader.count_frozen() == gc.get_freeze_count() > 1000

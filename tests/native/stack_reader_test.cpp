@@ -2,6 +2,8 @@
 #include "python/stack_reader.cpp"
 // That file asks to come first.
 #include "core/label_ids.cpp"
+#include "python/interpreter.cpp"
+#include "python/object_references.h"
 
 using namespace inductor_mem;
 
@@ -50,11 +52,29 @@ PyObject* take_sites(PyObject*, PyObject* lines) {
 
 PyObject* count_frozen(PyObject*, PyObject*) { return PyLong_FromSize_t(stack_reader::frozen_objects().size()); }
 
+// Those of a frame object or a generator, or for None those of the caller.
+PyObject* variables(PyObject*, PyObject* owner) {
+  const auto scope = owner == Py_None ? interpreter::running_scopes().back() : interpreter::scope_of(owner);
+  if (!scope) Py_RETURN_NONE;
+  PyObject* const values = PyDict_New();
+  for (const auto& [name, value] : scope->variables) PyDict_SetItem(values, name, value);
+  return values;
+}
+
+PyObject* is_garbage(PyObject*, PyObject* address) {
+  AddressSet nothing;
+  TimeLimit limit(UINT64_MAX);
+  const std::vector<PyObject*> garbage = object_references::sort_unreached(nothing, limit).garbage;
+  return PyBool_FromLong(std::ranges::count(garbage, PyLong_AsVoidPtr(address)));
+}
+
 PyMethodDef methods[] = {{"start", start, METH_VARARGS},
                          {"name", name, METH_VARARGS},
                          {"read", read_here, METH_NOARGS},
                          {"take_sites", take_sites, METH_O},
                          {"count_frozen", count_frozen, METH_NOARGS},
+                         {"variables", variables, METH_O},
+                         {"is_garbage", is_garbage, METH_O},
                          {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "reader", nullptr, -1, methods};
 
