@@ -81,6 +81,7 @@ class _Judge:
 
         kinds, labels = kinds_of(spans, self._timeline.labels)
         self._is_state: Mask = np.array([each.role in _STATE_ROLES for each in labels])[kinds]
+        self._is_weight: Mask = np.array([each.role == "parameter" for each in labels])[kinds]
         self._is_made_by_model: Mask = np.array([each.module is not None for each in labels])[kinds] & ~self._is_state
         is_jobs = np.array([each.root == "job" for each in kept.keepers])[kept.numbers]
         self._is_piled = np.array([each.is_pile for each in kept.keepers])[kept.numbers]
@@ -144,7 +145,7 @@ class _Judge:
             return "garbage"
         if keeper.root == "exception" and is_much(rows if len(in_mid_run) else rows[self._outlives_step[rows]]):
             return "exception"
-        is_deleted_early = self._is_state[in_mid_run].any() or (self._is_state & self._is_piled)[rows].any()
+        is_deleted_early = self._is_weight[in_mid_run].any() or (self._is_weight & self._is_piled)[rows].any()
         if keeper.root == "compiler" and is_deleted_early and is_much(rows):
             return "deleted_model"
         if keeper.root == "job":

@@ -6,6 +6,7 @@ An age is the number of marks, such as optimizer steps and calls of a model, tha
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -89,6 +90,7 @@ def _seen_by_row(timeline: Timeline) -> dict[int, list[_Seen]]:
     starts, ends = spans.start[rows], spans.end[rows]
     addresses = timeline.log.events["address"][starts]
     seen: dict[int, list[_Seen]] = defaultdict(list)
+    replaced = functools.cache(dataclasses.replace)  # thousands of views are alike
     for look, first, last in zip(looks, firsts.tolist(), lasts.tolist(), strict=True):
         is_alive = (starts <= first) & (ends > last)
         row_at = dict(zip(addresses[is_alive].tolist(), rows[is_alive].tolist(), strict=True))
@@ -100,7 +102,7 @@ def _seen_by_row(timeline: Timeline) -> dict[int, list[_Seen]]:
                 if whole.is_garbage and look.occasion == "end" and row_at[address] in seen:
                     continue
                 covered = view_bytes.get(address)
-                keeper = dataclasses.replace(whole, view_bytes=covered) if covered else whole
+                keeper = replaced(whole, view_bytes=covered) if covered else whole
                 seen[row_at[address]].append(_Seen(keeper, first, look.occasion))
     return seen
 
@@ -122,31 +124,38 @@ class _Matcher:
         self._keepers: dict[Keeper, int] = {}
         self._numbers = np.full(len(spans), -1)
         self._is_settled = np.zeros(len(spans), bool)  # no inference may replace its keeper
-        self._piles = self._find_piles()
+        self._mark_piles()
         for row, sightings in self._seen.items():
-            keeper = self._completed(row, sightings[-1].keeper)
+            keeper = sightings[-1].keeper
             self._numbers[row] = self._number_of(keeper)
             self._is_settled[row] = keeper.is_pile or keeper.is_garbage or sightings[-1].occasion == "end"
 
-    def _find_piles(self) -> set[tuple[int, str]]:
+    def _mark_piles(self) -> None:
+        """Set `is_pile` in the sightings of each keeper that some look saw with like blocks of several steps."""
         births: dict[tuple[int, str, int], set[int]] = defaultdict(set)
         for row, sightings in self._seen.items():
+            kind, born = self._kinds.item(row), self._born.item(row)
             for each in sightings:
-                births[int(self._kinds[row]), each.keeper.path, each.moment].add(int(self._born[row]))
-        return {(kind, path) for (kind, path, _), steps in births.items() if len(steps) > 1}
-
-    def _completed(self, row: int, keeper: Keeper) -> Keeper:
-        return dataclasses.replace(keeper, is_pile=True) if (self._kinds[row], keeper.path) in self._piles else keeper
+                births[kind, each.keeper.path, each.moment].add(born)
+        piles = {(kind, path) for (kind, path, _), steps in births.items() if len(steps) > 1}
+        as_pile = functools.cache(functools.partial(dataclasses.replace, is_pile=True))
+        for row, sightings in self._seen.items():
+            kind = self._kinds.item(row)
+            for place, (keeper, moment, occasion) in enumerate(sightings):
+                if (kind, keeper.path) in piles:
+                    sightings[place] = _Seen(as_pile(keeper), moment, occasion)
 
     def _number_of(self, keeper: Keeper) -> int:
         return self._keepers.setdefault(keeper, len(self._keepers))
 
     def extend_to_like_spans(self) -> None:
         by_kind: dict[int, dict[int, list[Keeper]]] = defaultdict(lambda: defaultdict(list))
+        marks_until = functools.cache(lambda moment: int(np.searchsorted(self._marks, moment, side="right")))
         for row, sightings in self._seen.items():
+            kind, born = self._kinds.item(row), self._born.item(row)
             for each in sightings:
-                if age := int(np.searchsorted(self._marks, each.moment, side="right") - self._born[row]):
-                    by_kind[int(self._kinds[row])][age].append(self._completed(row, each.keeper))
+                if age := marks_until(each.moment) - born:
+                    by_kind[kind][age].append(each.keeper)
         is_collected = freed_by_collector(self._timeline)[self._rows]
         order = np.argsort(self._kinds, kind="stable")
         bounds = np.searchsorted(self._kinds[order], np.arange(self._kinds.max() + 2))
@@ -159,17 +168,15 @@ class _Matcher:
     def _extend(self, rows: Rows, by_age: dict[int, list[Keeper]], is_collected: Mask) -> None:
         """`rows` are the spans of one kind."""
         ages, lifetimes = sorted(by_age), self._lifetimes[rows]
-        latest_ages = np.searchsorted(ages, lifetimes, side="right") - 1
-        for place, age in enumerate(ages):
-            keeper = by_age[age][-1]
-            if any(each.path != keeper.path for each in by_age[age]):
-                continue
-            fits = (latest_ages == place) & ~self._is_settled[rows]
+        agreed = [by_age[age][-1] if len({each.path for each in by_age[age]}) == 1 else None for age in ages]
+        latest = np.searchsorted(ages, lifetimes, side="right") - 1  # the highest of the ages that each span reached
+        for keeper in dict.fromkeys(filter(None, agreed)):
+            fits = (latest >= 0) & np.array([each == keeper for each in agreed])[latest] & ~self._is_settled[rows]
             if keeper.is_garbage:
                 fits &= is_collected
             elif not keeper.is_pile:
                 # One variable lets go when the next step assigns to it. A block that lives longer has another keeper.
-                fits &= (lifetimes <= age + 1) & (self._numbers[rows] < 0)
+                fits &= (lifetimes <= np.array(ages)[latest] + 1) & (self._numbers[rows] < 0)
             self._numbers[rows[fits]] = self._number_of(dataclasses.replace(keeper, is_inferred=True))
         self._add_youngest_to_piles(rows)
 
@@ -189,10 +196,11 @@ class _Matcher:
         since = np.minimum(np.append(self._marks, len(self._timeline))[self._born], spans.end - 1)
         occasions: dict[str, Mask] = defaultdict(lambda: np.zeros(len(spans), bool))
         for row, sightings in self._seen.items():
-            for each in sightings:
-                if each.keeper.path == keepers[self._numbers[row]].path:
-                    since[row] = min(since[row], each.moment)
-                    occasions[each.occasion][row] = True
+            path = keepers[self._numbers.item(row)].path
+            if with_keeper := [each for each in sightings if each.keeper.path == path]:
+                since[row] = min(since.item(row), with_keeper[0].moment)
+            for occasion in {each.occasion for each in with_keeper}:
+                occasions[occasion][row] = True
         has = self._numbers >= 0
         return KeptSpans(spans[has], self._numbers[has], keepers, since[has], {k: v[has] for k, v in occasions.items()})
 

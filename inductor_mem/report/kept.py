@@ -16,7 +16,7 @@ _ADVICE: dict[Concern, str] = {
     "exception": "A traceback keeps its frames' variables. Let go of the exception, or leave the except block.",
     "view": "Keep a .clone() of each view instead.",
     "graph": "No backward pass freed it before the next step. Use torch.no_grad(), or keep only .detach() or .item().",
-    "deleted_model": "The weights of a deleted model are constants in it. Turn Inductor's freezing off.",
+    "deleted_model": "It has the weights of a deleted model. If Inductor's freezing is on, turn it off.",
     "left_on_model": "Calls from an earlier part of the job left it on the model. Delete it if it is no longer needed.",
     "failure": "It was alive when memory ran out.",
 }

@@ -142,10 +142,10 @@ def test_long_chain_is_shortened():
 
 def test_globals_and_class_attributes(monkeypatch):
     monkeypatch.setattr(sys.modules["__main__"], "features", [block()], raising=False)
-    monkeypatch.setattr(Plain, "shared", block(), raising=False)
+    monkeypatch.setitem(globals(), "Registry", type("Registry", (), {"shared": block()}))
     monkeypatch.setattr(collections, "in_a_library", block(), raising=False)
     assert path_of(address_of(sys.modules["__main__"].features[0])) == "__main__.features[*]"
-    assert path_of(address_of(Plain.shared)) == f"{__name__}.Plain.shared"
+    assert path_of(address_of(globals()["Registry"].shared)) == f"{__name__}.Registry.shared"
     assert path_of(address_of(collections.in_a_library)) == "collections.in_a_library"
 
 

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import cli, compile_ours, device_report, write_script
+from helpers import cli, compile_graphed, compile_ours, device_report, write_script
 from torch import nn
 
 import inductor_mem
@@ -225,6 +225,15 @@ def test_well_written_job_gets_no_warning(recording, job):
         job()
     assert '"look"' in (recording / "rank-0" / "metadata.jsonl").read_text()
     assert lines_of(recording, "Kept:") == []
+
+
+@pytest.mark.gpu
+def test_training_with_cuda_graphs_gets_no_warning(recording):
+    with inductor_mem.record(recording):
+        model = nn.Sequential(nn.Linear(16, 2048), nn.ReLU(), nn.Linear(2048, 2048)).cuda()
+        train(compile_graphed(model), 8, "cuda")
+    assert '"look"' in (recording / "rank-0" / "metadata.jsonl").read_text()
+    assert lines_of(recording, "Kept:", "cuda") == []
 
 
 def keepers_in_order(recording):
