@@ -44,7 +44,7 @@ def test_patch_takes_each_form_and_restores():
 def test_environment_gives_the_defaults_and_importing_needs_no_torch():
     show = "import sys, inductor_mem; print(inductor_mem.config, 'torch' in sys.modules)"
     outcome = python("-c", show, INDUCTOR_MEM_TAG_ALLOCATIONS="True", INDUCTOR_MEM_STRICT="0")
-    settings = "tag_allocations=True, cpu_allocator='auto', annotate_kernels=True, strict=False"
+    settings = "tag_allocations=True, cpu_allocator='auto', annotate_kernels=True, strict=False, find_keepers=True"
     assert outcome.stdout.strip() == f"Config({settings}, max_recording_size={512 << 20}) False"
     outcome = python("-c", show, INDUCTOR_MEM_CPU_ALLOCATOR="sometimes", status=1)
     assert "INDUCTOR_MEM_CPU_ALLOCATOR must be one of auto, always, never" in outcome.stderr

@@ -393,7 +393,5 @@ def test_torch_still_has_the_names_that_paths_rely_on():
     assert all(isinstance(vars(nn.Module())[name], dict) for name in torch_names.MODULE_TABLES)
     assert "CUDA graphs" in torch_names.name_of_store([trees.CUDAGraphTreeManager.__module__])
     assert torch_names.is_compilers(type(torch.compile(nn.Identity())).__module__)
-    namespace = {}
-    exec("def function(x): return x + 1", namespace)
-    torch.compile(namespace["function"], backend="eager")(torch.ones(1))
-    assert any(map(torch_names.is_installed_by_dynamo, namespace))
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert any(map(torch_names.is_installed_by_dynamo, globals()))
