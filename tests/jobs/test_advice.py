@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import re
 
 import pytest
@@ -15,21 +16,31 @@ import inductor_mem
 
 MIB = 2**20
 
+pytestmark = pytest.mark.usefixtures("unhurried_looks")
+
 
 @pytest.fixture
 def run(device, tmp_path, host_tracked):
     """Runs a job, and returns its report and the peak that the allocator counted."""
 
+    def counted_peak(job, args, options):
+        gc.collect()
+        inductor_mem.reset_peak_memory_stats(device)
+        before = inductor_mem.memory_stats(device).get("requested_bytes.all.current", 0)
+        with torch.device(device):
+            job(*args, **options)
+        return inductor_mem.memory_stats(device)["requested_bytes.all.peak"] - before
+
     def run_job(job, *args, **options):
         torch.compiler.reset()
         gc.collect()
         with inductor_mem.record(tmp_path / "run.imem"):
-            inductor_mem.reset_peak_memory_stats(device)
-            before = inductor_mem.memory_stats(device).get("requested_bytes.all.current", 0)
-            with torch.device(device):
-                job(*args, **options)
-            peak = inductor_mem.memory_stats(device)["requested_bytes.all.peak"] - before
-        return inductor_mem.analyze(tmp_path / "run.imem", device=full_name(device)).devices[0], peak
+            peak = counted_peak(job, args, options)
+        report = inductor_mem.analyze(tmp_path / "run.imem", device=full_name(device)).devices[0]
+        if report.compiling is not None:  # the allocator's count includes autotuning, so count a run without any
+            with inductor_mem.config.patch(tag_allocations=True):
+                peak = counted_peak(job, args, options)
+        return report, peak
 
     if device == "cuda":  # cuBLAS keeps a workspace for each thread, which would count against the first job alone
         nn.Linear(8, 8, device=device)(torch.ones(8, 8, device=device)).sum().backward()
@@ -45,7 +56,7 @@ def follow(run):
         (advice,) = (each for each in report.advice if each.code == code)
         changed, after = run(job, *args, **change)
         assert advice.saves_bytes == pytest.approx(before - after, rel=0.1)
-        assert advice.saves_bytes + advice.peak_after_bytes == report.peak_bytes
+        assert advice.saves_bytes + advice.peak_after_bytes == report.running.bytes
         assert code == "smaller_batch" or code not in codes_of(changed)
         return advice
 
@@ -92,7 +103,7 @@ def train(model, loss_of, steps=3, parts=1, optimizer=None):
 
 
 def train_stack(wrap, rows=2048, width=64, parts=1, checkpointed=False):
-    model = Stack(width=width, checkpointed=checkpointed)
+    model = Stack(depth=4, width=width, checkpointed=checkpointed)
     call = wrap(model)
     train(model, lambda: call(torch.randn(rows // parts, width)).square().mean(), parts=parts)
 
@@ -107,6 +118,15 @@ def test_checkpoint(follow, wrap):
 def test_smaller_batch_counts_the_gradients_that_accumulating_keeps(follow, wrap):
     advice = follow("smaller_batch", train_stack, wrap, 1536, 256, parts=2)
     assert "float32[1536, 256]" in advice.explanation
+
+
+def test_smaller_batch_where_one_graph_serves_several_sizes(follow):
+    def job(parts=1):
+        model = nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 16))
+        call, sizes = compile_ours(model, dynamic=True), itertools.cycle([512, 2048, 8192])
+        train(model, lambda: call(torch.randn(next(sizes) // parts, 16)).square().mean(), steps=6)
+
+    follow("smaller_batch", job, parts=2)
 
 
 def test_no_smaller_batch_than_one(run):
@@ -232,7 +252,7 @@ class Attention(nn.Module):
         self.is_head_major = is_head_major
 
     def forward(self, x):
-        q, k, v = (each(x).unflatten(2, (2, 32)).transpose(1, 2) for each in (self.queries, self.keys, self.values))
+        q, k, v = (each(x).view(-1, 128, 2, 32).transpose(1, 2) for each in (self.queries, self.keys, self.values))
         q = q.flip(-1).contiguous() if self.is_head_major else q
         return x + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 

@@ -26,7 +26,8 @@ def propose(replay: Replay) -> Iterator[Proposal]:
         return
     label, count = batch
     grows = is_activation & is_brief & ~_is_like_a_weight(replay)
-    grows &= blocks.where(lambda label: not is_of_optimizer(label) and _may_hold(label, count))
+    grows &= ~blocks.where(is_of_optimizer)
+    grows &= blocks.where(lambda label: _may_hold(label, count)) | blocks.varies_in_size
     rows = np.flatnonzero(grows)
     edits = [Extents(spans.start[rows], spans.end[rows], -(spans.size[rows] * (count // 2) // count))]
     fix, cost = "Halve the batch.", "Twice as many calls, with less work in each, are usually slower."
@@ -60,7 +61,7 @@ def _batch_in(replay: Replay, is_brief: Mask) -> tuple[Label, int] | None:
 
 
 def _may_hold(label: Label, count: int) -> bool:
-    """Return whether a block's shape has room for the batch. A label is that of one span, and others may differ."""
+    """Return whether a block's shape has room for the batch."""
     return not label.shape or any(isinstance(size, str) or size >= count for size in label.shape)
 
 

@@ -78,6 +78,15 @@ class Blocks:
         return found
 
     @functools.cached_property
+    def varies_in_size(self) -> Mask:
+        """Whether its label is shared with blocks of other sizes, as under dynamic shapes."""
+        one_size, varies = np.zeros(len(self._labels), np.int64), np.zeros(len(self._labels), bool)
+        one_size[self._kinds] = self.spans.size
+        varies[self._kinds[one_size[self._kinds] != self.spans.size]] = True
+        found: Mask = varies[self._kinds]
+        return found
+
+    @functools.cached_property
     def is_backward(self) -> Mask:
         return self.where(is_from_backward) & self.was_seen_made
 

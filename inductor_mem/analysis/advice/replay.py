@@ -9,6 +9,7 @@ import numpy as np
 from inductor_mem.analysis.advice.blocks import Blocks, next_after
 from inductor_mem.analysis.advice.result import LEAST_SAVING, Code
 from inductor_mem.analysis.timeline import Mask, Rows, Sizes
+from inductor_mem.recording.labels import is_compiling
 
 
 class Extents(NamedTuple):
@@ -37,6 +38,7 @@ class Replay:
             self._live = self._live + self._levels([self.without(restored)])
         self.peak_moment = len(self._live) - 1 - int(np.where(self._counts, self._live, -1)[::-1].argmax())
         self.peak_bytes = int(self._live[self.peak_moment])
+        self.reported_peak_bytes = int(blocks.timeline.live.max(where=self._counts, initial=0))
 
     def saving(self, edits: list[Extents]) -> int:
         """Return how much lower the peak would be. It may then be at another moment."""
@@ -65,7 +67,7 @@ class Replay:
 
     @functools.cached_property
     def _counts(self) -> Mask:
-        """Whether each moment can be the peak. A step whose start was dropped cannot be replayed, so it does not."""
+        """Whether each moment can be the peak. A step whose start was dropped cannot be replayed, so it cannot."""
         view = self.blocks.view
         counts = np.zeros(len(self._live), bool)
         counts[max(view.window.start - 1, 0) : view.window.stop] = True
@@ -74,7 +76,17 @@ class Replay:
         for gap, end in zip(gaps.tolist(), next_after(view.steps.ends, gaps, len(counts)).tolist(), strict=True):
             if not gap <= highest < end:
                 counts[gap:end] = False
-        return counts
+        running = counts & ~self._is_compiling()
+        return running if running.any() else counts
+
+    def _is_compiling(self) -> Mask:
+        """What autotuning takes depends on the compile cache, and its peak would hide what every later step needs."""
+        spans = self.blocks.spans
+        starts = spans.start[is_compiling(spans.context)]
+        found = np.zeros(len(self._live), bool)
+        for start, end in zip(starts.tolist(), next_after(spans.start, starts, len(found)).tolist(), strict=True):
+            found[start:end] = True
+        return found
 
     def _levels(self, edits: list[Extents]) -> Sizes:
         changes = np.zeros(len(self._live) + 1, np.int64)

@@ -13,7 +13,7 @@ from inductor_mem.analysis.advice.arena import reserved_for
 from inductor_mem.analysis.advice.blocks import Blocks
 from inductor_mem.analysis.advice.result import LEAST_SAVING, Advice
 from inductor_mem.analysis.pools import user_pools_in
-from inductor_mem.analysis.timeline import Level, Rows, Timeline
+from inductor_mem.analysis.timeline import Level, Mask, Rows, Timeline
 from inductor_mem.recording.schema import BLOCK_STARTS, Action, pool_id
 
 _MOST_REQUESTS = 200_000  # Python replays them one by one
@@ -26,21 +26,41 @@ def advise(blocks: Blocks) -> Iterator[Advice]:
     if timeline.is_cpu or timeline.is_pinned or blocks.view.is_partial or len(blocks.view.window) < len(timeline):
         return
     peak = int(timeline.reserved.values.max())
-    users = user_pools_in(timeline)
-    for pool, level in timeline.reserved_by_pool.items():
-        is_in_pool = (blocks.spans.pool == pool) & ~blocks.with_role("graph_pool")
-        need = int(timeline.only(is_in_pool).live.max())
-        if pool in users or level.values.max() - need < LEAST_SAVING * peak:
-            continue
-        rows = _requests_of(timeline, blocks.spans.start[is_in_pool], blocks.spans.end[is_in_pool])
-        found = _expandable(timeline, rows, level) if pool == 0 else _largest_first(timeline, rows, level)
-        if found is None:
-            continue
-        # The rest of the device is as it was, so its own high point limits the saving.
-        moments = timeline.reserved.moments
-        after = int((timeline.reserved.at(moments) - np.maximum(level.at(moments) - found, 0)).max())
-        if peak - after >= LEAST_SAVING * peak:
-            yield _worded(pool, format_size(int(level.values.max())), format_size(need), peak - after, after)
+    requests = {pool: _requests_in(blocks, pool) for pool in _wasteful_pools(blocks, peak)}
+    for pool, rows in requests.items():
+        if pool == 0:
+            changed = {pool: _expandable(timeline, rows, timeline.reserved_by_pool[pool])}
+        else:  # the inputs come in the same order, so the default pool gains too
+            changed = {each: _largest_first(timeline, requests[each], each) for each in requests.keys() & {0, pool}}
+        if changed[pool] is not None and peak - (after := _peak_with(timeline, changed)) >= LEAST_SAVING * peak:
+            reserved = int(timeline.reserved_by_pool[pool].values.max())
+            yield _worded(pool, format_size(reserved), format_size(_need_of(blocks, pool)), peak - after, after)
+
+
+def _wasteful_pools(blocks: Blocks, peak: int) -> Iterator[int]:
+    users = user_pools_in(blocks.timeline)
+    for pool, level in blocks.timeline.reserved_by_pool.items():
+        if pool not in users and level.values.max() - _need_of(blocks, pool) >= LEAST_SAVING * peak:
+            yield pool
+
+
+def _is_in_pool(blocks: Blocks, pool: int) -> Mask:
+    found: Mask = (blocks.spans.pool == pool) & ~blocks.with_role("graph_pool")
+    return found
+
+
+def _need_of(blocks: Blocks, pool: int) -> int:
+    return int(blocks.timeline.only(_is_in_pool(blocks, pool)).live.max())
+
+
+def _peak_with(timeline: Timeline, most_by_pool: dict[int, int | None]) -> int:
+    """The rest of the device is as it was, so its own high point limits the saving."""
+    moments = timeline.reserved.moments
+    reserved = timeline.reserved.at(moments)
+    for pool, most in most_by_pool.items():
+        if most is not None:
+            reserved = reserved - np.maximum(timeline.reserved_by_pool[pool].at(moments) - most, 0)
+    return int(reserved.max())
 
 
 def _worded(pool: int, reserved: str, need: str, saving: int, after: int) -> Advice:
@@ -57,8 +77,10 @@ def _worded(pool: int, reserved: str, need: str, saving: int, after: int) -> Adv
     return Advice("largest_first", saving, after, explanation, fix, "It costs nothing.", "reserved")
 
 
-def _requests_of(timeline: Timeline, starts: Rows, ends: Rows) -> Rows:
-    """Return the moments at which these spans' blocks are allocated and freed, in order."""
+def _requests_in(blocks: Blocks, pool: int) -> Rows:
+    """Return the moments at which a pool's blocks are allocated and freed, in order."""
+    timeline, spans = blocks.timeline, blocks.spans[np.flatnonzero(_is_in_pool(blocks, pool))]
+    starts, ends = spans.start, spans.end
     ends = ends[ends < len(timeline)]
     allocations = starts[np.isin(timeline.actions[starts], BLOCK_STARTS)]
     return np.sort(np.append(allocations, ends[timeline.actions[ends] == Action.FREE]))
@@ -83,9 +105,9 @@ def _expandable(timeline: Timeline, rows: Rows, level: Level) -> int | None:
     return _reserved(timeline, rows, True) if _is_modelled(timeline, rows, level) else None
 
 
-def _largest_first(timeline: Timeline, rows: Rows, level: Level) -> int | None:
+def _largest_first(timeline: Timeline, rows: Rows, pool: int) -> int | None:
     """Return what the pool would reserve if its captures came in order of their need."""
-    if len(rows) == 0 or not _is_modelled(timeline, rows, level):
+    if len(rows) == 0 or not _is_modelled(timeline, rows, timeline.reserved_by_pool[pool]):
         return None
     events = timeline.log.events[rows]
     is_free = events["action"] == Action.FREE

@@ -29,4 +29,4 @@ class Advice:
     explanation: str
     fix: str
     cost: str
-    measure: Literal["live", "reserved"] = "live"  # the peak that the two figures are about
+    measure: Literal["live", "reserved"] = "live"  # the figures are about the peak while running, or the most reserved

@@ -36,8 +36,8 @@ def find_advice(view: View, kept: list[Kept]) -> list[Advice]:
 
 
 def lowering_live_peak(blocks: Blocks, kept: list[Kept]) -> list[Advice]:
-    replay, view = Replay(blocks), blocks.view
-    reported = int(view.whole.live[max(view.window.start - 1, 0) : view.window.stop].max())
+    replay = Replay(blocks)
+    reported = replay.reported_peak_bytes
     best: dict[tuple[str, str], Advice] = {}
     for proposal in itertools.chain(release.propose(replay, kept), *(propose(replay) for propose in _PROPOSERS)):
         saving = replay.saving(proposal.edits)
