@@ -10,7 +10,7 @@ def advice_lines(device: DeviceReport, most: int) -> list[str]:
 
 
 def failure_line(advice: Advice) -> str:
-    return f"  {format_size(advice.saves_bytes):>10}  {advice.fix} {advice.explanation} {advice.cost}"
+    return f"  {format_size(advice.saves_bytes):>10}  {advice.explanation} {advice.fix} {advice.cost}"
 
 
 def _line(advice: Advice, device: DeviceReport) -> str:

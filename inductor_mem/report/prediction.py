@@ -40,8 +40,9 @@ def verdict(process: ProcessReport) -> str:
         caveat += f"; but it leaks {format_size(leaking)} a step"
     if any(each.code == "stopped_early" for each in card.assumptions):
         caveat += f"; only the first {gpu.steps} steps ran"
+    peak = format_size(gpu.peak_bytes or 0) + " while compiling" * (gpu.peak is not gpu.running)
     return (
-        f"fits on {where}: peak {format_size(gpu.peak_bytes or 0)}, and {room} of {total} left after "
+        f"fits on {where}: peak {peak}, and {room} of {total} left after "
         f"{format_size(reserved)} reserved and {context} of CUDA context{caveat}"
     )
 

@@ -93,14 +93,19 @@ def eager_decoder():
     train(model, model, input_ids=tokens, labels=tokens)
 
 
-def lora(checkpointing=False, batch=4):
+def lora(checkpointing=False, batch=4, parts=1):
     import peft
 
     model = small_llama(1)
     model.config.use_cache = False
     adapters = peft.LoraConfig(r=8, lora_dropout=0.05, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
     model = peft.get_peft_model(model, adapters)
-    under_trainer(model, torch.randint(8192, (12, 256)), batch, gradient_checkpointing=checkpointing)
+    options = {"gradient_checkpointing": checkpointing, "gradient_accumulation_steps": parts}
+    under_trainer(model, torch.randint(8192, (12, 256)), batch, **options)
+
+
+def lora_half_batch():
+    lora(batch=2, parts=2)
 
 
 def lora_checkpointed():

@@ -390,7 +390,7 @@ def test_the_out_of_memory_message_has_advice_without_a_recording(device, taggin
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(2**55, dtype=torch.uint8, device=result.device)
     advice = capfd.readouterr().err.partition("this much more room:\n")[2].splitlines()
-    assert [each.split()[2] for each in advice] == ["Checkpoint", "Halve"]
+    assert [re.search(r"Checkpoint|Halve", each)[0] for each in advice] == ["Checkpoint", "Halve"]
     assert float(advice[1].split()[0]) * MIB == pytest.approx(activations / 2, rel=0.1)
 
 

@@ -73,6 +73,7 @@ def json_keys():
     others = (FIXTURES / "replayed.imem", FIXTURES / "marked.imem", FIXTURES / "predicted.imem")
     reports = [inductor_mem.analyze(path, by="role") for path in (*others, *paths)]
     found = {key for each in reports for key in keys("report", each.to_dict())}
+    found |= set(keys("report", inductor_mem.analyze(FIXTURES / "kept.imem").to_dict()))
     ranks = (inductor_mem.analyze(paths[-1], rank=rank) for rank in (0, 1))
     found |= set(keys("diff", inductor_mem.diff(*ranks).to_dict()))
     repeated = ["running", "compiling", "default_pool", "asked_by", "difference", "mostly", "at_end[]", "holders[]"]

@@ -68,3 +68,10 @@ def test_prediction_has_its_card_and_assumptions():
         ("made_up_value", "train.py:8", True),
         ("stopped_early", None, False),
     ]
+
+
+def test_looks_name_the_list_whose_views_keep_twelve_outputs():
+    (device,) = report_of(FIXTURES / "kept.imem")["devices"]
+    (kept,) = device["kept"]
+    assert pick(kept, "kept_by", "concern") == ("firsts[*] in extract()", "view")
+    assert pick(kept, "bytes", "view_bytes") == (12 * 8 * 512 * 128 * 4, 12 * 8 * 128 * 4)

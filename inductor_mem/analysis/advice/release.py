@@ -63,8 +63,8 @@ def _behind_views(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
         if keeper.view_bytes is not None:
             by_path[keeper.path].append((start, keeper.view_bytes))
     for path, seen in by_path.items():
-        starts, view_sizes = np.array(seen).T
-        rows = np.searchsorted(spans.start, starts)
+        starts, view_sizes = map(np.array, zip(*seen, strict=True))
+        rows: Rows = np.searchsorted(spans.start, starts)
         if not replay.is_worth_trying(at_peak := blocks.alive(rows, replay.peak_moment)):
             continue
         wasted = 1 - view_sizes.sum() / blocks.bytes_of(rows)
