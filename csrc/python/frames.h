@@ -90,10 +90,12 @@ class Frame {
   static PyObject* function_name(PyCodeObject* code) { return code->co_qualname; }
   static int slot_count(PyCodeObject* code) { return code->co_nlocalsplus; }
   static PyObject* slot_name(PyCodeObject* code, int index) { return argument_name(code, index); }
-  // The frame of a frame object, or of a generator or a coroutine that has not finished. The last two are laid out alike.
+  // The frame of a frame object, or of a generator or a coroutine that has not finished. The last two are laid out
+  // alike.
   static Frame within(PyObject* object) {
     if (PyFrame_Check(object)) return Frame(reinterpret_cast<PyFrameObject*>(object)->f_frame);
-    if (!PyGen_CheckExact(object) && !PyCoro_CheckExact(object) && !PyAsyncGen_CheckExact(object)) return Frame(nullptr);
+    if (!PyGen_CheckExact(object) && !PyCoro_CheckExact(object) && !PyAsyncGen_CheckExact(object))
+      return Frame(nullptr);
     auto* const generator = reinterpret_cast<PyGenObject*>(object);
     return Frame(generator->gi_frame_state < FRAME_COMPLETED ? reinterpret_cast<Raw*>(&generator->gi_iframe) : nullptr);
   }
@@ -155,7 +157,8 @@ void for_each_frozen_object(Visit visit) {
   for_each_object_in(PyInterpreterState_Get()->gc.permanent_generation, visit);
 }
 
-// Visits all other objects that the collector tracks, unless it is running and has taken its lists apart. Needs the GIL.
+// Visits all other objects that the collector tracks, unless it is running and has taken its lists apart. Needs the
+// GIL.
 template <typename Collector, typename Visit>
 bool for_each_collectable_object(Collector& collector, Visit visit) {
   if (collector.collecting) return false;

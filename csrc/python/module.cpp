@@ -71,9 +71,9 @@ PyObject* make_module() {
   static PyMethodDef own[] = {method<initialize, 3>("initialize"), {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_inductor_mem_native", nullptr, -1, own};
   Owned module(PyModule_Create(&definition));
-  for (PyMethodDef* methods :
-       {allocator_functions::methods, call_functions::methods, eager_functions::methods, keeper_functions::methods, label_functions::methods,
-        ledger_functions::methods, operator_functions::methods, state_functions::methods, step_functions::methods}) {
+  for (PyMethodDef* methods : {allocator_functions::methods, call_functions::methods, eager_functions::methods,
+                               keeper_functions::methods, label_functions::methods, ledger_functions::methods,
+                               operator_functions::methods, state_functions::methods, step_functions::methods}) {
     if (module == nullptr || PyModule_AddFunctions(module.get(), methods) != 0) return nullptr;
   }
   return module.release();
