@@ -262,6 +262,15 @@ std::vector<Event> Ledger::live_locked() {
   return events;
 }
 
+std::map<int8_t, uint64_t> Ledger::bytes_in_blocks_from(uint64_t least_size) {
+  std::lock_guard lock(mutex_);
+  std::map<int8_t, uint64_t> bytes;
+  blocks_.for_each([&](uint64_t, const Block& block) {
+    if (block.size >= least_size) bytes[block.device] += block.size;
+  });
+  return bytes;
+}
+
 std::vector<Event> Ledger::recent() {
   std::lock_guard lock(mutex_);
   std::vector<Event> events(recent_.begin(), recent_.begin() + std::min<uint64_t>(logged_, kRecentEvents));

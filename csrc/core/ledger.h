@@ -116,6 +116,8 @@ class Ledger {
 
   // The state of now, as kExistingSegment, kExistingBlock and kClaim events.
   std::vector<Event> live();
+  // For each device, the sum of its live blocks that have at least this size.
+  std::map<int8_t, uint64_t> bytes_in_blocks_from(uint64_t least_size);
   std::vector<Event> recent();
   std::vector<Event> segments_of(int8_t device);
 

@@ -58,6 +58,10 @@ PyObject* pass_over_class_of(PyObject*, Arguments args) {
   Py_RETURN_NONE;
 }
 
+PyObject* has_news(PyObject*, Arguments) {
+  return PyBool_FromLong(label_ids().has_news() || stack_reader::has_strangers());
+}
+
 PyObject* take_strangers(PyObject*, Arguments) {
   return list_of(stack_reader::take_strangers(), [](const stack_reader::Stranger& each) {
     return Py_BuildValue("ksII", each.address, each.class_name.c_str(), each.context, each.enclosing_context);
@@ -94,6 +98,7 @@ PyMethodDef methods[] = {
     method<name_object, 3>("name_object"),
     method<forget_object, 1>("forget_object"),
     method<pass_over_class_of, 1>("pass_over_class_of"),
+    method<has_news, 0>("has_news"),
     method<take_strangers, 0>("take_strangers"),
     method<take_changed_state, 0>("take_changed_state"),
     method<running_objects, 0>("running_objects"),

@@ -28,6 +28,11 @@ PyObject* live_events(PyObject*, Arguments) {
   return as_bytes(ledger().live());
 }
 
+PyObject* bytes_in_blocks_from(PyObject*, Arguments args) {
+  return list_of(ledger().bytes_in_blocks_from(as_integer(args[0])),
+                 [](const auto& each) { return Py_BuildValue("ik", each.first, each.second); });
+}
+
 PyObject* recent_events(PyObject*, Arguments) { return as_bytes(ledger().recent()); }
 
 PyObject* start_recording(PyObject*, Arguments args) {
@@ -54,6 +59,7 @@ PyMethodDef methods[] = {
     method<set_tracking, 1>("set_tracking"),
     method<follow_cuda_allocator, 0>("follow_cuda_allocator"),
     method<live_events, 0>("live_events"),
+    method<bytes_in_blocks_from, 1>("bytes_in_blocks_from"),
     method<recent_events, 0>("recent_events"),
     method<start_recording, 3>("start_recording"),
     method<recording_progress, 1>("recording_progress"),

@@ -128,7 +128,8 @@ def _on_news(at_call_start: bool) -> None:
     out_of_memory.handle_rejections(native)
     try:
         has_lock = tracker.lock.acquire(blocking=False)
-        has_met_strangers = has_lock and looks.take_news(native, at_call_start)
+        has_news = at_call_start or native.has_news()  # in a steady step, only a sample is due
+        has_met_strangers = has_lock and has_news and looks.take_news(native, at_call_start)
         if has_met_strangers and not tracker.is_cpu_allocator_on:
             with contained("labelling eager code"):
                 if any(map(runtime.is_on_cpu, list(runtime.modules_being_called())[-1:])):

@@ -2,13 +2,11 @@
 
 import time
 
-import numpy as np
-
 from inductor_mem._problems import contained
 from inductor_mem._settings import settings
 from inductor_mem.keepers.budget import Budget
 from inductor_mem.keepers.schedule import Schedule
-from inductor_mem.keepers.search import BlockKey, large_blocks, search
+from inductor_mem.keepers.search import LEAST_BLOCK_BYTES, BlockKey, large_blocks, search
 from inductor_mem.native.api import Native
 from inductor_mem.recording.looks import Look
 from inductor_mem.recording.schema import Events
@@ -34,11 +32,9 @@ class Looker:
         if not settings.find_keepers or not self.budget.affords_look(now_ns):
             return
         with contained(_ACTIVITY):
-            blocks = large_blocks(native)
-            devices, sizes = blocks["device"], blocks["size"]
-            levels = {device: int(sizes[devices == device].sum()) for device in np.unique(devices).tolist()}
+            levels = dict(native.bytes_in_blocks_from(LEAST_BLOCK_BYTES))
             self.budget.spent_ns += time.thread_time_ns() - started_ns
-            if len(blocks) and self._schedule.is_due(levels):
+            if levels and self._schedule.is_due(levels) and len(blocks := large_blocks(native)):
                 self._schedule.note_look(levels)
                 self._look(
                     native, blocks, "step", self.budget.credit_ns(now_ns), self.budget.affords_deep_search(now_ns)

@@ -12,7 +12,7 @@ from inductor_mem.native.api import Native
 from inductor_mem.recording.looks import Look, Sighting
 from inductor_mem.recording.schema import EVENT, Action, Events
 
-_LEAST_BLOCK_BYTES = 64 << 10
+LEAST_BLOCK_BYTES = 64 << 10
 _MOST_BLOCKS = 8192
 # A deep search meets most objects of the process. It is made only if this much memory is still without a keeper.
 _LEAST_BYTES_FOR_DEEP_SEARCH, _LEAST_SHARE_FOR_DEEP_SEARCH = 1 << 20, 0.02
@@ -30,7 +30,7 @@ class Outcome:
 
 def large_blocks(native: Native) -> Events:
     events = np.frombuffer(native.live_events(), EVENT)
-    blocks: Events = events[(events["action"] == int(Action.EXISTING_BLOCK)) & (events["size"] >= _LEAST_BLOCK_BYTES)]
+    blocks: Events = events[(events["action"] == int(Action.EXISTING_BLOCK)) & (events["size"] >= LEAST_BLOCK_BYTES)]
     return blocks
 
 

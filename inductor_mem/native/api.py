@@ -111,6 +111,9 @@ class Native(Protocol):
     def pass_over_class_of(self, module: object, /) -> None:
         """From now on its unnamed instances count as a part of whatever calls them."""
 
+    def has_news(self) -> bool:
+        """Return whether there are new labels or strangers to take."""
+
     def take_strangers(self) -> list[Stranger]: ...
 
     def take_changed_state(self) -> tuple[list[int], list[int]]:
@@ -228,6 +231,9 @@ class Native(Protocol):
         """
 
     def live_events(self) -> bytes: ...
+
+    def bytes_in_blocks_from(self, least_size: int, /) -> list[tuple[int, int]]:
+        """Return each device, with the sum of its live blocks that have at least this size."""
 
     def recent_events(self) -> bytes: ...
 
