@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from inductor_mem.control.recordings import record
     from inductor_mem.control.snapshots import dump_snapshot, snapshot
     from inductor_mem.cudagraphs.windows import cudagraph_decisions
+    from inductor_mem.fitting.applying import apply_plan
     from inductor_mem.launch.replacing import in_place_of_inductor
     from inductor_mem.report.api import analyze, diff, export
     from inductor_mem.tracking.metadata import get_memory_metadata, set_memory_metadata, tag
@@ -43,6 +44,7 @@ __all__ = [
     "allocator_settings",
     "analyze",
     "annotations",
+    "apply_plan",
     "attach_out_of_memory_observer",
     "caching_allocator_alloc",
     "caching_allocator_delete",
@@ -74,6 +76,7 @@ _LOADED_LATE = {
     "analyze": "report.api",
     "diff": "report.api",
     "export": "report.api",
+    "apply_plan": "fitting.applying",
     "attach_out_of_memory_observer": "allocator.controls",
     "caching_allocator_alloc": "allocator.controls",
     "caching_allocator_delete": "allocator.controls",

@@ -156,6 +156,11 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
+    """The user's own modules, without the wrappers around them, by the names that labels give them."""
+    return {name: each for name, each, _ in _walk(model, "", None, set())}
+
+
 def count_state(module: nn.Module, with_buffers: bool = True) -> int:
     """How many parameters and buffers the module and its descendants have."""
     stores = (runtime.parameters_of, runtime.buffers_of) if with_buffers else (runtime.parameters_of,)

@@ -8,7 +8,7 @@ from typing import NoReturn, TextIO
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem._version import __version__
-from inductor_mem.cli import annotate, build, check, diff, doctor, export, predict, report, run
+from inductor_mem.cli import annotate, build, check, diff, doctor, export, fit, predict, report, run
 from inductor_mem.report.text import printable
 
 _RUNNING_A_SCRIPT = (["run"], ["predict"])
@@ -27,14 +27,14 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"inductor-mem {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, predict, report, check, diff, export, annotate, doctor, build):
+    for command in (run, predict, fit, report, check, diff, export, annotate, doctor, build):
         command.add_parser(commands)
     return parser
 
 
 def _with_steps_joined(words: list[str]) -> list[str]:
     """argparse would take the -3..-1 after --step for a flag."""
-    if words[:1] not in _RUNNING_A_SCRIPT and "--step" in words[:-1]:
+    if words[:1] not in (*_RUNNING_A_SCRIPT, ["fit"]) and "--step" in words[:-1]:
         place = words.index("--step")
         words[place : place + 2] = [f"--step={words[place + 1]}"]
     return words

@@ -13,31 +13,35 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "predict",
         help="record an unchanged script on a simulated GPU, and say whether it fits",
-        usage="%(prog)s [--gpu NAME|FILE] [--ranks N] [--fast] [-o PATH] (script.py | -m module) [args]",
+        usage="%(prog)s [--gpu NAME|FILE] [--ranks N] [--fast] [--plan FILE] [-o PATH] (script.py | -m module) [args]",
         epilog="Example: inductor-mem predict --gpu a100-80gb train.py --batch-size 32. It needs a CUDA build of "
         "torch, and no GPU. The status is the script's, 2 for bad input, or 124 at the time limit.",
         allow_abbrev=False,
     )
     gpus = f"{', '.join(profiles.names())}, or a profile; default: %(default)s"
     parser.add_argument("--gpu", default=profiles.DEFAULT, metavar="NAME|FILE", help=gpus)
-    parser.add_argument("--ranks", type=_within(1, 1 << 20), metavar="N", help="be rank 0 of a job with this many")
-    parser.add_argument("--devices", type=_within(1, 8), metavar="N", help="how many GPUs the script sees")
+    add_large_model_arguments(parser)
+    parser.add_argument("--devices", type=within(1, 8), metavar="N", help="how many GPUs the script sees")
     parser.add_argument(
         "--fast", dest="is_fast", action="store_true", help="compile no Triton kernels, and so leave out autotuning"
     )
-    weights = "have Transformers' from_pretrained read only the config, and fetch no weights"
-    parser.add_argument("--skip-weights", dest="skips_weights", action="store_true", help=weights)
     steps = "stop after this many steady steps, or with 0 run to the end; default: %(default)s"
-    parser.add_argument("--steps", dest="steady_steps", type=_within(0, 1 << 30), default=4, metavar="N", help=steps)
+    parser.add_argument("--steps", dest="steady_steps", type=within(0, 1 << 30), default=4, metavar="N", help=steps)
     limit = "0 for none; default: %(default)s"
     parser.add_argument(
-        "--time-limit", dest="seconds", type=_within(0, 1 << 30), default=1200, metavar="SECONDS", help=limit
+        "--time-limit", dest="seconds", type=within(0, 1 << 30), default=1200, metavar="SECONDS", help=limit
     )
     add_job_arguments(parser, "predicted.imem")
     parser.set_defaults(handler=_predict)
 
 
-def _within(least: int, most: int) -> Callable[[str], int]:
+def add_large_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ranks", type=within(1, 1 << 20), metavar="N", help="be rank 0 of a job with this many")
+    weights = "have Transformers' from_pretrained read only the config, and fetch no weights"
+    parser.add_argument("--skip-weights", dest="skips_weights", action="store_true", help=weights)
+
+
+def within(least: int, most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (text.strip().isdecimal() and least <= int(text) <= most):
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")

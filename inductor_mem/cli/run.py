@@ -11,7 +11,7 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
         help="record an unchanged script, with its torch.compile calls on our backend",
-        usage="%(prog)s [-o PATH] [--eager] (script.py | -m module | torchrun) [args]",
+        usage="%(prog)s [-o PATH] [--eager] [--plan FILE] (script.py | -m module | torchrun) [args]",
         allow_abbrev=False,
     )
     parser.add_argument("--eager", action="store_true", help="compile nothing, and label eager code instead")
@@ -20,18 +20,28 @@ def add_parser(commands: Any) -> None:
 
 
 def add_job_arguments(parser: argparse.ArgumentParser, output: str) -> None:
+    parser.add_argument("--plan", metavar="FILE", help="apply this plan, which `fit` wrote")
+    add_script_arguments(parser, output)
+
+
+def add_script_arguments(parser: argparse.ArgumentParser, output: str) -> None:
     parser.add_argument("-o", "--output", default=output, metavar="PATH", help="default: %(default)s")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
 
-def job_from(arguments: argparse.Namespace, command: str) -> Job:
+def script_from(arguments: argparse.Namespace, command: str) -> tuple[list[str], bool]:
+    """Return the script with its arguments, and whether it is a module."""
     words = [*(arguments.module or ()), *arguments.script]  # argparse ends the share of -m at a "--"
     if words[:1] == ["--"]:
         del words[0]
     if not words:
         raise InductorMemError(f"{command} needs a script, or -m and a module")
-    return Job(words, arguments.module is not None, arguments.output)
+    return words, arguments.module is not None
+
+
+def job_from(arguments: argparse.Namespace, command: str) -> Job:
+    return Job(*script_from(arguments, command), arguments.output, arguments.plan)
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -126,6 +126,15 @@ LOADER_WORKERS = Patch("torch.utils.data._utils.signal_handling", "_set_worker_p
 INIT_PROCESS_GROUP = Patch("torch.distributed", "init_process_group")
 C10D_INIT_PROCESS_GROUP = Patch("torch.distributed.distributed_c10d", "init_process_group")
 
+# Under --plan.
+OPTIMIZER_INIT = Patch("torch.optim", "Optimizer.__init__")
+FIRST_BACKWARD = Patch("torch.autograd", "backward")
+
+# In the trials of `fit`, and the last only in its probe.
+COUNTED_OPTIMIZER_INIT = Patch("torch.optim", "Optimizer.__init__")
+COUNTED_BACKWARD = Patch("torch.autograd", "backward")
+MODULE_CALL = Patch("torch.nn", "Module._call_impl")
+
 # On the simulated GPU.
 RUN_INDUCTOR_KERNEL = Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run", awaits_import=True)
 RUN_TRITON_KERNEL = Patch("triton.runtime.jit", "JITFunction.run", awaits_import=True, is_optional=True)

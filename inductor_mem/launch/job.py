@@ -7,19 +7,23 @@ from pathlib import Path
 
 from inductor_mem._config import config
 from inductor_mem._problems import InductorMemError
+from inductor_mem.fitting.plan import read_plan
 from inductor_mem.launch.program import Program
-from inductor_mem.launch.takeover import Plan, Takeover, stop_following
+from inductor_mem.launch.takeover import Orders, Takeover, stop_following
 from inductor_mem.recording import claims, folders
 
 
 class Job:
-    def __init__(self, words: list[str], is_module: bool, output: str) -> None:
+    def __init__(self, words: list[str], is_module: bool, output: str, plan: str | None = None) -> None:
         """Refuse bad input, and change nothing yet."""
         if words[0] == "torchrun" and not is_module and not os.path.exists(words[0]):
             words, is_module = ["torch.distributed.run", *words[1:]], True
         self.is_torchrun = is_module and words[0] in ("torch.distributed.run", "torch.distributed.launch")
         self.program = Program(words, is_module)
         self.output, self._as_typed = Path(output).absolute(), output
+        if plan is not None:
+            read_plan(plan)
+        self._plan = plan and os.path.abspath(plan)
         try:
             folders.check_destination(self.output, folders.launched_place().rank)
             repr(config)  # reads every INDUCTOR_MEM_* variable
@@ -37,7 +41,7 @@ class Job:
         """Return the script's status. The recording is finished as the process exits."""
         stop_following()
         pid = os.getpid()
-        self.takeover = Takeover(Plan(str(self.output), self._as_typed, is_eager, pid, self.is_torchrun))
+        self.takeover = Takeover(Orders(str(self.output), self._as_typed, is_eager, pid, self.is_torchrun, self._plan))
         self.takeover.pass_on()
         try:
             status = self.program.run()

@@ -4,20 +4,16 @@ import atexit
 import contextlib
 import os
 import sys
-import tempfile
-import time
 from dataclasses import dataclass
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from inductor_mem._import_hook import after_import
 from inductor_mem._problems import InductorMemError, JobFailed
 from inductor_mem._settings import settings
+from inductor_mem.launch import scratch
 from inductor_mem.launch.job import Job
-from inductor_mem.launch.overlay import Overlay
 from inductor_mem.launch.shelter import Shelter
-from inductor_mem.native import cache
 from inductor_mem.report.text import printable
 from inductor_mem.simulator import pretrained, ranks, stopping
 from inductor_mem.simulator.machine import MOST_DEVICES, Machine
@@ -45,14 +41,11 @@ class Prediction:
         self._machine = Machine(options.gpu, options.devices or min(options.ranks or 1, MOST_DEVICES), options.is_fast)
         self._stack = contextlib.ExitStack()
         self._refusal: str | None = None
-        unprotected = [job.output, self._machine.scratch, cache.cache_folder(), *_download_folders()]
-        self._files = Overlay(job.output / f".written-{self._pid}-{time.time_ns()}", unprotected)
+        self._files = scratch.overlay_for(job.output, self._machine.scratch)
 
-    def run(self) -> int:
+    def run(self, is_eager: bool = False) -> int:
         job, options = self._job, self._options
         os.environ.update({} if options.ranks is None else ranks.environment(options.ranks))
-        os.environ.update(TMPDIR=str(self._machine.scratch), WANDB_MODE="disabled")
-        tempfile.tempdir = None
         settings.cpu_allocator = "never"  # the host's memory is not that of a real run
         job.clear_output()
         _say(f"simulating one {self._machine.profile.name}. Weights and losses will be made up.")
@@ -63,7 +56,7 @@ class Prediction:
         self._stock_hook, sys.excepthook = sys.excepthook, self._show_error
         limit = stopping.TimeLimit(options.seconds) if options.seconds else None
         try:
-            status = job.run()
+            status = job.run(is_eager)
         finally:
             if limit is not None:
                 limit.cancel()
@@ -125,13 +118,6 @@ class Prediction:
         more = f" and {len(paths) - _LISTED_FILES} more" * (len(paths) > _LISTED_FILES)
         listed = ", ".join(paths[:_LISTED_FILES]) + more
         _say(f"your files are unchanged. What the script wrote to {listed} is under {os.path.relpath(folder)}")
-
-
-def _download_folders() -> list[Path]:
-    """Models that the job fetches are real, and worth keeping."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    chosen = (os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME"))
-    return [home / "huggingface", home / "torch" / "hub", *map(Path, filter(None, chosen))]
 
 
 def _say(message: str) -> None:

@@ -26,17 +26,18 @@ _VARIABLE = "INDUCTOR_MEM_RUN"
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Orders:
     output: str
     as_typed: str
     eager: bool
     first_pid: int  # of the process that `run` started
     is_torchrun: bool  # which has nothing to record, and whose children are the ranks
+    plan: str | None = None  # the path of the one to apply
 
 
 class Takeover:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
         self._patches = contextlib.ExitStack()
         self._recording = contextlib.ExitStack()
         self._recorded: tuple[int, int] | None = None  # pid and rank
@@ -44,8 +45,8 @@ class Takeover:
         self.error: BaseException | None = None
         self.is_silent = False
         self._children = ChildLog()
-        if os.getpid() == plan.first_pid:
-            self._children.open(Path(plan.output))
+        if os.getpid() == orders.first_pid:
+            self._children.open(Path(orders.output))
             atexit.register(self._children.take)  # deletes the log, if nothing is recorded
         after_import("torch", self._take_over)
 
@@ -53,25 +54,29 @@ class Takeover:
         """To the processes that this one starts."""
         startup = str(Path(__file__).parent / "startup")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, os.environ.get("PYTHONPATH"))))
-        os.environ[_VARIABLE] = json.dumps(dataclasses.asdict(self._plan))
+        os.environ[_VARIABLE] = json.dumps(dataclasses.asdict(self._orders))
         os.environ[f"{_VARIABLE}_PREFIX"] = sys.prefix
 
     def cancel(self) -> None:
         self._is_cancelled = True
 
     def _take_over(self, torch: Any) -> None:
-        plan = self._plan
-        if self._is_cancelled or (plan.is_torchrun and os.getpid() == plan.first_pid):
+        orders = self._orders
+        if self._is_cancelled or (orders.is_torchrun and os.getpid() == orders.first_pid):
             return
         atexit.register(self._patches.close)
         with contained("watching child processes"):
             self._patches.enter_context(self._children.watching())
+        if orders.plan is not None:
+            from inductor_mem.fitting.in_script import PlanInScript
+
+            self._patches.enter_context(PlanInScript(orders.plan).applying())
         if torch.distributed.is_available():
             for patch in (patches.INIT_PROCESS_GROUP, patches.C10D_INIT_PROCESS_GROUP):
                 self._patches.enter_context(patch.applied(self._join_process_group))
-        if plan.first_pid == (os.getppid() if plan.is_torchrun else os.getpid()):
+        if orders.first_pid == (os.getppid() if orders.is_torchrun else os.getpid()):
             self._start(folders.launched_place().rank)
-        elif not plan.eager:  # a rank may compile before it joins the others
+        elif not orders.eager:  # a rank may compile before it joins the others
             self._patches.enter_context(in_place_of_inductor())
 
     def _join_process_group(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -84,11 +89,11 @@ class Takeover:
         with contained("starting the recording"):
             from inductor_mem.control.recordings import RecordingScope
 
-            output, is_new = Path(self._plan.output), self._recorded is None or self._recorded[0] != os.getpid()
+            output, is_new = Path(self._orders.output), self._recorded is None or self._recorded[0] != os.getpid()
             if self._recorded is None:
                 self._patch()
             earlier, self._recording = self._recording, contextlib.ExitStack()
-            folders.move_launcher_aside(output, rank, self._plan.first_pid)
+            folders.move_launcher_aside(output, rank, self._orders.first_pid)
             self._children.open(output)
             self._recording.enter_context(RecordingScope(output, self._take_children))
             earlier.close()  # only now, so that tagging is never off in between
@@ -104,7 +109,7 @@ class Takeover:
         return self._children.take() if self._recorded is None else []
 
     def _patch(self) -> None:
-        if not self._plan.eager:
+        if not self._orders.eager:
             self._patches.enter_context(in_place_of_inductor())
             return
         from inductor_mem.compat import dynamo
@@ -117,21 +122,23 @@ class Takeover:
         if self._recorded is None or self._recorded[0] != os.getpid():
             return
         rank, self._recorded = self._recorded[1], None
-        is_first = os.getpid() == self._plan.first_pid
+        is_first = os.getpid() == self._orders.first_pid
         # `run` knows how its own script ended. Programs such as pytest also set last_value for errors that they handle.
         error = self.error if is_first else getattr(sys, "last_value", None) or sys.exc_info()[1]
         self._recording.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
         # Without the folder, a warning has said why there is nothing.
-        if is_first and rank == 0 and not self.is_silent and f"recording {self._plan.output}" not in reported:
+        if is_first and rank == 0 and not self.is_silent and f"recording {self._orders.output}" not in reported:
             self.say_what_is_next()
 
     def say_what_is_next(self) -> None:
-        print(f"inductor-mem: recorded. Next: inductor-mem report {shlex.quote(self._plan.as_typed)}", file=sys.stderr)
+        print(
+            f"inductor-mem: recorded. Next: inductor-mem report {shlex.quote(self._orders.as_typed)}", file=sys.stderr
+        )
 
 
 def follow_parent() -> None:
     if (text := os.environ.get(_VARIABLE)) is not None:
-        _following.append(Takeover(Plan(**json.loads(text))))
+        _following.append(Takeover(Orders(**json.loads(text))))
 
 
 def stop_following() -> None:

@@ -1,0 +1,65 @@
+"""The private names of torch's that plans rely on."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules.batchnorm import _NormBase
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+__all__ = ["StorageWeakRef", "TorchDispatchMode", "tree_leaves"]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def keeps_statistics(module: nn.Module) -> bool:
+    """Return whether it is batch norm or instance norm, whose buffers do not change its result in training."""
+    return isinstance(module, _NormBase)
+
+
+def set_activation_memory_budget(ratio: float) -> None:
+    import torch._functorch.config as config
+
+    config.activation_memory_budget = ratio
+
+
+def forget_autotuning() -> None:
+    """Have this process autotune each kernel, whatever an earlier one has found."""
+    import torch._inductor.config as config
+
+    config.autotune_local_cache = False
+
+
+def before_each_compile(callback: Callable[[Any], None]) -> None:
+    from torch._dynamo.callback import on_compile_start
+
+    on_compile_start(callback)
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """Yield the arguments that an operator changes in place."""
+    parameters = op._schema.arguments if hasattr(op, "_schema") else []
+    given = {**dict(zip((each.name for each in parameters), args, strict=False)), **kwargs}
+    for each in parameters:
+        # The schemas of batch norm do not declare their writes.
+        is_statistic = each.name in ("running_mean", "running_var") and given.get("training", True)
+        if is_statistic or (each.alias_info is not None and each.alias_info.is_write):
+            yield given.get(each.name)
+
+
+def changes_only_shape(op: Any) -> bool:
+    return torch.Tag.inplace_view in getattr(op, "tags", ())
+
+
+def flops_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
+    packet = getattr(op, "overloadpacket", None)
+    if packet is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:  # which torch has no formula for
+        queries, keys = args[:2]
+        return int(4 * queries.numel() * keys.size(-2))
+    return int(flop_registry[packet](*args, **kwargs, out_val=result)) if packet in flop_registry else 0

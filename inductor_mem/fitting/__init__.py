@@ -1,0 +1,1 @@
+"""Plans that trade time for memory: searching for one, and applying it."""

@@ -1,0 +1,51 @@
+"""Applies a plan to the modules that it names."""
+
+import os
+from collections.abc import Sequence
+
+from torch import nn
+
+from inductor_mem._problems import InductorMemError
+from inductor_mem.attribution.models import modules_by_name, unwrap
+from inductor_mem.compat import recomputation, runtime
+from inductor_mem.compat.untraced import untraced
+from inductor_mem.fitting import recomputing
+from inductor_mem.fitting.plan import Mode, ModelPlan, matches, nearest, read_plan
+
+
+@untraced
+def apply_plan(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Have the model recompute the modules that the plan names. Call it before the first step.
+
+    A plan that does not suit the model raises InductorMemError, and changes nothing.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    plan, title = read_plan(path), title_of(model)
+    if plan.models and title not in plan.models:
+        raise InductorMemError(f"{path} has no part for a {title}{nearest(title, plan.models)}")
+    apply_part(plan.models.get(title, ModelPlan()), [model], str(path))
+    if plan.activation_memory_budget is not None:
+        recomputation.set_activation_memory_budget(plan.activation_memory_budget)
+
+
+def title_of(model: nn.Module) -> str:
+    return runtime.users_class(unwrap(model)).__name__
+
+
+def apply_part(part: ModelPlan, instances: Sequence[nn.Module], source: str) -> None:
+    """The instances are of one class. A name need be in only one of them, as a teacher may have more layers."""
+    modules = [each for model in instances for each in modules_by_name(model).items() if each[0]]
+    chosen: dict[nn.Module, Mode] = {}
+    for pattern, mode in part.entries():
+        if not (found := [(name, module) for name, module in modules if matches(pattern, name)]):
+            hint = nearest(pattern, (name for name, _ in modules))
+            raise InductorMemError(f"{source} names {pattern!r}, which {title_of(instances[0])} does not have{hint}")
+        for name, module in found:
+            if type(module).forward is nn.Module.forward:
+                raise InductorMemError(f"{source} names {name!r}, which is never called. Name its members: '{name}.*'")
+            if chosen.setdefault(module, recomputing.mode_of(module) or mode) != mode:
+                raise InductorMemError(f"{source} has {name!r} under {mode}, and it is already under {chosen[module]}")
+    for module, mode in chosen.items():
+        if recomputing.mode_of(module) is None:
+            recomputing.recompute(module, mode)

@@ -1,0 +1,116 @@
+"""Works out, from one recording and the probe's facts, what recomputing each module would do to live memory.
+
+Recomputing a module frees its activations from the end of its forward until backward comes back to it.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from inductor_mem.analysis.advice.blocks import Blocks, next_after
+from inductor_mem.analysis.advice.replay import Extents
+from inductor_mem.analysis.timeline import Rows, Sizes
+from inductor_mem.fitting.facts import ModuleFacts
+from inductor_mem.fitting.plan import Mode
+
+_LEAST_GAIN = 0.001  # of the peak
+_FUSED_SHARE = 0.3  # of the time that elementwise operators take one by one
+_PASSES_IN_A_STEP = 3  # backward costs about twice what forward does
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    module: ModuleFacts
+    mode: Mode
+    freed: Extents
+    cost: float  # as a share of a step's time
+
+
+@dataclass(frozen=True)
+class Landscape:
+    live: Sizes  # at each moment of the job with no plan
+    options: list[Option]
+    unsafe: list[ModuleFacts]  # those that would have gained something
+
+    def live_with(self, chosen: Iterable[Option]) -> Sizes:
+        return self.live - _levels(chosen, len(self.live))
+
+
+def outermost_safe(facts: list[ModuleFacts]) -> list[ModuleFacts]:
+    """Return the modules to recompute for a job that cannot run without a plan, going by the probe alone."""
+    safe = [each for each in facts if each.name and each.hazard is None and each.saved_bytes > each.boundary_bytes]
+    # One that is most of the model would bring all its activations back at once.
+    total = sum(each.saved_bytes for each in facts if not each.name)
+    safe = [
+        each
+        for each in safe
+        if each.saved_bytes <= total / 2 or not any(other is not each and other.is_within(each) for other in safe)
+    ]
+    return [each for each in safe if not any(other is not each and each.is_within(other) for other in safe)]
+
+
+def survey(blocks: Blocks, facts: list[ModuleFacts], recomputed: list[ModuleFacts]) -> Landscape:
+    """If the recording was made with some modules `recomputed`, all sizes are the probe's, and so uncompiled ones."""
+    spans, live = blocks.spans, blocks.timeline.live
+    numbers, names = blocks.numbered(lambda label: label.model and (label.model.partition("#")[0], label.module or ""))
+    is_compiled = blocks.where(lambda label: label.compile_context)
+    compiled_share = spans.size[is_compiled & blocks.was_seen_made].sum() / max(spans.size.sum(), 1)
+    step_cost = _PASSES_IN_A_STEP * _forward_cost(facts, float(compiled_share))
+    options, unsafe = [], []
+    for module in (each for each in facts if each.name and each.saved_bytes > each.boundary_bytes):
+        inside = [bool(key) and key[0] == module.model and f"{key[1]}.".startswith(f"{module.name}.") for key in names]
+        rows = np.flatnonzero(np.append(inside, False)[numbers].astype(bool) & blocks.was_seen_made)
+        starts, ends, saved = _waits_for_backward(blocks, rows)
+        if recomputed:
+            saved = np.full(len(starts), module.saved_bytes)
+        compiled = bool(len(rows)) and spans.size[rows][is_compiled[rows]].sum() > 0.9 * spans.size[rows].sum()
+        for mode, gains, cost in _ways(module, saved, compiled, may_keep_products=not recomputed):
+            if gains.max(initial=0) < _LEAST_GAIN * live.max():
+                continue
+            if module.hazard is not None:
+                unsafe.append(module)
+                break
+            options.append(Option(module, mode, Extents(starts, ends, gains), cost / step_cost))
+    return Landscape(
+        live + _levels((each for each in options if each.module in recomputed), len(live)), options, unsafe
+    )
+
+
+def _ways(
+    module: ModuleFacts, saved: Sizes, is_compiled: bool, may_keep_products: bool
+) -> Iterator[tuple[Mode, Sizes, float]]:
+    elementwise = module.elementwise_cost * (_FUSED_SHARE if is_compiled else 1)
+    yield "recompute", np.maximum(saved - module.boundary_bytes, 0), module.product_cost + elementwise
+    if is_compiled and may_keep_products and module.product_bytes:
+        yield "recompute_elementwise", np.maximum(saved - module.boundary_bytes - module.product_bytes, 0), elementwise
+
+
+def _forward_cost(facts: list[ModuleFacts], compiled_share: float) -> float:
+    outermost = [each for each in facts if not any(other is not each and each.is_within(other) for other in facts)]
+    spared = (1 - _FUSED_SHARE) * compiled_share
+    return max(sum(each.whole_cost - spared * each.elementwise_cost for each in outermost), 1.0)
+
+
+def _waits_for_backward(blocks: Blocks, rows: Rows) -> tuple[Rows, Rows, Sizes]:
+    """`rows` are a module's spans. Return when its forwards end, when backward returns to it, and what it has saved."""
+    starts = blocks.spans.start
+    before, after = rows[:-1], rows[1:]
+    is_wait = ~blocks.is_backward[before] & (after > before + 1)
+    is_wait &= next_after(blocks.backward_moments, starts[before], blocks.never) <= starts[after]
+    begins, ends = starts[before[is_wait]] + 1, starts[after[is_wait]]
+    sizes = np.zeros(len(begins), np.int64)
+    saved = rows[blocks.meets_backward[rows]]
+    for place, begin in enumerate(begins.tolist()):
+        waiting = blocks.alive(saved, begin)
+        sizes[place] = blocks.bytes_of(waiting)
+        ends[place] = blocks.spans.end[waiting].min(initial=ends[place] + 1) - 1
+    return begins, np.maximum(ends, begins), sizes
+
+
+def _levels(options: Iterable[Option], moments: int) -> Sizes:
+    changes = np.zeros(moments + 1, np.int64)
+    for start, end, size in (each.freed for each in options):
+        np.add.at(changes, start, size)
+        np.subtract.at(changes, end, size)
+    return np.cumsum(changes)[:-1]

@@ -1,0 +1,118 @@
+"""A plan, and its TOML file. Imports no torch."""
+
+import dataclasses
+import difflib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from inductor_mem._problems import InductorMemError
+from inductor_mem._toml import read_toml
+from inductor_mem.recording.records import build
+
+VERSION = 1
+
+Mode = Literal["recompute", "recompute_elementwise"]
+
+PRODUCT_WORDS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "attention")
+"""recompute_elementwise keeps the results of the operators whose names have one of these."""
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """Names as in named_modules(), in which * stands for one level."""
+
+    recompute: list[str] = field(default_factory=list)
+    recompute_elementwise: list[str] = field(default_factory=list)
+
+    def entries(self) -> Iterator[tuple[str, Mode]]:
+        yield from ((name, "recompute") for name in self.recompute)
+        yield from ((name, "recompute_elementwise") for name in self.recompute_elementwise)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What `fit` found. It is for the reader, and applying a plan does not use it."""
+
+    device: str = ""
+    budget_bytes: int = 0
+    peak_bytes: int = 0
+    slowdown: float | int = 1
+    is_slowdown_measured: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    models: dict[str, ModelPlan] = field(default_factory=dict)  # by the name of the model's class
+    activation_memory_budget: float | int | None = None
+    expected: Expected | None = None
+
+    def __post_init__(self) -> None:
+        if self.activation_memory_budget is not None and not 0 <= self.activation_memory_budget <= 1:
+            raise ValueError(f"activation_memory_budget must be from 0 to 1, not {self.activation_memory_budget}")
+
+    @property
+    def is_empty(self) -> bool:
+        return self.activation_memory_budget is None and not any(any(each.entries()) for each in self.models.values())
+
+    def as_toml(self) -> str:
+        lines = [
+            "# Apply it with `inductor-mem run --plan`, or with inductor_mem.apply_plan().",
+            f"version = {VERSION}",
+        ]
+        if self.activation_memory_budget is not None:
+            lines.append(f"activation_memory_budget = {self.activation_memory_budget}")
+        for name, model in self.models.items():
+            lines += ["", f"[models.{name if name.isascii() and name.isidentifier() else _quoted(name)}]"]
+            for mode, names in vars(model).items():
+                lines += [f"{mode} = [", *(f"    {_quoted(each)}," for each in names), "]"] * bool(names)
+        if self.expected is not None:
+            lines += ["", "[expected]"]
+            for key, value in vars(self.expected).items():
+                lines.append(f"{key} = {value:_}" if type(value) is int else f"{key} = {_quoted(value)}")
+        return "\n".join(lines) + "\n"
+
+
+def read_plan(path: str | os.PathLike[str]) -> Plan:
+    table = read_toml(Path(path))
+    if type(version := table.get("version")) is int and version > VERSION:
+        raise InductorMemError(f"{path} has version {version}, and this release reads {VERSION}: upgrade inductor-mem")
+    try:
+        _refuse_unknown_keys(table, Plan, "version")
+        if type(version) is not int or version != VERSION:
+            raise ValueError(f"it must begin with version = {VERSION}")
+        _refuse_unknown_keys(table.get("expected"), Expected)
+        if isinstance(models := table.get("models"), dict):
+            for name, each in models.items():
+                if not isinstance(each, dict):
+                    raise ValueError(f"{name} must be under the name of the model's class, as in [models.MyModel]")
+                _refuse_unknown_keys(each, ModelPlan)
+        return build(Plan, table)  # type: ignore[no-any-return]
+    except ValueError as error:
+        raise InductorMemError(f"{path} is no plan: {error}") from error
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """Return the end of a sentence that refuses the name."""
+    return "".join(f"; the nearest is {each!r}" for each in difflib.get_close_matches(name, list(names), 1, cutoff=0))
+
+
+def matches(pattern: str, name: str) -> bool:
+    wanted, parts = pattern.split("."), name.split(".")
+    return len(wanted) == len(parts) and all(each in ("*", part) for each, part in zip(wanted, parts, strict=True))
+
+
+def _refuse_unknown_keys(table: Any, kind: type, *more: str) -> None:
+    keys = [*(each.name for each in dataclasses.fields(kind)), *more]
+    for key in table if isinstance(table, dict) else ():
+        if key in vars(ModelPlan()) and kind is not ModelPlan:
+            raise ValueError(f"{key} must be under the name of the model's class, as in [models.MyModel]")
+        if key not in keys:
+            raise ValueError(f"it has the unknown key {key!r}{nearest(key, keys)}")
+
+
+def _quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

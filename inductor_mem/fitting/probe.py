@@ -1,0 +1,230 @@
+"""Watches each module's forward, operator by operator, to learn what recomputing it would save, cost and change.
+
+The job runs uncompiled. Its large saved tensors are dropped, and backward gets zeros in their place. So the probe works
+for a job that does not fit, and its gradients are meaningless.
+"""
+
+import contextlib
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from inductor_mem.attribution.models import models
+from inductor_mem.compat import patches, recomputation, runtime
+from inductor_mem.compat.recomputation import StorageWeakRef, TorchDispatchMode, tree_leaves
+from inductor_mem.fitting.facts import ModuleFacts
+from inductor_mem.fitting.recomputing import is_product
+from inductor_mem.fitting.side_effects import StateBefore
+
+_LEAST_DROPPED_BYTES = 64 << 10  # smaller ones are means and the like, which backward may divide by
+# How many operations of a product take as long as moving one byte, by device and size of element.
+_FLOPS_PER_BYTE = {("cuda", 1): 400, ("cuda", 2): 200, ("cuda", 4): 20}
+_FLOPS_PER_BYTE_ELSEWHERE = 10
+
+
+@dataclass(eq=False)
+class _Storage:
+    reference: StorageWeakRef
+    size: int
+    made_at: int  # the number of the operator, or -1 if none that was watched made it
+    is_weight: bool = False  # or autocast's copy of one, which autocast keeps
+    is_product: bool = False
+    is_kept_by_probe: bool = False
+    latest_save: int = 0  # saves are numbered from 1
+    read_by: list["_Call"] = field(default_factory=list)  # the calls that it was an argument of
+
+
+@dataclass(eq=False)
+class _Call:
+    module: nn.Module
+    first_op: int
+    last_op: int = 0
+    last_saving_op: int = 0  # recomputing stops there
+    saves_until_end: int = 0
+    inputs: list[_Storage] = field(default_factory=list)
+    made: list[_Storage] = field(default_factory=list)
+    has_ended: bool = False
+    hazard: str | None = None
+
+
+class Probe(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._storages: dict[StorageWeakRef, _Storage] = {}
+        self._made: list[_Storage] = []
+        self._calls: list[_Call] = []
+        self._running: list[_Call] = []
+        self._costs = [(0.0, 0.0)]  # of products and of the rest, summed up to each operator
+        self._saves = 0
+        self._watched: set[nn.Module] = set()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with patches.MODULE_CALL.applied(self._call_module):
+            yield
+
+    def facts(self) -> list[ModuleFacts]:
+        calls: dict[tuple[str, str], list[_Call]] = defaultdict(list)
+        for call in self._calls:
+            if call.has_ended and (known := models.lookup(call.module)) is not None:
+                calls[known.model.title.partition("#")[0], known.name].append(call)
+        return [self._sum_up(model, name, own) for (model, name), own in calls.items()]
+
+    def _sum_up(self, model: str, name: str, calls: list[_Call]) -> ModuleFacts:
+        saved = boundary = products = 0
+        product_cost = elementwise_cost = whole_cost = 0.0
+        for call in calls:
+            saved += sum(each.size for each in call.made if each.latest_save)
+            boundary += sum(each.size for each in call.made if each.latest_save > call.saves_until_end)
+            # A mask that every layer takes is kept once, so it counts for the first.
+            unsaved = (each for each in call.inputs if not each.latest_save and not each.is_weight)
+            boundary += sum(each.size for each in unsaved if self._is_first_of_its_class(call, each))
+            products += sum(each.size for each in call.made if each.is_product and each.made_at <= call.last_saving_op)
+            start, needed, end = (self._costs[each] for each in (call.first_op, call.last_saving_op, call.last_op))
+            product_cost, elementwise_cost = (
+                product_cost + needed[0] - start[0],
+                elementwise_cost + needed[1] - start[1],
+            )
+            whole_cost += sum(end) - sum(start)
+        sizes = (each // len(calls) for each in (saved, boundary, products))
+        hazard = next(filter(None, (call.hazard for call in calls)), None)
+        has_statistics = any(map(recomputation.keeps_statistics, calls[0].module.modules()))
+        costs = (product_cost, elementwise_cost, whole_cost)
+        return ModuleFacts(model, name, *sizes, *costs, has_statistics, hazard)  # type: ignore[call-arg]
+
+    @staticmethod
+    def _is_first_of_its_class(call: _Call, storage: _Storage) -> bool:
+        return next(each for each in storage.read_by if type(each.module) is type(call.module)) is call
+
+    def _call_module(self, stock: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """A plan wraps forward, and leaves the module's own hooks outside. So forward is what must be watched."""
+        if module not in self._watched and runtime.wrapped_by(module) is None:
+            self._watched.add(module)
+            forward = module.forward
+            vars(module)["forward"] = functools.wraps(forward)(lambda *a, **k: self._forward(module, forward, a, k))
+        return stock(module, *args, **kwargs)
+
+    def _forward(self, module: nn.Module, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        is_training = torch.is_grad_enabled() and not recomputation.is_in_backward()
+        if threading.current_thread() is not threading.main_thread() or not (is_training or self._running):
+            return stock(*args, **kwargs)
+        call, first_made = _Call(module, self._op_count, last_saving_op=self._op_count), len(self._made)
+        before = StateBefore(module, stock, args, kwargs)
+        call.inputs = list(dict.fromkeys(self._storages_in((args, kwargs))))
+        for each in call.inputs:
+            each.read_by.append(call)
+        with contextlib.ExitStack() as stack:
+            if not self._running:
+                stack.enter_context(self)
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda remake: remake()))
+            self._running.append(call)
+            stack.callback(self._running.pop)
+            result = stock(*args, **kwargs)
+            call.last_op, call.saves_until_end, call.made = self._op_count, self._saves, self._made[first_made:]
+            self._blame(before.change(), self._running)
+        call.hazard = call.hazard or self._hazard_in_result(call, (args, kwargs), result)
+        call.has_ended = True
+        self._calls += [call] * is_training
+        return result
+
+    def _hazard_in_result(self, call: _Call, given: object, result: object) -> str | None:
+        returned = set(self._storages_in(result))
+        for each in call.made:
+            if not (each in returned or each.is_weight or each.is_kept_by_probe or each.reference.expired()):
+                return "keeps a tensor that it does not return"
+        if any(each.is_cuda for each in _tensors_in(result)) and not any(each.is_cuda for each in _tensors_in(given)):
+            return "has no argument on its GPU, so its random state there would not be restored"
+        return None
+
+    @property
+    def _op_count(self) -> int:
+        return len(self._costs) - 1
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        read = list(self._storages_in((args, kwargs)))
+        if not recomputation.changes_only_shape(op):
+            for each in _tensors_in(list(recomputation.written_by(op, args, kwargs))):
+                self._note_write(each)
+        if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
+            self._blame("draws from a torch.Generator of its own", self._running)
+        result = op(*args, **kwargs)
+        results = list(_tensors_in(result))
+        made = [each for each in dict.fromkeys(self._storages_in(results, self._op_count + 1)) if each not in read]
+        for each in made:
+            each.is_product = is_product(op)
+            each.is_weight = op is torch.ops.aten._to_copy.default and all(source.is_weight for source in read)
+        self._made += made
+        products, others = self._costs[-1]
+        if results and (flops := recomputation.flops_of(op, args, kwargs, result)):
+            kind = (results[0].device.type, results[0].element_size())
+            products += flops / _FLOPS_PER_BYTE.get(kind, _FLOPS_PER_BYTE_ELSEWHERE)
+        else:
+            others += 2 * sum(each.size for each in made)  # about as much is read as is written
+        self._costs.append((products, others))
+        return result
+
+    def _note_write(self, tensor: torch.Tensor) -> None:
+        module = self._running[-1].module
+        if recomputation.keeps_statistics(module) and any(tensor is each for each in module.buffers()):
+            return
+        for storage in self._storages_in(tensor):
+            for call in self._running:
+                if storage.made_at <= call.first_op:
+                    self._blame(f"changes {self._name_of(storage, call)} in place", [call])
+            ended = [each for each in storage.read_by if each.has_ended and storage.made_at >= 0]
+            self._blame("has an input that is later changed in place", ended)
+
+    def _name_of(self, storage: _Storage, call: _Call) -> str:
+        state = (*call.module.named_buffers(), *call.module.named_parameters())
+        names = (name for name, each in state if storage in self._storages_in(each))
+        return "its input" if storage in call.inputs else next(names, "a tensor from outside")
+
+    @staticmethod
+    def _blame(hazard: str | None, calls: list[_Call]) -> None:
+        for call in calls:
+            call.hazard = call.hazard or hazard
+
+    def _pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        storages = list(self._storages_in(tensor))
+        for call in self._running:
+            call.last_saving_op = self._op_count
+        self._saves += 1
+        for each in storages:
+            each.latest_save = self._saves
+        is_plain = type(tensor) is torch.Tensor and tensor.is_floating_point() and len(storages) == 1
+        if is_plain and storages[0].made_at >= 0 and storages[0].size >= _LEAST_DROPPED_BYTES:
+            elements, options = (
+                storages[0].size // tensor.element_size(),
+                {"dtype": tensor.dtype, "device": tensor.device},
+            )
+            layout = (tensor.shape, tensor.stride(), tensor.storage_offset())
+            return lambda: torch.zeros(elements, **options).as_strided(*layout)  # type: ignore[call-overload]
+        for each in storages:
+            each.is_kept_by_probe = True
+        kept = tensor.detach()
+        return lambda: kept
+
+    def _storages_in(self, value: object, made_at: int = -1) -> Iterator[_Storage]:
+        for tensor in _tensors_in(value):
+            if tensor.layout == torch.strided and type(tensor) in (torch.Tensor, nn.Parameter):
+                storage = tensor.untyped_storage()
+                if (reference := StorageWeakRef(storage)) not in self._storages:
+                    self._storages[reference] = _Storage(reference, storage.nbytes(), made_at)
+                self._storages[reference].is_weight |= isinstance(tensor, nn.Parameter)
+                yield self._storages[reference]
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """A result may also be an object that torch cannot take apart, such as a dataclass or a distribution."""
+    for leaf in tree_leaves(value):
+        members = [leaf] if isinstance(leaf, torch.Tensor | nn.Module) else getattr(leaf, "__dict__", {}).values()
+        yield from (each for each in members if isinstance(each, torch.Tensor))

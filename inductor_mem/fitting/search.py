@@ -1,0 +1,176 @@
+"""Searches for a plan with a few trials. Each trial corrects the estimate that the next choice is made from."""
+
+import dataclasses
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from inductor_mem.analysis.advice.blocks import Blocks
+from inductor_mem.analysis.summary import DeviceReport, ProcessReport
+from inductor_mem.fitting.facts import ModuleFacts
+from inductor_mem.fitting.options import Option, outermost_safe, survey
+from inductor_mem.fitting.plan import Mode, ModelPlan, Plan, matches
+from inductor_mem.fitting.solver import Solver
+
+MOST_TRIALS = 5  # the probe is one of them
+
+_FIRST_WASTE = 0.015  # of the budget, on a GPU, until a trial has shown how much the allocator wastes
+_MARGIN, _LAST_MARGIN = 0.004, 0.08  # of the budget
+_WORTH_A_TRIAL = 0.002  # of a step's time
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    process: ProcessReport
+    device: DeviceReport
+    blocks: Blocks
+    ran_out: bool
+    step_seconds: float | None  # None on a simulated GPU
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.device.peak_bytes or 0
+
+    def fits(self, budget: int) -> bool:
+        taken = self.peak_bytes if self.device.device == "cpu" else self.device.peak_reserved_bytes or 0
+        return not self.ran_out and taken <= budget
+
+
+@dataclass(frozen=True)
+class Outcome:
+    first: Trial  # with no plan
+    best: Trial  # the cheapest that fits, or else the one that came nearest
+    estimated_cost: float | None  # of its plan, as a share of a step's time
+    unsafe: list[ModuleFacts]
+
+
+RunTrial = Callable[[Plan, int | None], Trial]
+"""Runs the job with a plan, and with a limit on what a GPU's allocator may reserve."""
+
+
+class Search:
+    def __init__(self, run_trial: RunTrial, facts: list[ModuleFacts], budget: int) -> None:
+        self._run_trial, self._facts, self._budget = run_trial, facts, budget
+        self._trials: list[tuple[Trial, float | None]] = []
+        self._peaks: list[tuple[int, int]] = []  # as estimated and as found
+        self._waste = 0
+
+    def run(self) -> Outcome:
+        first = reference = self._try(Plan(), None, 0.0)
+        if first.fits(self._budget):
+            return Outcome(first, first, 0.0, [])
+        recomputed = outermost_safe(self._facts) if first.ran_out else []
+        if recomputed:
+            reference = self._try(self._plan_for([(each, "recompute") for each in recomputed]), None, None)
+        if reference.ran_out:
+            unsafe = [each for each in self._facts if each.name and each.hazard and each.saved_bytes]
+            return Outcome(first, reference, None, unsafe)
+        landscape = survey(reference.blocks, self._facts, recomputed)
+        solver = Solver(landscape)
+        taken = [each for each in landscape.options if each.module in recomputed]
+        self._trials[-1] = (reference, sum(each.cost for each in taken))
+        self._peaks.append((solver.peak_of(taken), reference.peak_bytes))
+        self._waste = 0 if reference.device.device == "cpu" else int(_FIRST_WASTE * self._budget)
+        self._try_modules(solver)
+        self._try_ratios()
+        trial, cost = self._cheapest_that_fits() or self._nearest()
+        return Outcome(first, trial, cost, landscape.unsafe)
+
+    @property
+    def _trials_left(self) -> int:
+        return MOST_TRIALS - 1 - len(self._trials)
+
+    def _try(self, plan: Plan, limit: int | None, cost: float | None) -> Trial:
+        self._trials.append((trial := self._run_trial(plan, limit), cost))
+        return trial
+
+    def _cheapest_that_fits(self) -> tuple[Trial, float | None] | None:
+        fitting = [each for each in self._trials if each[0].fits(self._budget)]
+        return min(fitting, key=lambda each: each[1] or 0, default=None)
+
+    def _nearest(self) -> tuple[Trial, float | None]:
+        return min(self._trials, key=lambda each: (each[0].ran_out, each[0].peak_bytes))
+
+    def _try_modules(self, solver: Solver) -> None:
+        ceiling = math.inf  # an estimate that is as high as one that has failed is not worth a trial
+        tried: list[tuple[Plan, int | None]] = [(trial.plan, None) for trial, _ in self._trials]
+        while self._trials_left:
+            best = self._cheapest_that_fits()
+            margin = _LAST_MARGIN if best is None and self._trials_left == 1 else _MARGIN
+            target = self._estimate_for(int(self._budget * (1 - margin)) - self._waste)
+            chosen = solver.cheapest(int(min(target, ceiling)))
+            plan, cost = self._plan_for([(each.module, each.mode) for each in chosen]), _cost_of(chosen)
+            estimate = solver.peak_of(chosen)
+            # A limit would only hide how low the peak can go.
+            is_hopeless = estimate > self._estimate_for(self._budget)
+            limit = None if is_hopeless or self._waste == 0 else self._budget
+            if (plan, limit) in tried or (best is not None and cost > (best[1] or 0) - _WORTH_A_TRIAL):
+                return
+            tried.append((plan, limit))
+            trial = self._try(plan, limit, cost)
+            if trial.ran_out:
+                failure = trial.device.ooms[-1]
+                self._waste = max(self._waste, failure.reserved_bytes - failure.live_bytes)
+            else:
+                self._peaks.append((estimate, trial.peak_bytes))
+            if trial.ran_out or trial.peak_bytes > self._budget:
+                ceiling = min(ceiling, estimate - (0.02 * self._budget if trial.ran_out else 1))
+
+    def _estimate_for(self, peak: int) -> int:
+        """Return the estimate at which a trial is likely to find this peak."""
+        estimated, found = np.array(sorted(self._peaks), float).T
+        found = np.maximum.accumulate(found)
+        if found[0] <= peak <= found[-1]:
+            return int(np.interp(peak, found, estimated))
+        edge = 0 if peak < found[0] else -1
+        slope = (estimated[-1] - estimated[0]) / (found[-1] - found[0]) if found[-1] > found[0] else 1
+        return int(estimated[edge] + np.clip(slope, 1, 3) * (peak - found[edge]))
+
+    def _try_ratios(self) -> None:
+        """Inductor's own ratio also reaches what is in no module, such as a loss, but its effect cannot be foreseen."""
+        nearest, cost = self._nearest()
+        holders = nearest.device.peak.holders if nearest.device.peak else []
+        saved = sum(each.bytes for each in holders if each.label.role == "saved_activation" and each.label.buffer)
+        excess = nearest.peak_bytes + self._waste - self._budget
+        if nearest.ran_out or not 0 < excess < saved:
+            return
+        for tenths in range(int(10 * (1 - excess / saved)), -1, -2):
+            if not self._trials_left or self._cheapest_that_fits() is not None:
+                return
+            plan = dataclasses.replace(nearest.plan, activation_memory_budget=tenths / 10)
+            # At most, all of forward runs again.
+            self._try(plan, self._budget if self._waste else None, (cost or 0) + (1 - tenths / 10) / 3)
+
+    def _plan_for(self, chosen: list[tuple[ModuleFacts, Mode]]) -> Plan:
+        names: dict[str, dict[Mode, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for module, mode in sorted(chosen, key=lambda each: _in_number_order(each[0].name)):
+            names[module.model][mode].append(module.name)
+        models = {}
+        for model, by_mode in names.items():
+            everything = [each.name for each in self._facts if each.model == model]
+            models[model] = ModelPlan(**{mode: _with_stars(own, everything) for mode, own in by_mode.items()})
+        return Plan(models)
+
+
+def _cost_of(chosen: list[Option]) -> float:
+    return sum(each.cost for each in chosen)
+
+
+def _in_number_order(name: str) -> list[str]:
+    return [part.zfill(9) if part.isdecimal() else part for part in name.split(".")]
+
+
+def _with_stars(names: list[str], everything: list[str]) -> list[str]:
+    """Write layers.*.mlp if every module that matches it is among the names."""
+
+    def shortest(name: str) -> str:
+        pattern = re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", name)
+        matching = {each for each in everything if each and matches(pattern, each)}
+        return pattern if len(matching) > 1 and matching <= set(names) else name
+
+    return list(dict.fromkeys(map(shortest, names)))

@@ -1,0 +1,116 @@
+"""What `fit` prints."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from inductor_mem._sizes import format_size
+from inductor_mem.analysis.owners import describe_owner
+from inductor_mem.fitting.facts import ModuleFacts
+from inductor_mem.fitting.plan import PRODUCT_WORDS, Plan, matches
+from inductor_mem.fitting.search import Outcome, Trial
+from inductor_mem.recording.reasons import listed
+from inductor_mem.report.advice import advice_line
+
+_HOLDERS_SHOWN = 5
+_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+
+
+def describe_plan(plan: Plan) -> str:
+    parts = []
+    for what, mode in (("recompute", "recompute"), ("recompute the elementwise operators of", "recompute_elementwise")):
+        if names := [name for each in plan.models.values() for name in getattr(each, mode)]:
+            parts.append(f"{what} {_counted(names)}")
+    if plan.activation_memory_budget is not None:
+        parts.append(f"set activation_memory_budget to {plan.activation_memory_budget}")
+    return "; ".join(parts) or "no plan"
+
+
+def describe_trial(trial: Trial, budget: int) -> str:
+    if trial.ran_out:
+        return "it ran out of memory"
+    words = f"peak {format_size(trial.peak_bytes)}"
+    if trial.device.device != "cpu":
+        words += f", {format_size(trial.device.peak_reserved_bytes or 0)} reserved"
+    if trial.step_seconds is not None:
+        words += f", {trial.step_seconds * 1000:,.1f} ms a step"
+    return f"{words}, which {'fits' if trial.fits(budget) else 'does not fit'}"
+
+
+def left_out_lines(unsafe: list[ModuleFacts]) -> Iterator[str]:
+    by_hazard: dict[str, list[str]] = defaultdict(list)
+    for each in unsafe:
+        by_hazard[_NUMBER.sub("*", each.hazard or "")].append(each.name)
+    for hazard, names in by_hazard.items():
+        yield f"Left out: {_counted(names)}. Running such a module twice is not safe, since it {hazard}."
+
+
+def lost_graph_lines(outcome: Outcome) -> Iterator[str]:
+    """A recomputed module with a graph break runs uncompiled, which can cost more than recomputing does."""
+    known = {(each.kind, each.source) for each in outcome.first.process.dynamo_events or ()}
+    events = outcome.best.process.dynamo_events or ()
+    new = [
+        each for each in events if each.kind in ("graph_break", "eager_frame") and (each.kind, each.source) not in known
+    ]
+    if new and not outcome.first.ran_out:
+        yield f"With the plan, Dynamo compiles less of the job: {new[0].headline()}"
+
+
+def failure_lines(outcome: Outcome, budget: int) -> Iterator[str]:
+    trial, device = outcome.best, outcome.best.device
+    how = "with no plan" if trial.plan.is_empty else f"if you {describe_plan(trial.plan)}"
+    if trial.ran_out:
+        failure = device.ooms[-1]
+        yield f"No plan reaches {format_size(budget)}. The job runs out of memory even {how}. {failure.explanation}"
+        holders = failure.holders or []
+    else:
+        yield f"No plan reaches {format_size(budget)}. The least peak is {format_size(trial.peak_bytes)}, {how}."
+        holders = device.peak.holders if device.peak else []
+        if trial.peak_bytes <= budget:
+            yield "With what the allocator wastes, that did not run under a limit of the budget's size."
+    sizes: Counter[str] = Counter()
+    for each in holders:
+        is_state = each.label.role in ("parameter", "gradient", "optimizer_state")
+        sizes[each.label.role if is_state else _NUMBER.sub("*", describe_owner(each.label))] += each.bytes
+    yield "It is held by:"
+    yield from (f"  {format_size(size):>10}  {name}" for name, size in sizes.most_common(_HOLDERS_SHOWN))
+    yield from (f"Advice: {advice_line(each, device)}" for each in device.advice if each.code != "checkpoint")
+
+
+def plain_pytorch(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
+    """Yield the lines of a program that does what the plan does, to a model in the variable `model`."""
+    entries = [(title, name, mode) for title, part in plan.models.items() for name, mode in part.entries()]
+    if plan.activation_memory_budget is not None:
+        yield "import torch._functorch.config"
+        yield f"torch._functorch.config.activation_memory_budget = {plan.activation_memory_budget}"
+    if not entries:
+        return
+    yield "from functools import partial"
+    yield "from torch.utils import checkpoint as ckpt"
+    yield "def recompute(forward, options, *args, **named):"
+    yield "    run = lambda *given: forward(*given[:len(args)], **dict(zip(named, given[len(args):])))"
+    yield "    return ckpt.checkpoint(run, *args, *named.values(), use_reentrant=False, **options)"
+    if any(mode == "recompute_elementwise" for _, _, mode in entries):
+        yield "def policy(ctx, op, *args, **named):"
+        yield f"    is_product = set(str(op).replace('.', '_').split('_')) & {{{', '.join(map(repr, PRODUCT_WORDS))}}}"
+        yield "    return ckpt.CheckpointPolicy['PREFER_SAVE' if is_product else 'PREFER_RECOMPUTE']"
+    selective = "{'context_fn': partial(ckpt.create_selective_checkpoint_contexts, policy)}"
+    for title, mode in dict.fromkeys((title, mode) for title, _, mode in entries):
+        patterns = getattr(plan.models[title], mode)
+        names = [each.name for each in facts if each.model == title and any(matches(p, each.name) for p in patterns)]
+        yield f"for module in map(model.get_submodule, {names!r}):  # model is the {title}"
+        yield f"    module.forward = partial(recompute, module.forward, {'{}' if mode == 'recompute' else selective})"
+
+
+def statistics_lines(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
+    patterns = [(title, name) for title, part in plan.models.items() for name in part.recompute]
+    chosen = [each for each in facts if any(each.model == title and matches(p, each.name) for title, p in patterns)]
+    if any(each.has_statistics for each in chosen):
+        yield "Uncompiled, those lines update batch norm's statistics twice in a step. The plan updates them once."
+
+
+def _counted(names: list[str]) -> str:
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        groups[_NUMBER.sub("*", name)].append(name)
+    return listed([own[0] if len(own) == 1 else f"{len(own)} of {pattern}" for pattern, own in groups.items()])

@@ -1,0 +1,94 @@
+"""What `fit` does: it searches for a plan, writes it, and says what to expect."""
+
+import dataclasses
+import os
+import shlex
+import tempfile
+from pathlib import Path
+
+from inductor_mem._files import write_whole
+from inductor_mem._problems import InductorMemError
+from inductor_mem._sizes import format_size
+from inductor_mem.fitting import wording
+from inductor_mem.fitting.plan import Expected, read_plan
+from inductor_mem.fitting.search import Outcome, Search
+from inductor_mem.launch.trial import Request
+from inductor_mem.launch.trials import Trials
+from inductor_mem.report import prediction
+from inductor_mem.report.text import printable
+from inductor_mem.simulator import profiles
+
+# A real card times which kernels to use, and so whether to pad them. This much of the budget is left for that.
+_SIMULATED_MARGIN = 0.01
+
+
+def fit(request: Request, budget: int, output: str, seconds: int) -> int:
+    """Return the command's status."""
+    _check_destination(Path(output))
+    card = None if request.gpu is None else profiles.find(request.gpu)[1]
+    room = budget
+    if card is not None:
+        if budget > (usable := card.total_bytes - card.context_bytes):
+            print(f"A job can have only {format_size(usable)} of this card, so that is taken for the budget.")
+        room = int(min(budget, usable) * (1 - _SIMULATED_MARGIN))
+    with tempfile.TemporaryDirectory(prefix="inductor-mem-fit-", ignore_cleanup_errors=True) as folder:
+        trials = Trials(dataclasses.replace(request, folder=folder), room, seconds)
+        facts = trials.probe()
+        outcome = Search(trials.run, facts, room).run()
+    best = outcome.best
+    lines = [*wording.left_out_lines(outcome.unsafe), *wording.lost_graph_lines(outcome)]
+    lines += prediction.assumption_lines(best.process, is_brief=True) if card else []
+    if not best.fits(room):
+        _print([*wording.failure_lines(outcome, budget), *lines])
+        return 1
+    expected = _expected(outcome, budget, best.device.device if card is None else f"simulated {card.name}")
+    write_whole(output, dataclasses.replace(best.plan, expected=expected).as_toml().encode())
+    peak = f"{format_size(best.peak_bytes)} of {format_size(budget)}"
+    if best.plan.is_empty:
+        _print([f"The job already fits, with a peak of {peak}. The plan in {output} is empty.", *lines])
+        return 0
+    before = (
+        "It does not run without one"
+        if outcome.first.ran_out
+        else f"It is {format_size(outcome.first.peak_bytes)} without"
+    )
+    basis = "as measured over a few steps" if expected.is_slowdown_measured else "by estimate"
+    _print(
+        [
+            f"Plan: {wording.describe_plan(best.plan)}.",
+            f"With it the peak is {peak}. {before}. A step takes {expected.slowdown:.2f}x its time, {basis}.",
+            *lines,
+            f"Written to {output}. Next: inductor-mem run --plan {shlex.quote(output)} {_command_of(request)}",
+            "",
+            "The same in plain PyTorch, before the first step:",
+            *(f"    {line}" for line in wording.plain_pytorch(best.plan, facts)),
+            *wording.statistics_lines(best.plan, facts),
+        ]
+    )
+    return 0
+
+
+def _check_destination(path: Path) -> None:
+    """Before the trials, which take minutes."""
+    if not os.access(path.absolute().parent, os.W_OK) or path.is_dir():
+        raise InductorMemError(f"cannot write {path}: it must be a file in a folder that exists and can be written")
+    if path.is_file() and path.stat().st_size:
+        try:
+            read_plan(path)
+        except InductorMemError as error:
+            raise InductorMemError(f"only an earlier plan is overwritten, and {error}") from error
+
+
+def _expected(outcome: Outcome, budget: int, device: str) -> Expected:
+    before, after = outcome.first.step_seconds, outcome.best.step_seconds
+    if before and after and not outcome.first.ran_out:
+        return Expected(device, budget, outcome.best.peak_bytes, round(after / before, 2), is_slowdown_measured=True)
+    return Expected(device, budget, outcome.best.peak_bytes, round(1 + (outcome.estimated_cost or 0), 2))
+
+
+def _command_of(request: Request) -> str:
+    return shlex.join(["-m"] * request.is_module + request.words)
+
+
+def _print(lines: list[str]) -> None:
+    print("\n".join(map(printable, lines)))

@@ -1,0 +1,193 @@
+"""The process of one of `fit`'s trials: a few steps of the job, with the user's files sheltered."""
+
+import atexit
+import contextlib
+import dataclasses
+import getpass
+import itertools
+import json
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from inductor_mem._import_hook import after_import
+from inductor_mem._problems import InductorMemError
+from inductor_mem.compat import patches
+from inductor_mem.compat.untraced import never_compiled
+from inductor_mem.fitting.facts import ModuleFacts
+from inductor_mem.launch import scratch
+from inductor_mem.launch.job import Job
+from inductor_mem.launch.shelter import Shelter
+from inductor_mem.recording.records import build
+from inductor_mem.simulator.stopping import Stopped
+
+_PROBED_PASSES = 3  # enough for a discriminator and a generator
+_MOST_PASSES_IN_A_STEP = 1024
+
+
+@dataclass(frozen=True)
+class Request:
+    words: list[str]
+    is_module: bool
+    folder: str  # of this trial
+    steps: int
+    is_probe: bool = False
+    plan: str | None = None
+    limit_bytes: int | None = None
+    gpu: str | None = None
+    ranks: int | None = None
+    skips_weights: bool = False
+
+    @property
+    def recording(self) -> Path:
+        return Path(self.folder, "trial.imem")
+
+    @property
+    def answer(self) -> Path:
+        return Path(self.folder, "answer.json")
+
+
+@dataclass
+class Answer:
+    backward_passes: int = 0
+    was_stopped: bool = False
+    step_seconds: list[float] = field(default_factory=list)
+    facts: list[ModuleFacts] = field(default_factory=list)
+    refusal: str | None = None
+
+
+class _Watcher:
+    """Counts the job's steps, times them, and stops it. Without an optimizer, each backward pass is a step."""
+
+    def __init__(self, request: Request, answer: Answer) -> None:
+        self._request, self._answer, self._stack = request, answer, contextlib.ExitStack()
+        self._ends: dict[int, list[float]] = defaultdict(list)
+        self._has_optimizer = False
+        self._limited: set[int] = set()
+        self._probe: Any = None
+
+    def attach(self, torch: Any) -> None:
+        from inductor_mem.compat import recomputation, runtime
+
+        self._stack.enter_context(patches.COUNTED_BACKWARD.applied(self._backward))
+        self._stack.enter_context(patches.COUNTED_OPTIMIZER_INIT.applied(self._make_optimizer))
+        runtime.call_after_optimizer_steps(self._after_optimizer_step)
+        after_import("torch._inductor.config", lambda _: recomputation.forget_autotuning())
+        if self._request.limit_bytes is not None:
+            runtime.when_cuda_starts(lambda: self._limit(torch.cuda.current_device()))
+        if self._request.is_probe:
+            from inductor_mem.fitting.probe import Probe
+
+            self._probe = Probe()
+            self._stack.enter_context(self._probe.watching())
+
+    def finish(self) -> None:
+        self._answer.facts = self._probe.facts() if self._probe is not None else []
+        ends = max(self._ends.values(), key=len, default=[])
+        self._answer.step_seconds = [later - earlier for earlier, later in itertools.pairwise(ends)]
+
+    def _limit(self, device: int) -> None:
+        import torch
+
+        if self._request.limit_bytes is not None and device not in self._limited:
+            self._limited.add(device)
+            share = self._request.limit_bytes / torch.cuda.mem_get_info(device)[1]
+            torch.cuda.set_per_process_memory_fraction(
+                min(share, torch.cuda.get_per_process_memory_fraction(device)), device
+            )
+
+    def _make_optimizer(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        from inductor_mem.compat import runtime
+
+        self._has_optimizer = True
+        for device in runtime.gpus_with_context() if runtime.is_cuda_running() else ():
+            self._limit(device)
+        stock(*args, **kwargs)
+
+    @never_compiled
+    def _backward(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        from inductor_mem.compat import recomputation
+
+        if recomputation.is_in_backward():  # a reentrant checkpoint's
+            return stock(*args, **kwargs)
+        self._answer.backward_passes += 1
+        most = _PROBED_PASSES if self._request.is_probe else _MOST_PASSES_IN_A_STEP * self._request.steps
+        if self._answer.backward_passes >= most:
+            self._stop()
+        stock(*args, **kwargs)
+        if not self._has_optimizer:
+            self._end_step(0)
+        return None
+
+    @never_compiled
+    def _after_optimizer_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        import torch
+
+        from inductor_mem.compat import runtime
+
+        if not torch.compiler.is_compiling() and not runtime.is_in_nested_step(optimizer):
+            self._end_step(id(optimizer))
+
+    def _end_step(self, key: int) -> None:
+        import torch
+
+        if torch.cuda.is_initialized():
+            if torch.cuda.is_current_stream_capturing():
+                return
+            torch.cuda.synchronize()
+        self._ends[key].append(time.perf_counter())
+        if len(self._ends[key]) >= self._request.steps and threading.current_thread() is threading.main_thread():
+            self._stop()
+
+    def _stop(self) -> None:
+        self._answer.was_stopped = True
+        raise Stopped(0)
+
+
+def _run(request: Request, watcher: _Watcher) -> int:
+    job = Job(request.words, request.is_module, str(request.recording), request.plan)
+    # Compiling must be as on a new machine, since autotuning can set the peak. Built kernels are still reused.
+    os.environ.update(TORCHINDUCTOR_FX_GRAPH_CACHE="0", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
+    if request.gpu is not None:
+        from inductor_mem.launch.prediction import Options, Prediction
+
+        options = Options(request.gpu, request.ranks, None, False, request.skips_weights, steady_steps=0, seconds=0)
+        prediction = Prediction(job, options)
+        after_import("torch", watcher.attach)
+        return prediction.run(request.is_probe)
+    default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+    caches = [os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(default)), os.path.expanduser("~/.triton")]
+    caches += filter(None, [os.environ.get("TRITON_CACHE_DIR")])
+    files = scratch.overlay_for(request.recording, Path(request.folder), map(Path, caches))
+    shelter = contextlib.ExitStack()
+    atexit.register(files.collect)  # which takes away the files that the job has made
+    atexit.register(shelter.close)
+    shelter.enter_context(Shelter(files).protecting())
+    after_import("torch", watcher.attach)
+    return job.run(request.is_probe)
+
+
+def main() -> int:
+    request, answer, pid = build(Request, json.loads(sys.argv[1])), Answer(), os.getpid()
+    watcher = _Watcher(request, answer)
+    with request.answer.open("w") as file:
+        try:
+            return _run(request, watcher)
+        except InductorMemError as error:
+            answer.refusal = str(error)
+            return 2
+        finally:
+            if os.getpid() == pid:
+                watcher.finish()
+                json.dump(dataclasses.asdict(answer), file)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

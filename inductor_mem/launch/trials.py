@@ -1,0 +1,115 @@
+"""Starts `fit`'s trials, shows their progress, and reads what they found."""
+
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from inductor_mem._problems import InductorMemError
+from inductor_mem.analysis.advice.blocks import Blocks
+from inductor_mem.analysis.selection import Selection
+from inductor_mem.analysis.views import Viewer
+from inductor_mem.fitting import wording
+from inductor_mem.fitting.facts import ModuleFacts
+from inductor_mem.fitting.plan import Plan
+from inductor_mem.fitting.search import MOST_TRIALS, Trial
+from inductor_mem.launch.trial import Answer, Request
+from inductor_mem.recording.reader import read_recording
+from inductor_mem.recording.records import build
+from inductor_mem.report import api
+from inductor_mem.report.text import printable
+from inductor_mem.simulator import profiles
+
+_UNTIMED_STEPS = 2  # after the first: a CUDA graph is recorded in them, and DDP rebuilds its buckets
+_LOG_LINES = 25
+_ROOMY_CARD_BYTES = 1 << 42
+
+
+class Trials:
+    def __init__(self, request: Request, budget: int, seconds: int) -> None:
+        """The request's folder gets one for each trial."""
+        self._request, self._budget, self._seconds = request, budget, seconds
+        self.count = 0
+
+    def probe(self) -> list[ModuleFacts]:
+        request = self._next("watching what each module saves and changes, uncompiled", is_probe=True)
+        status, answer = self._run(request)
+        if status != 0 and not answer.backward_passes:  # later, the probe's meaningless gradients may be the cause
+            raise self._failure(request, status)
+        if not answer.backward_passes:
+            raise InductorMemError("the script ran no backward pass, so there is nothing to recompute")
+        return answer.facts
+
+    def run(self, plan: Plan, limit: int | None) -> Trial:
+        request = self._next(wording.describe_plan(plan) + ", under a limit" * (limit is not None), limit_bytes=limit)
+        if not plan.is_empty:
+            Path(path := os.path.join(request.folder, "plan.toml")).write_text(plan.as_toml(), encoding="utf-8")
+            request = dataclasses.replace(request, plan=path)
+        status, answer = self._run(request)
+        if not (folders := sorted(request.recording.glob("rank-*"))) or status < 0:
+            raise self._failure(request, status)
+        (process,) = api.analyze(folders[0]).processes
+        if process.lacks_memory or not process.devices or any(each.used_gpu for each in process.children):
+            cause = next(iter(process.notes), "it is in child processes")
+            raise InductorMemError(f"the job's memory was not all observed, so no plan can be proved: {cause}")
+        device = max(process.devices, key=lambda each: (each.device != "cpu", bool(each.ooms), each.peak_bytes or 0))
+        # A library may try again with less, as cuDNN does. Only a failure that ends the job counts.
+        ran_out = bool(device.ooms) and (status != 0 or not answer.backward_passes)
+        if status != 0 and not ran_out:
+            raise self._failure(request, status)
+        (view,) = Viewer(Selection(device=device.device)).views_of(read_recording(folders[0]))
+        timed = answer.step_seconds[_UNTIMED_STEPS:] if request.gpu is None else []
+        trial = Trial(plan, process, device, Blocks(view), ran_out, min(timed, default=None))
+        _say(f"  {wording.describe_trial(trial, self._budget)}")
+        return trial
+
+    def _next(self, what: str, is_probe: bool = False, limit_bytes: int | None = None) -> Request:
+        self.count += 1
+        _say(f"trial {self.count} of at most {MOST_TRIALS}: {what} ...")
+        (folder := Path(self._request.folder, f"trial-{self.count}")).mkdir()
+        gpu = self._request.gpu
+        if gpu is not None and limit_bytes is None:  # so that even a job that does not fit shows its peak
+            roomy = dataclasses.replace(profiles.find(gpu)[1], total_bytes=_ROOMY_CARD_BYTES)
+            Path(gpu := str(folder / "card.toml")).write_text(roomy.as_toml(), encoding="utf-8")
+        return dataclasses.replace(
+            self._request, folder=str(folder), is_probe=is_probe, limit_bytes=limit_bytes, gpu=gpu
+        )
+
+    def _run(self, request: Request) -> tuple[int, Answer]:
+        command = [sys.executable, "-m", "inductor_mem.launch.trial", json.dumps(dataclasses.asdict(request))]
+        with Path(request.folder, "log").open("wb") as log:
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            status = child.wait(self._seconds or None)
+        except subprocess.TimeoutExpired:
+            raise InductorMemError(f"trial {self.count} passed its {self._seconds} s. Raise --time-limit") from None
+        finally:
+            _end(child)
+        text = request.answer.read_text() if request.answer.exists() else ""
+        answer: Answer = build(Answer, json.loads(text)) if text else Answer()
+        if answer.refusal is not None:
+            raise InductorMemError(answer.refusal)
+        return status, answer
+
+    def _failure(self, request: Request, status: int) -> InductorMemError:
+        for line in Path(request.folder, "log").read_text(errors="replace").splitlines()[-_LOG_LINES:]:
+            print(f"  | {printable(line)}", file=sys.stderr)
+        how = f"status {status}" if status >= 0 else signal.Signals(-status).name
+        return InductorMemError(f"the job ended with {how} in trial {self.count}. Its last lines are above")
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    """An interrupted trial gets the time to take away the files that it has made."""
+    if child.poll() is None:
+        child.send_signal(signal.SIGINT)
+        try:
+            child.wait(30)
+        except subprocess.TimeoutExpired:
+            child.kill()
+
+
+def _say(message: str) -> None:
+    print(f"inductor-mem: {printable(message)}", file=sys.stderr, flush=True)
