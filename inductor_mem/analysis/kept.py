@@ -149,7 +149,8 @@ class _Judge:
         if keeper.root == "compiler" and is_deleted_early and is_much(rows):
             return "deleted_model"
         if keeper.root == "job":
-            covered = np.array([each.view_bytes or np.inf for each in self._kept.keepers])[self._kept.numbers[rows]]
+            views = [np.inf if each.is_lone_scalar else each.view_bytes or np.inf for each in self._kept.keepers]
+            covered = np.array(views)[self._kept.numbers[rows]]
             is_held_on = self._outlives_step[rows] | self._seen_at("failure", "snapshot")[rows]
             if is_much(rows[is_held_on & (covered <= _SMALL_VIEW * spans.size[rows])]):
                 return "view"

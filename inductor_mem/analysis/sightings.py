@@ -35,6 +35,11 @@ class Keeper:
     is_pile: bool = False  # it was seen to hold like blocks of several steps at once
     is_inferred: bool = False  # it was seen to keep the like of this block, in other steps
 
+    @property
+    def is_lone_scalar(self) -> bool:
+        """On the CPU, a loss is a view of its unreduced terms. That is worth a warning only if losses pile up."""
+        return self.view_bytes is not None and self.view_bytes <= 8 and not self.is_pile
+
     def describe(self) -> str:
         return describe_keeper(self.path, self.root, self.through_graph)
 

@@ -29,6 +29,13 @@ def set_activation_memory_budget(ratio: float) -> None:
     config.activation_memory_budget = ratio
 
 
+def allow_side_effects_in_checkpoints() -> None:
+    """Otherwise a module that sets a variable and resets it, as Transformers' attention does, breaks the graph."""
+    import torch._dynamo.config as config
+
+    config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
 def forget_autotuning() -> None:
     """Have this process autotune each kernel, whatever an earlier one has found."""
     import torch._inductor.config as config

@@ -26,6 +26,7 @@ def mode_of(module: nn.Module) -> Mode | None:
 
 
 def recompute(module: nn.Module, mode: Mode) -> None:
+    recomputation.allow_side_effects_in_checkpoints()
     if (own := vars(module).get("forward")) is None:
         # A bound method goes to the copy in copy.deepcopy, and a pickle has only its name.
         module.forward = types.MethodType(_method_for(type(module).forward, mode), module)

@@ -80,11 +80,12 @@ def failure_lines(outcome: Outcome, budget: int) -> Iterator[str]:
 def plain_pytorch(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
     """Yield the lines of a program that does what the plan does, to a model in the variable `model`."""
     entries = [(title, name, mode) for title, part in plan.models.items() for name, mode in part.entries()]
+    yield "import torch._dynamo"
     if plan.activation_memory_budget is not None:
-        yield "import torch._functorch.config"
         yield f"torch._functorch.config.activation_memory_budget = {plan.activation_memory_budget}"
     if not entries:
         return
+    yield "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True"
     yield "from functools import partial"
     yield "from torch.utils import checkpoint as ckpt"
     yield "def recompute(forward, options, *args, **named):"

@@ -15,7 +15,8 @@ _ADVICE: dict[Concern, str] = {
     "garbage": "It stays until Python's collector runs. Break the cycle.",
     "exception": "A traceback keeps its frames' variables. Let go of the exception, or leave the except block.",
     "view": "Keep a .clone() of each view instead.",
-    "graph": "No backward pass freed it before the next step. Use torch.no_grad(), or keep only .detach() or .item().",
+    "graph": "No backward pass freed it before the next step. Use torch.no_grad() if none is to come, keep only "
+    ".detach() or .item(), or leave out retain_graph.",
     "deleted_model": "It has the weights of a deleted model. If Inductor's freezing is on, turn it off.",
     "left_on_model": "Calls from an earlier part of the job left it on the model. Delete it if it is no longer needed.",
     "failure": "It was alive when memory ran out.",

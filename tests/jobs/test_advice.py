@@ -1,6 +1,7 @@
 """Each test follows a piece of advice and runs again. The allocator's own counters say what that really saved."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import re
@@ -129,6 +130,54 @@ def test_smaller_batch_where_one_graph_serves_several_sizes(follow):
     follow("smaller_batch", job, parts=2)
 
 
+def test_smaller_batch_for_a_model_that_is_checkpointed_already(follow):
+    follow("smaller_batch", functools.partial(train_stack, checkpointed=True), eager, 4096, 256, parts=2)
+
+
+def test_checkpoint_beside_a_teacher(follow):
+    def job(checkpointed=False):
+        teacher, student = Stack().requires_grad_(False), Stack(checkpointed=checkpointed)
+        train(student, lambda: (student(x := torch.randn(2048, 64)) - teacher(x)).square().mean(), steps=8)
+
+    follow("checkpoint", job, checkpointed=True)
+
+
+def test_checkpoint_with_two_calls_before_one_backward(follow):
+    def job(checkpointed=False):
+        model = Stack(checkpointed=checkpointed)
+        train(model, lambda: (model(torch.randn(1024, 64)) * model(torch.randn(1024, 64))).mean())
+
+    follow("checkpoint", job, checkpointed=True)
+
+
+def test_checkpoint_is_not_for_single_layers_and_warns_of_batch_norm(run):
+    def job(arrange):
+        groups = [(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.GELU(), nn.Dropout(), nn.ReLU(True)) for _ in range(6)]
+        model = nn.Sequential(*arrange(groups))
+        train(model, lambda: model(torch.randn(4096, 64)).mean())
+
+    assert "checkpoint" not in codes_of(run(job, itertools.chain.from_iterable)[0])
+    report, _ = run(job, lambda groups: itertools.starmap(nn.Sequential, groups))
+    assert any("batch norm's statistics" in each.cost for each in report.advice if each.code == "checkpoint")
+
+
+def test_an_autoencoder_gets_no_warning_and_only_the_batch_advice(run):
+    """Its loss saves the model's result, and on the CPU is a view of its unreduced terms."""
+
+    def job():
+        model = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 784))
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(8):
+            x = torch.rand(1024, 784)
+            loss = F.mse_loss(model(x), x)
+            loss.backward()
+            optimizer.step()
+
+    report, _ = run(job)
+    assert codes_of(report) == {"smaller_batch"}
+    assert not any(each.concern for each in report.kept)
+
+
 def test_no_smaller_batch_than_one(run):
     def job():
         model = Stack()
@@ -183,6 +232,23 @@ def test_fused_optimizer(follow):
     assert line_with("optimizer.step()", train) in advice.explanation
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("kind", ["sparse", "complex"])
+def test_no_fused_optimizer_where_torch_would_refuse_it(run, kind):
+    def job(**options):
+        table, wide = nn.Embedding(9, 8, sparse=kind == "sparse"), nn.Linear(8, 2**18)
+        wide.extra = nn.Parameter(torch.zeros(4, dtype=torch.complex64 if kind == "complex" else None))
+        model = nn.Sequential(table, wide)
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, nesterov=True, **options)
+        train(model, lambda: model(torch.tensor([3])).mean() + wide.extra.abs().sum(), optimizer=optimizer)
+
+    report, _ = run(job)
+    assert report.running.reached_by.op == "SGD.step"
+    assert "fused_optimizer" not in codes_of(report)
+    with pytest.raises(RuntimeError, match="fused"):
+        job(fused=True)
+
+
 def decode(wrap, mode=contextlib.nullcontext):
     layers = [each for _ in range(6) for each in (nn.Linear(128, 128), nn.ReLU())]
     decoder, latents = wrap(nn.Sequential(*layers, nn.Linear(128, 3))), torch.randn(4096, 128)
@@ -208,7 +274,26 @@ def test_no_grad_for_a_validation_sum(follow):
         with mode():
             sum(loss_of() for _ in range(12))
 
-    follow("no_grad", job, mode=torch.no_grad)
+    assert follow("no_grad", job, mode=torch.no_grad).fix.startswith("Training needs the call at")
+
+
+class Probed(nn.Module):
+    def __init__(self, mode):
+        super().__init__()
+        self.backbone, self.head, self.mode = Stack(classes=64), nn.Linear(64, 8), mode
+
+    def forward(self, x):
+        with self.mode():
+            features = self.backbone(x)
+        return self.head(features.detach())
+
+
+def test_no_grad_for_the_part_of_a_model_whose_result_is_detached(follow):
+    def job(mode=contextlib.nullcontext):
+        model = Probed(mode)
+        train(model, lambda: model(torch.randn(2048, 64)).mean())
+
+    assert "run backbone under" in follow("no_grad", job, mode=torch.no_grad).fix
 
 
 def test_no_grad_for_a_teacher_whose_graph_outlives_the_students_backward(follow):
@@ -374,6 +459,34 @@ def test_release_the_last_steps_results(follow):
                 del results
 
     assert "next forward" in follow("release", job, deletes=True).explanation
+
+
+def test_release_a_retained_graph(follow):
+    def job(retains=True):
+        model = Stack()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+        for _ in range(5):
+            result = model(torch.randn(2048, 64))
+            result.mean().backward(retain_graph=retains)
+            optimizer.step()
+
+    assert "Leave retain_graph out" in follow("release", job, retains=False).fix
+
+
+def test_memory_that_a_model_carries_to_its_next_call_is_not_stale(run):
+    class Remembering(nn.Linear):
+        memory = 0
+
+        def forward(self, x):
+            result = super().forward(x) + self.memory
+            self.memory = result.detach().tanh()
+            return result.mean()
+
+    def job():
+        model = Remembering(64, 1024)
+        train(model, lambda: model(torch.randn(1024, 64)), steps=8)
+
+    assert "release" not in codes_of(run(job)[0])
 
 
 def test_a_tags_own_peak_gets_no_advice(run, tmp_path, device):

@@ -33,10 +33,10 @@ def propose(replay: Replay) -> Iterator[Proposal]:
     fix, cost = "Halve the batch.", "Twice as many calls, with less work in each, are usually slower."
     if len(blocks.backward_moments):
         edits += _accumulating(replay)
-        fix = "Halve the micro-batch, and accumulate gradients over twice as many."
+        fix = "Halve the micro-batch, and accumulate gradients over twice as many, with a backward pass for each."
         cost = "Smaller kernels are usually slower, and batch norm or a contrastive loss would see half the batch."
     size = format_size(blocks.bytes_of(replay.at_peak(grows)))
-    explanation = f"{size} of the peak grows with the batch, whose largest input is {label.shape_text()}."
+    explanation = f"{size} of the peak grows with the batch, taken to be the first size of {label.shape_text()}."
     yield Proposal("smaller_batch", edits, explanation, fix, cost)
 
 
@@ -84,7 +84,11 @@ def _is_like_a_weight(replay: Replay) -> Mask:
 def _accumulating(replay: Replay) -> list[Extents]:
     """Return the edits for a job that starts to accumulate: its gradients are then there during a forward pass too."""
     blocks, spans = replay.blocks, replay.blocks.spans
-    starts = blocks.first_after_each_backward(spans.start[blocks.meets_backward])
+    # By its call, since a checkpoint also saves blocks in the middle of backward.
+    marks = np.append(0, blocks.call_marks)
+    starts = blocks.first_after_each_backward(
+        np.unique(marks[np.searchsorted(marks, spans.start[blocks.meets_backward]) - 1])
+    )
     if not 0 < len(starts) < 1.5 * max(len(blocks.timeline.rows_with(Action.STEP)), 1):
         return []
     rows = np.flatnonzero(blocks.with_role("gradient") & blocks.was_seen_made & (spans.start > starts[0]))

@@ -101,13 +101,20 @@ class Blocks:
 
     @functools.cached_property
     def meets_backward(self) -> Mask:
-        """Whether it was saved, and backward ran through its model while it was alive."""
+        """Whether it was saved, and backward either ran through its model while it was alive, or freed it."""
         models, names = self.numbered(lambda label: label.model)
         found = np.zeros(len(self.spans), bool)
         for model in range(-1, len(names)):
             rows = np.flatnonzero(self.is_saved & (models == model))
             moments = self.backward_moments if model < 0 else self.spans.start[self.is_backward & (models == model)]
             found[rows] = next_after(moments, self.spans.start[rows], self.never + 1) <= self.spans.end[rows]
+        # A loss saves the model's result, and is done with it before backward reaches the model.
+        rows = np.flatnonzero(self.is_saved & ~found)
+        following, is_backward = (
+            np.searchsorted(self.spans.start, self.spans.end[rows]),
+            np.append(self.is_backward, False),
+        )
+        found[rows] = is_backward[following - 1] & is_backward[following]
         return found
 
     @functools.cached_property
@@ -131,12 +138,15 @@ class Blocks:
         """Return the first of these moments, and each that is the first since backward last allocated."""
         return moments[np.flatnonzero(np.diff(np.searchsorted(self.backward_moments, moments), prepend=-1))]
 
+    def sites_of_calls(self, rows: Rows) -> Rows:
+        """Return the site of the outermost call in which each span began, or 0."""
+        sites = np.append(0, self.timeline.log.events["site"][self._marked_calls])
+        found: Rows = sites[np.searchsorted(self._marked_calls, self.spans.start[rows])]
+        return found
+
     def line_of_call(self, row: int) -> str | None:
-        """Return the line of the outermost call in which a span began."""
-        for mark in self._marked_calls[: np.searchsorted(self._marked_calls, self.spans.start[row])][-1:]:
-            label = self.timeline.labels.describe(LabelIds(int(self.timeline.log.events["site"][mark])), 0)
-            return label.user_source or label.source
-        return None
+        label = self.timeline.labels.describe(LabelIds(int(self.sites_of_calls(np.array([row]))[0])), 0)
+        return label.user_source or label.source
 
     def next_of_its_kind(self, rows: Rows) -> Rows:
         """Return the moment at which the same place next makes a block, for each of these spans."""

@@ -27,6 +27,9 @@ def propose(replay: Replay) -> Iterator[Proposal]:
     needed = blocks.is_saved & ~never_used(blocks)
     for depth in _DEPTHS:
         units, names = blocks.numbered(functools.partial(_unit_of, depth=depth))
+        # A single layer, such as a ReLU in a Sequential, saves only what checkpointing would keep too.
+        is_of_child = blocks.where(functools.partial(_is_below_unit, depth=depth))
+        units = np.where(np.isin(units, units[is_of_child]), units, -1)
         at_peak = replay.at_peak(needed & (units >= 0))
         if not replay.is_worth_trying(at_peak) or (depth > 1 and all(len(_INDEX.findall(n)) < depth for _, n in names)):
             continue
@@ -34,12 +37,14 @@ def propose(replay: Replay) -> Iterator[Proposal]:
         models = list(dict.fromkeys(model for model, _ in used))
         patterns = listed(list(dict.fromkeys(_INDEX.sub("*", name) for _, name in used)))
         patterns = "the layers" if patterns == "*" else patterns
+        if models[0].startswith("Sequential") and (line := blocks.line_of_call(at_peak[0])):  # a job may have several
+            models[0] += f" (called at {line})"
         yield Proposal(
             "checkpoint",
             recomputing(replay, np.where(needed | ~blocks.is_saved, units, -1)),
             f"At the peak, {patterns} of {listed(models)} keep {format_size(blocks.bytes_of(at_peak))} for backward.",
             _fix(blocks, at_peak),
-            "Their forward then runs twice.",
+            _cost(blocks, at_peak, units),
         )
 
 
@@ -52,7 +57,8 @@ def recomputing(replay: Replay, units: Rows) -> list[Extents]:
     blocks, spans = replay.blocks, replay.blocks.spans
     is_activation = blocks.with_role("saved_activation", "temporary", "output") & blocks.was_seen_made
     rows = np.flatnonzero((units >= 0) & is_activation & ~blocks.is_backward)
-    calls, examples = distinct_rows(units[rows], np.searchsorted(blocks.backward_moments, spans.start[rows]))
+    passes = np.searchsorted(blocks.backward_moments, spans.start[rows])
+    calls, examples = distinct_rows(units[rows], passes, np.searchsorted(blocks.call_marks, spans.start[rows]))
     largest, results = np.zeros((2, len(examples)), np.int64)
     np.maximum.at(largest, calls, spans.size[rows])
     np.maximum.at(results, calls, np.where(spans.size[rows] * _STATISTICS >= largest[calls], rows, 0))
@@ -63,6 +69,9 @@ def recomputing(replay: Replay, units: Rows) -> list[Extents]:
     remade, remade_calls = rows[is_remade], calls[is_remade]
     # Backward has reached a call once it allocates for that module, or is about to free one of its blocks.
     reached = blocks.next_in_group(results, np.flatnonzero(blocks.is_backward & (units >= 0)), units)
+    # Of several calls before one backward, that is true only of the last.
+    is_recomputed = np.isin(np.arange(len(reached)), remade_calls)  # a teacher's calls are not
+    reached[is_recomputed & (blocks.next_in_group(results, rows, units) < reached)] = blocks.never
     np.minimum.at(reached, remade_calls, spans.end[remade] - 1)
     reached = np.maximum(reached, next_after(blocks.backward_moments, spans.start[results], blocks.never))
 
@@ -70,7 +79,7 @@ def recomputing(replay: Replay, units: Rows) -> list[Extents]:
     freed[dropped] = blocks.ends_if_not_saved(dropped)
     again = np.clip(reached[remade_calls], freed[remade], spans.end[remade])
     # The compiler may not have saved a call's result, though it has to once the next call is recomputed from it.
-    unsaved = np.flatnonzero(spans.end[results] < reached)
+    unsaved = np.flatnonzero(is_recomputed & (spans.end[results] < reached))
     return [
         replay.freed_at(dropped, freed[dropped]),
         Extents(again, spans.end[remade], spans.size[remade]),
@@ -82,6 +91,20 @@ def _unit_of(label: Label, depth: int) -> tuple[str, str] | None:
     """Return the model and the numbered module around a block: for layers.3.mlp, layers.3."""
     indexes = list(_INDEX.finditer(label.module or ""))[:depth]
     return (label.model, label.module[: indexes[-1].end()]) if indexes and label.model and label.module else None
+
+
+def _is_below_unit(label: Label, depth: int) -> bool:
+    return (unit := _unit_of(label, depth)) is not None and unit[1] != label.module
+
+
+def _cost(blocks: Blocks, rows: Rows, units: Rows) -> str:
+    has_batch_norm = np.isin(units[blocks.where(lambda label: label.tensor == "running_mean")], units[rows]).any()
+    if has_batch_norm and not blocks.largest(rows).compile_context:
+        return (
+            "Their forward then runs twice, and so does the update of batch norm's statistics. "
+            "A plan from `inductor-mem fit` updates them once."
+        )
+    return "Their forward then runs twice."
 
 
 def _fix(blocks: Blocks, rows: Rows) -> str:

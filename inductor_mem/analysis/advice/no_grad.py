@@ -30,13 +30,28 @@ def propose(replay: Replay) -> Iterator[Proposal]:
         replay.freed_at(unused[is_inner], np.minimum(ends, next_calls)[is_inner]),
         replay.freed_at(inputs, blocks.next_of_its_kind(inputs) + 1),
     ]
-    largest = at_peak[spans.size[at_peak].argmax()]
-    model, line = blocks.largest(at_peak).model or "A forward pass", blocks.line_of_call(largest)
-    yield Proposal(
-        "no_grad",
-        edits,
-        f"{model} saved {format_size(blocks.bytes_of(at_peak))} of the peak for a backward that never ran.",
-        f"Where no backward follows, make the call{f' at {line}' if line else ''} under torch.no_grad().",
+    model = blocks.largest(at_peak).model or "A forward pass"
+    explanation = f"{model} saved {format_size(blocks.bytes_of(at_peak))} of the peak for a backward that never ran."
+    yield Proposal("no_grad", edits, explanation, _fix(blocks, at_peak))
+
+
+def _fix(blocks: Blocks, rows: Rows) -> str:
+    """A line that also trains must not go under no_grad as a whole."""
+    largest, used = rows[blocks.spans.size[rows].argmax()], np.flatnonzero(blocks.meets_backward)
+    call = f"the call at {line}" if (line := blocks.line_of_call(largest)) else "the call"
+    if blocks.sites_of_calls(np.array([largest]))[0] not in blocks.sites_of_calls(used):
+        return f"Where no backward follows, make {call} under torch.no_grad()."
+    calls = np.searchsorted(blocks.call_marks, blocks.spans.start)
+    used = used[calls[used] == calls[largest]]
+    model, parts = blocks.largest(rows).model, (blocks.largest(rows).module or "").split(".")
+    for name in (".".join(parts[:depth]) for depth in range(1, len(parts) + 1) if parts[0] and len(used)):
+        is_inside = blocks.where(lambda label: label.model == model and f"{label.module}.".startswith(f"{name}."))  # noqa: B023
+        covers_it = blocks.bytes_of(rows[is_inside[rows]]) >= 0.9 * blocks.bytes_of(rows)
+        if covers_it and is_inside[used].sum() <= 1:  # the next module may have saved its result
+            return f"Within {call}, run {name} under torch.no_grad(), or not at all if nothing reads its result."
+    return (
+        f"Training needs {call} too. Put torch.no_grad() only around those calls that no backward follows, such as "
+        "those of a validation loop or of a detached branch."
     )
 
 

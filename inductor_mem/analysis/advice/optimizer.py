@@ -17,6 +17,12 @@ _CAN_BE_FUSED = {
 def propose(replay: Replay) -> Iterator[Proposal]:
     blocks = replay.blocks
     is_temporary = blocks.where(lambda label: label.role == "temporary" and label.op in _CAN_BE_FUSED)
+    # Fused kernels take neither complex weights nor sparse gradients, whose parts stay temporaries of backward.
+    is_refused = blocks.where(lambda label: label.role == "parameter" and "complex" in (label.dtype or ""))
+    if blocks.where(lambda label: label.op == "SGD.step").any():  # Adam takes no sparse ones in any case
+        is_refused |= blocks.is_backward & blocks.with_role("temporary")
+    if len(replay.at_peak(is_refused)):
+        return
     if replay.is_worth_trying(at_peak := replay.at_peak(is_temporary)):
         label = blocks.largest(at_peak)
         name, line = _CAN_BE_FUSED[label.op or ""], label.user_source or label.source

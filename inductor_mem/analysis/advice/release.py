@@ -33,7 +33,10 @@ def propose(replay: Replay, kept: list[Kept]) -> Iterator[Proposal]:
 
 def _garbage(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
     blocks = replay.blocks
-    is_garbage = garbage.freed_by_collector(blocks.timeline) & blocks.was_seen_made
+    is_garbage = np.isin(
+        blocks.spans.start, [start for start, each in keepers.items() if each.is_garbage and each.is_pile]
+    )
+    is_garbage = (is_garbage | garbage.freed_by_collector(blocks.timeline)) & blocks.was_seen_made
     if not replay.is_worth_trying(replay.at_peak(is_garbage)):
         return
     # The collector also frees what had long been in use, so only a place that keeps making garbage counts.
@@ -60,7 +63,7 @@ def _behind_views(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
     blocks, spans = replay.blocks, replay.blocks.spans
     by_path: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for start, keeper in keepers.items():
-        if keeper.view_bytes is not None:
+        if keeper.view_bytes is not None and not keeper.is_lone_scalar:
             by_path[keeper.path].append((start, keeper.view_bytes))
     for path, seen in by_path.items():
         starts, view_sizes = map(np.array, zip(*seen, strict=True))
@@ -119,7 +122,7 @@ def _left_on_model(replay: Replay, keepers: _Keepers, paths: set[str]) -> Iterat
             "release",
             [replay.freed_at(rows, next_after(marks, np.full(len(rows), last_use), blocks.never))],
             f"{name} holds {format_size(blocks.bytes_of(rows))} from an earlier part of the job.",
-            f"If the later part does not read it, run del {name} before that starts.",
+            f"If the later part does not read it, run del {name} before that starts, or set it to None.",
         )
 
 
@@ -136,14 +139,24 @@ def _previous_results(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
     next_backward = next_after(blocks.backward_moments, next_call, blocks.never)
     is_replaced = (blocks.next_of_its_kind(rows) < spans.end[rows]) & (spans.end[rows] < next_backward)
     is_replaced &= next_backward < blocks.never
+    # What a model keeps for its next call, such as Transformer-XL's memory, is in use.
+    is_replaced &= ~np.isin(spans.start[rows], [start for start, each in keepers.items() if each.is_on_model])
     rows, next_call = rows[is_replaced], next_call[is_replaced]
     if len(stale := blocks.alive(rows[next_call <= replay.peak_moment], replay.peak_moment)):
+        name = _name_of(blocks, stale, keepers)
+        fix = f"Unless the next step reads them, delete {name} at the end of each step."
+        in_graph = stale[np.isin(spans.start[stale], [start for start, each in keepers.items() if each.through_graph])]
+        if 2 * blocks.bytes_of(in_graph) > blocks.bytes_of(stale):
+            fix = (
+                "Their autograd graph holds them. Leave retain_graph out of the step's last backward call, or else "
+                f"delete every result of that graph, such as {name}, at the end of each step."
+            )
         yield Proposal(
             "release",
             [replay.freed_at(rows, next_call)],
             f"The last step's results, {format_size(blocks.bytes_of(stale))}, are still alive during the next forward "
             f"pass. The largest is {describe_owner(blocks.largest(stale))}.",
-            f"Unless the next step reads them, delete {_name_of(blocks, stale, keepers)} at the end of each step.",
+            fix,
         )
 
 
