@@ -57,7 +57,7 @@ class Probe(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._storages: dict[StorageWeakRef, _Storage] = {}
         self._made: list[_Storage] = []
         self._calls: list[_Call] = []
@@ -94,11 +94,11 @@ class Probe(TorchDispatchMode):
                 elementwise_cost + needed[1] - start[1],
             )
             whole_cost += sum(end) - sum(start)
-        sizes = (each // len(calls) for each in (saved, boundary, products))
+        sizes = (saved // len(calls), boundary // len(calls), products // len(calls))
         hazard = next(filter(None, (call.hazard for call in calls)), None)
         has_statistics = any(map(recomputation.keeps_statistics, calls[0].module.modules()))
         costs = (product_cost, elementwise_cost, whole_cost)
-        return ModuleFacts(model, name, *sizes, *costs, has_statistics, hazard)  # type: ignore[call-arg]
+        return ModuleFacts(model, name, *sizes, *costs, has_statistics, hazard)
 
     @staticmethod
     def _is_first_of_its_class(call: _Call, storage: _Storage) -> bool:
@@ -152,8 +152,8 @@ class Probe(TorchDispatchMode):
         kwargs = kwargs or {}
         read = list(self._storages_in((args, kwargs)))
         if not recomputation.changes_only_shape(op):
-            for each in _tensors_in(list(recomputation.written_by(op, args, kwargs))):
-                self._note_write(each)
+            for tensor in _tensors_in(list(recomputation.written_by(op, args, kwargs))):
+                self._note_write(tensor)
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             self._blame("draws from a torch.Generator of its own", self._running)
         result = op(*args, **kwargs)

@@ -15,11 +15,14 @@ from inductor_mem.fitting.facts import ModuleFacts
 from inductor_mem.fitting.options import Option, outermost_safe, survey
 from inductor_mem.fitting.plan import Mode, ModelPlan, Plan, matches
 from inductor_mem.fitting.solver import Solver
+from inductor_mem.recording.schema import Action
 
 MOST_TRIALS = 5  # the probe is one of them
 
-_FIRST_WASTE = 0.015  # of the budget, on a GPU, until a trial has shown how much the allocator wastes
+_LEAST_WASTE = 0.015  # of the budget, on a GPU
+_THRASHING_COST = 0.25  # of a step: enough that such a plan is only a last resort
 _MARGIN, _LAST_MARGIN = 0.004, 0.08  # of the budget
+_STEP_DOWN = 0.02  # of the budget, below a plan that has run out of memory
 _WORTH_A_TRIAL = 0.002  # of a step's time
 
 
@@ -35,6 +38,12 @@ class Trial:
     @property
     def peak_bytes(self) -> int:
         return self.device.peak_bytes or 0
+
+    @property
+    def frees_segments_in_last_step(self) -> bool:
+        """Near its limit the allocator may give memory back and take it again in every step, which is slow."""
+        ends, frees = self.blocks.view.steps.ends, self.blocks.timeline.rows_with(Action.SEGMENT_FREE)
+        return len(ends) > 2 and bool(((ends[-2] < frees) & (frees < ends[-1])).any())
 
     def fits(self, budget: int) -> bool:
         taken = self.peak_bytes if self.device.device == "cpu" else self.device.peak_reserved_bytes or 0
@@ -75,7 +84,9 @@ class Search:
         taken = [each for each in landscape.options if each.module in recomputed]
         self._trials[-1] = (reference, sum(each.cost for each in taken))
         self._peaks.append((solver.peak_of(taken), reference.peak_bytes))
-        self._waste = 0 if reference.device.device == "cpu" else int(_FIRST_WASTE * self._budget)
+        if reference.device.device != "cpu":  # under a limit, the allocator gives back some of what it does not use
+            unused = (reference.device.peak_reserved_bytes or 0) / reference.peak_bytes - 1
+            self._waste = int(max(unused * 0.75, _LEAST_WASTE) * self._budget)
         self._try_modules(solver)
         self._try_ratios()
         trial, cost = self._cheapest_that_fits() or self._nearest()
@@ -97,29 +108,35 @@ class Search:
         return min(self._trials, key=lambda each: (each[0].ran_out, each[0].peak_bytes))
 
     def _try_modules(self, solver: Solver) -> None:
-        ceiling = math.inf  # an estimate that is as high as one that has failed is not worth a trial
+        too_high, low_enough = math.inf, None  # estimates whose trials have failed, and succeeded
         tried: list[tuple[Plan, int | None]] = [(trial.plan, None) for trial, _ in self._trials]
+        is_limited, thrashes_anyway = self._waste > 0, self._trials[0][0].frees_segments_in_last_step
         while self._trials_left:
             best = self._cheapest_that_fits()
             margin = _LAST_MARGIN if best is None and self._trials_left == 1 else _MARGIN
-            target = self._estimate_for(int(self._budget * (1 - margin)) - self._waste)
-            chosen = solver.cheapest(int(min(target, ceiling)))
+            target = float(self._estimate_for(int(self._budget * (1 - margin)) - self._waste))
+            if is_limited and low_enough is not None:  # no estimate tells what the allocator will waste, so bisect
+                target = (low_enough + min(too_high, self._estimate_for(self._budget))) / 2
+            chosen = solver.cheapest(int(min(target, too_high - (_STEP_DOWN * self._budget if is_limited else 1))))
             plan, cost = self._plan_for([(each.module, each.mode) for each in chosen]), _cost_of(chosen)
             estimate = solver.peak_of(chosen)
-            # A limit would only hide how low the peak can go.
-            is_hopeless = estimate > self._estimate_for(self._budget)
-            limit = None if is_hopeless or self._waste == 0 else self._budget
+            # For a hopeless plan, a limit would only hide how low the peak can go.
+            limit = self._budget if is_limited and estimate <= self._estimate_for(self._budget) else None
             if (plan, limit) in tried or (best is not None and cost > (best[1] or 0) - _WORTH_A_TRIAL):
                 return
             tried.append((plan, limit))
-            trial = self._try(plan, limit, cost)
+            trial = self._run_trial(plan, limit)
+            thrashes = limit is not None and trial.frees_segments_in_last_step and not thrashes_anyway
+            self._trials.append((trial, cost + _THRASHING_COST * thrashes))
             if trial.ran_out:
                 failure = trial.device.ooms[-1]
                 self._waste = max(self._waste, failure.reserved_bytes - failure.live_bytes)
             else:
                 self._peaks.append((estimate, trial.peak_bytes))
-            if trial.ran_out or trial.peak_bytes > self._budget:
-                ceiling = min(ceiling, estimate - (0.02 * self._budget if trial.ran_out else 1))
+            if trial.fits(self._budget) and not thrashes:
+                low_enough = estimate
+            elif limit is not None or trial.peak_bytes > self._budget:
+                too_high = min(too_high, estimate)
 
     def _estimate_for(self, peak: int) -> int:
         """Return the estimate at which a trial is likely to find this peak."""

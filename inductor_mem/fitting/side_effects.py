@@ -4,6 +4,7 @@ import collections
 import enum
 import inspect
 import itertools
+import pickle
 import random
 import types
 from collections.abc import Callable
@@ -46,8 +47,8 @@ class StateBefore:
         attributes |= attributes.pop("_buffers", {}) | attributes.pop("_parameters", {})
         for name, each in attributes.items():
             state[f"changes the attribute {name} of {type(self._module).__name__}"] = _outline(each)
-        _, words, position, *_ = np.random.get_state()
-        state["draws from Python's or NumPy's random numbers"] = (hash(random.getstate()), bytes(words), position)  # type: ignore[call-overload]
+        randomness = (random.getstate(), pickle.dumps(np.random.get_state()))
+        state["draws from Python's or NumPy's random numbers"] = hash(randomness)
         return state
 
 

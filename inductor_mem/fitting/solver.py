@@ -5,7 +5,7 @@ none above the target.
 """
 
 import numpy as np
-from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.optimize import Bounds, LinearConstraint, milp  # type: ignore[import-untyped]
 
 from inductor_mem.fitting.options import Landscape, Option
 

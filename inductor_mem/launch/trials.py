@@ -95,7 +95,8 @@ class Trials:
         return status, answer
 
     def _failure(self, request: Request, status: int) -> InductorMemError:
-        for line in Path(request.folder, "log").read_text(errors="replace").splitlines()[-_LOG_LINES:]:
+        lines = Path(request.folder, "log").read_text(errors="replace").splitlines()
+        for line in [each for each in lines if not each.startswith("inductor-mem: recorded.")][-_LOG_LINES:]:
             print(f"  | {printable(line)}", file=sys.stderr)
         how = f"status {status}" if status >= 0 else signal.Signals(-status).name
         return InductorMemError(f"the job ended with {how} in trial {self.count}. Its last lines are above")

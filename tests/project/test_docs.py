@@ -14,6 +14,7 @@ from helpers import FIXTURES, PROBLEMS, PROJECT, compile_ours
 
 import inductor_mem
 from inductor_mem.cli.project_settings import find_settings
+from inductor_mem.fitting.plan import read_plan
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 GPU_WORDS = ("CUDAGraph", "annotate_trace", "assert_replayed")
@@ -60,6 +61,7 @@ def folder(tmp_path, monkeypatch):
     shutil.copy(FIXTURES / "profile-1.toml", tmp_path / "my-card.toml")
     shutil.copy(PROBLEMS / "training.pickle.gz", tmp_path / "snapshot.pickle")
     (tmp_path / "train.py").write_text("import torch\n")
+    (tmp_path / "plan.toml").write_text("version = 1\n")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -95,6 +97,8 @@ def test_command_example(line, folder):
         shutil.copytree(FIXTURES / "gpu.imem" if "--max-module" in words else source, folder / "run.imem")
         for name in ("trace.json", "trace.json.gz"):
             shutil.copy(FIXTURES / "annotated.imem" / "training.json.gz", folder / name)
+    if words[0] == "fit":
+        (folder / "train.py").write_text("import torch\ntorch.nn.Linear(2, 1)(torch.ones(2)).backward()")
     if "torchrun" in words:
         words = [each.replace("--nproc-per-node=8", "--nproc-per-node=1") for each in words]
     outcome = subprocess.run(
@@ -107,7 +111,10 @@ def test_command_example(line, folder):
 @pytest.mark.parametrize("text", [pytest.param(text, id=name) for name, text in blocks("toml")])
 def test_settings_example(text, tmp_path):
     (tmp_path / "settings.toml").write_text(text)
-    assert len(find_settings(tmp_path / "settings.toml")[1]) == text.count("\n") - 1
+    if "[models." in text:
+        assert not read_plan(tmp_path / "settings.toml").is_empty
+    else:
+        assert len(find_settings(tmp_path / "settings.toml")[1]) == text.count("\n") - 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

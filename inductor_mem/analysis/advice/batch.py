@@ -51,13 +51,18 @@ def _is_brief(blocks: Blocks) -> Mask:
 def _batch_in(replay: Replay, is_brief: Mask) -> tuple[Label, int] | None:
     """Return the largest input of the call before the peak, and its first size, if that can be halved."""
     blocks = replay.blocks
-    inputs = np.flatnonzero(blocks.where(lambda label: label.role == "input" and label.shape))
+    inputs = np.flatnonzero(blocks.where(_may_be_batch))
     for mark in blocks.call_marks[: np.searchsorted(blocks.call_marks, replay.peak_moment)][::-1][:8].tolist():
         if len(given := blocks.alive(inputs, mark)):
             label = blocks.largest(given[is_brief[given]] if is_brief[given].any() else given)
             count = label.shape[0] if label.shape else None
             return (label, count) if isinstance(count, int) and count > 1 else None
     return None
+
+
+def _may_be_batch(label: Label) -> bool:
+    """A checkpoint saves its input before the model has allocated anything, so that it is not yet known as one."""
+    return bool(label.shape) and (label.role == "input" or (label.role == "saved_activation" and label.module is None))
 
 
 def _may_hold(label: Label, count: int) -> bool:

@@ -1,0 +1,124 @@
+"""The training jobs of fit_against_stock.py. Usage: fit_jobs.py MODEL [CHOICE]
+
+A choice is "none", a ratio, "first-K", "mlp" or the path of a plan. With one, the job prints its peak, and then the
+time of a step for each line that it reads.
+"""
+
+import functools
+import sys
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+TIMED_STEPS = 10
+
+
+class Job(NamedTuple):
+    model: nn.Module
+    loss_of: Callable[[nn.Module], torch.Tensor]
+    blocks: list[nn.Module]
+
+
+def llama() -> Job:
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
+    config = transformers.LlamaConfig(**shape, num_hidden_layers=8, vocab_size=32000, use_cache=False)
+    model, tokens = transformers.LlamaForCausalLM(config).cuda().bfloat16(), torch.randint(32000, (8, 2048)).cuda()
+    return Job(model, lambda call: call(input_ids=tokens, labels=tokens).loss, list(model.model.layers))
+
+
+def vit() -> Job:
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(num_hidden_layers=8)).cuda().bfloat16()
+    images, labels = torch.randn(128, 3, 224, 224).cuda().bfloat16(), torch.randint(2, (128,)).cuda()
+    blocks = [each for each in model.modules() if type(each).__name__ == "ViTLayer"]
+    return Job(model, lambda call: call(pixel_values=images, labels=labels).loss, blocks)
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, given: int, width: int) -> None:
+        super().__init__()
+        self.first, self.second = (
+            nn.Sequential(nn.GroupNorm(8, each), nn.SiLU(), nn.Conv2d(each, width, 3, padding=1))
+            for each in (given, width)
+        )
+        self.skip = nn.Conv2d(given, width, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.skip(x) + self.second(self.first(x))
+
+
+class UNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem, self.head = nn.Conv2d(3, 64, 3, padding=1), nn.Conv2d(64, 3, 3, padding=1)
+        self.down = nn.ModuleList(ResidualBlock(*each) for each in ((64, 64), (64, 128), (128, 256), (256, 512)))
+        self.up = nn.ModuleList(ResidualBlock(*each) for each in ((1024, 256), (512, 128), (256, 64), (128, 64)))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x, skips = self.stem(x), []
+        for block in self.down:
+            skips.append(x := block(x))
+            x = nn.functional.avg_pool2d(x, 2)
+        for block in self.up:
+            x = block(torch.cat([nn.functional.interpolate(x, scale_factor=2), skips.pop()], 1))
+        return self.head(x)
+
+
+def unet() -> Job:
+    model, images = UNet().cuda().bfloat16(), torch.randn(64, 3, 128, 128).cuda().bfloat16()
+    return Job(model, lambda call: call(images).float().square().mean(), [*model.down, *model.up])
+
+
+def choose(job: Job, choice: str) -> None:
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = (
+        True  # or stock's choices would break the graph
+    )
+    chosen = []
+    if choice.endswith(".toml"):
+        import inductor_mem
+
+        inductor_mem.apply_plan(job.model, choice)
+    elif choice.startswith("first-"):
+        chosen = job.blocks[: int(choice.removeprefix("first-"))]
+    elif choice == "mlp":
+        chosen = [each.mlp for each in job.blocks if hasattr(each, "mlp")]
+    elif choice != "none":
+        torch._functorch.config.activation_memory_budget = float(choice)
+    for each in chosen:
+        each.forward = functools.partial(checkpoint, each.forward, use_reentrant=False)
+
+
+def main(name: str, choice: str | None = None) -> None:
+    torch.manual_seed(0)
+    job = {"llama": llama, "vit": vit, "unet": unet}[name]()
+    if choice is not None:
+        choose(job, choice)
+    call, optimizer = torch.compile(job.model), torch.optim.AdamW(job.model.parameters(), fused=True)
+
+    def seconds_for(steps: int) -> float:
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(steps):
+            job.loss_of(call).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+    seconds_for(6)
+    if choice is not None:
+        torch.cuda.empty_cache()  # many of these processes wait on one card
+        print(torch.cuda.memory_stats()["requested_bytes.all.peak"], flush=True)
+        for _ in sys.stdin:
+            seconds_for(2)
+            seconds = seconds_for(TIMED_STEPS) / TIMED_STEPS
+            torch.cuda.empty_cache()
+            print(seconds, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,48 @@
+"""Plan files, as `fit` writes them and as people edit them."""
+
+import pytest
+from helpers import FIXTURES
+
+from inductor_mem import InductorMemError
+from inductor_mem.fitting.plan import Expected, ModelPlan, Plan, read_plan
+
+STORED = FIXTURES / "plan-1.toml"  # version 1, which every later release must read
+
+
+def test_version_1_is_read_whole_and_written_the_same():
+    models = {"Net": ModelPlan(["blocks.0", "blocks.*.mlp"], ["blocks.2"])}
+    assert read_plan(STORED) == Plan(models, 0.8, Expected("cpu", 73400320, 67813120, 1.08, True))
+    assert read_plan(STORED).as_toml() == STORED.read_text()
+
+
+def test_a_file_from_a_windows_editor_is_the_same_plan(tmp_path):
+    (tmp_path / "plan.toml").write_text(STORED.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert read_plan(tmp_path / "plan.toml") == read_plan(STORED)
+
+
+def test_names_stay_text(tmp_path):
+    plan = Plan({"Réseau[int]": ModelPlan(['experts.a "b"\\c\n', "😀"])})
+    (tmp_path / "plan.toml").write_text(plan.as_toml(), encoding="utf-8")
+    assert read_plan(tmp_path / "plan.toml") == plan
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "must begin with version = 1"),
+        ("version = 2\nnew = 1", "has version 2, and this release reads 1"),
+        ("version = 1\n[models.Net]\nrecompote = []", "unknown key 'recompote'; the nearest is 'recompute'"),
+        ("version = 1\n[model.Net]", "unknown key 'model'; the nearest is 'models'"),
+        ("version = 1\n[expected]\npeak = 1", "the nearest is 'peak_bytes'"),
+        ("version = 1\nrecompute = ['a']", "recompute must be under the name of the model's class"),
+        ("version = 1\n[models]\nrecompute = ['a']", "recompute must be under the name of the model's class"),
+        ("version = 1\n[models.Net]\nrecompute = 'a'", "'recompute' is of the wrong type"),
+        ("version = 1\nactivation_memory_budget = 80", "must be from 0 to 1, not 80"),
+        ("version = 1\nactivation_memory_budget = nan", "must be from 0 to 1, not nan"),
+        ("version = 1\n[models.Net]\nrecompute = [a]", "not valid TOML"),
+    ],
+)
+def test_bad_plan_is_refused_with_its_cause(tmp_path, text, message):
+    (tmp_path / "plan.toml").write_text(text)
+    with pytest.raises(InductorMemError, match=message):
+        read_plan(tmp_path / "plan.toml")

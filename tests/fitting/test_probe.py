@@ -1,0 +1,120 @@
+"""The probe's facts, against planted side effects and against what torch's own checkpoint frees."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import inductor_mem
+from inductor_mem.fitting.probe import Probe
+
+pytestmark = pytest.mark.usefixtures("tagging")
+
+ELSEWHERE = []
+
+
+class Cache:
+    def __init__(self):
+        self.layers = [{"keys": None}]
+
+
+class Planted(nn.Module):
+    def __init__(self, act):
+        super().__init__()
+        self.linear, self.norm, self.act = nn.Linear(64, 64), nn.BatchNorm1d(64), act
+        self.spectral, self.calls = nn.utils.parametrizations.spectral_norm(nn.Linear(64, 64)), 0
+        self.register_buffer("mean", torch.zeros(64))
+
+    def forward(self, x, cache):
+        self.act(self, x, cache)
+        return F.dropout(self.norm(self.linear(x.sin()))).relu_()
+
+
+class Outer(nn.Module):
+    def __init__(self, act, afterwards=lambda x: None):
+        super().__init__()
+        self.first, self.inner, self.afterwards = nn.Linear(64, 64), nn.Sequential(Planted(act)), afterwards
+
+    def forward(self, x):
+        result = self.inner[0](hidden := self.first(x), cache=Cache())
+        self.afterwards(hidden)
+        return result
+
+
+def probed(model, x):
+    inductor_mem.name_modules(model)
+    with (probe := Probe()).watching():
+        loss = model(x).sum()
+    loss.backward()
+    return {each.name: each for each in probe.facts()}
+
+
+def normalize(module, x):
+    F.batch_norm(x, module.mean, torch.ones(64), training=True)
+
+
+@pytest.mark.parametrize(
+    ("act", "hazard"),
+    [
+        (lambda self, x, cache: None, None),
+        (lambda self, x, cache: x.mul_(2), "changes its input in place"),
+        (lambda self, x, cache: self.mean.lerp_(x.detach().mean(0), 0.1), "changes mean in place"),
+        (lambda self, x, cache: normalize(self, x), "changes mean in place"),
+        (lambda self, x, cache: self.spectral(x), "changes spectral.parametrizations.weight.0._u in place"),
+        (lambda self, x, cache: setattr(self, "calls", self.calls + 1), "changes the attribute calls of Planted"),
+        (lambda self, x, cache: setattr(self, "mean", x.detach()[0]), "changes the attribute mean of Planted"),
+        (lambda self, x, cache: cache.layers[0].update(keys=x), "changes its argument cache"),
+        (lambda self, x, cache: ELSEWHERE.append(x.detach() * 2), "keeps a tensor that it does not return"),
+        (lambda self, x, cache: random.random(), "draws from Python's or NumPy's random numbers"),
+        (lambda self, x, cache: torch.rand(2, generator=torch.Generator()), "draws from a torch.Generator of its own"),
+    ],
+)
+def test_a_side_effect_is_found_in_its_module_and_in_no_other(act, hazard):
+    facts = probed(Outer(act), torch.randn(512, 64))
+    ELSEWHERE.clear()
+    assert facts["inner.0"].hazard == hazard
+    assert [facts[name].hazard for name in ("first", "inner.0.linear", "inner.0.norm")] == [None] * 3
+
+
+def test_an_input_that_the_caller_overwrites_later():
+    facts = probed(Outer(lambda *_: None, lambda hidden: hidden.add_(1)), torch.randn(512, 64))
+    assert facts["inner.0"].hazard == "has an input that is later changed in place"
+
+
+def layers():
+    mlp = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Dropout(), nn.Linear(256, 64))
+    encoder = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    return nn.Sequential(nn.Linear(64, 64), mlp, nn.Tanh(), encoder, nn.Linear(64, 8))
+
+
+def held_after_forward(model, x):
+    before = inductor_mem.memory_stats("cpu")["requested_bytes.all.current"]
+    loss = model(x).sum()
+    assert loss.requires_grad
+    return inductor_mem.memory_stats("cpu")["requested_bytes.all.current"] - before
+
+
+@pytest.mark.parametrize("name", ["1", "1.0", "1.1", "3", "3.self_attn", "3.norm1"])
+def test_the_gain_is_what_checkpointing_frees(name):
+    x, model = torch.randn(16, 64, 64), layers()
+    facts, before = probed(layers(), x)[name], held_after_forward(model, x)
+    stock = model.get_submodule(name).forward
+    model.get_submodule(name).forward = lambda *args, **kwargs: checkpoint(stock, *args, use_reentrant=False, **kwargs)
+    random_state = torch.get_rng_state().numel()
+    assert facts.saved_bytes - facts.boundary_bytes == before - held_after_forward(model, x) + random_state
+
+
+def test_the_last_product_is_not_recomputed_and_so_costs_nothing():
+    facts = probed(layers(), torch.randn(16, 64, 64))
+    assert facts["1"].product_cost == pytest.approx(facts["1.0"].whole_cost)
+    assert facts["1"].product_bytes == 16 * 64 * 256 * 4
+
+
+def test_the_probe_holds_no_activations():
+    x = torch.randn(16, 64, 64)
+    with Probe().watching():
+        held = held_after_forward(layers(), x)
+    assert held < 0.1 * held_after_forward(layers(), x)

@@ -1,0 +1,172 @@
+"""`fit` on unedited scripts. Each plan is proved again by a whole run, or by the allocator's own limit."""
+
+import textwrap
+
+import pytest
+from helpers import PROJECT, cli, python, write_script
+
+import inductor_mem
+from inductor_mem.fitting.plan import ModelPlan, Plan, read_plan
+
+MIB = 2**20
+JOB = """
+    import sys, pathlib, torch
+    from torch import nn
+    device = "cuda" if "cuda" in sys.argv else "cpu"
+    width = 512 if device == "cuda" else 64
+
+    class Block(nn.Module):
+        def __init__(self, is_counting):
+            super().__init__()
+            self.norm, self.calls = nn.BatchNorm1d(width), 0 if is_counting else None
+            up, down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+            self.mlp = nn.Sequential(up, nn.GELU(), nn.Dropout(0.1), down)
+
+        def forward(self, x):
+            if self.calls is not None:
+                self.calls += 1
+            return x + self.mlp(self.norm(x))
+
+    class Net(nn.Sequential):
+        pass
+
+    torch.manual_seed(0)
+    model = Net(*(Block(number == 5 and "compiled" not in sys.argv) for number in range(6))).to(device)
+    # PLAIN
+    for block in model if "compiled" in sys.argv else ():
+        block.compile()
+    optimizer = None if "by_hand" in sys.argv else torch.optim.AdamW(model.parameters())
+    for step in range(20):
+        x = torch.randn(16384 if device == "cuda" else 1024, width, device=device, requires_grad=True)
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer and optimizer.step()
+        model.zero_grad()
+        pathlib.Path("results.txt").write_text("new")
+        pathlib.Path(f"step-{step}.txt").touch()
+    if device == "cpu":
+        print(loss.item().hex(), sum(each.double().sum() for each in model.buffers()).item().hex())
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("INDUCTOR_MEM_CPU_ALLOCATOR", "always")
+    monkeypatch.chdir(tmp_path)
+    write_script(tmp_path, JOB)
+    return tmp_path
+
+
+def peak_of(path="run.imem", device="cpu"):
+    return inductor_mem.analyze(path, device=device).devices[0].peak_bytes
+
+
+def test_a_plan_fits_trains_the_same_and_has_its_twin_in_plain_pytorch(folder):
+    (folder / "results.txt").write_text("old")
+    outcome = cli("fit", "--budget", "16MiB", "job.py")
+    assert sorted(each.name for each in folder.iterdir()) == ["job.py", "plan.toml", "results.txt"]
+    assert (folder / "results.txt").read_text() == "old"
+    assert 3 <= outcome.stderr.count("of at most 5") <= 5
+    assert (
+        "Left out: 5. Running such a module twice is not safe, since it changes the attribute calls" in outcome.stdout
+    )
+
+    assert cli("run", "--plan", "plan.toml", "job.py").stdout == python("job.py").stdout
+    assert 12 * MIB < peak_of() == read_plan("plan.toml").expected.peak_bytes <= 16 * MIB
+
+    lines = textwrap.dedent("\n".join(each for each in outcome.stdout.splitlines() if each.startswith("    ")))
+    write_script(folder, textwrap.dedent(JOB).replace("# PLAIN", lines))
+    cli("run", "-o", "plain.imem", "job.py")
+    assert peak_of("plain.imem") == pytest.approx(peak_of(), rel=0.01)
+
+
+def test_a_job_that_fits_gets_an_empty_plan(folder):
+    assert "already fits" in cli("fit", "--budget", "1GiB", "job.py").stdout
+    assert read_plan("plan.toml").is_empty
+
+
+def test_a_budget_out_of_reach_gives_the_least_peak_its_holders_and_advice(folder):
+    printed = cli("fit", "--budget", "4MiB", "job.py", "by_hand", status=1).stdout
+    assert "No plan reaches 4.0 MiB. The least peak is " in printed
+    assert "It is held by:" in printed
+    assert "Halve the micro-batch" in printed
+    assert not (folder / "plan.toml").exists()
+
+
+def test_a_job_that_runs_out_of_memory_without_a_plan(folder):
+    limit = "from inductor_mem.tracking import host_memory; import inductor_mem\n"
+    limit += "inductor_mem.set_memory_fraction(64 * 2**20 / host_memory.total_bytes(), 'cpu')"
+    write_script(folder, textwrap.dedent(JOB).replace("# PLAIN", limit).replace("1024", "4000"))
+    assert "OutOfMemoryError" in python("job.py", status=1).stderr
+    assert "It does not run without one" in cli("fit", "--budget", "50MiB", "--steps", "3", "job.py").stdout
+    cli("run", "--plan", "plan.toml", "job.py")
+    assert peak_of() <= 50 * MIB
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("import torch; torch.nn.Linear(2, 2)(torch.ones(2))", "ran no backward pass"),
+        ("import torch; raise KeyError('lr')", "KeyError: 'lr'\ninductor-mem: the job ended with status 1 in trial 1"),
+    ],
+)
+def test_a_script_that_does_not_train_is_refused(folder, script, message):
+    assert message in cli("fit", "--budget", "1GiB", write_script(folder, script), status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--budget 20 job.py", "give a unit"),
+        ("--budget 1g absent.py", "no such script"),
+        ("--budget 1g -o job.py job.py", "only an earlier plan is overwritten"),
+        ("--budget 1g -o absent/plan.toml job.py", "cannot write"),
+        ("--budget 1g --gpu h1000 job.py", "no GPU named"),
+        ("--budget 1g --ranks 2 job.py", "give --gpu too"),
+        ("--budget 1g torchrun job.py", "starts no ranks"),
+    ],
+)
+def test_bad_input_is_refused_before_any_trial(folder, words, message):
+    (line,) = cli("fit", *words.split(), status=2).stderr.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("models", "message"),
+    [
+        ({"Net": ModelPlan(["0.mpl"])}, "names '0.mpl', which Net does not have; the nearest is '0.mlp'"),
+        ({"Nett": ModelPlan(["0"])}, "no model of the class 'Nett'; the nearest is 'Net'"),
+    ],
+)
+def test_a_plan_for_another_model_stops_the_job_before_its_first_step(folder, models, message):
+    (folder / "plan.toml").write_text(Plan(models).as_toml())
+    assert message in cli("run", "--plan", "plan.toml", "job.py", status=2).stderr
+    assert not (folder / "results.txt").exists()
+
+
+@pytest.mark.cuda_build
+def test_on_a_simulated_card_the_plan_runs_under_a_limit_of_the_budgets_size(folder):
+    limit = "torch.cuda.set_per_process_memory_fraction(1400 * 2**20 / torch.cuda.mem_get_info()[1])"
+    write_script(folder, textwrap.dedent(JOB).replace("# PLAIN", limit), "limited.py")
+    assert "does not fit" in cli("predict", "limited.py", "cuda", "compiled", status=1).stderr
+    printed = cli("fit", "--budget", "1400MiB", "--gpu", "h100", "--steps", "3", "job.py", "cuda", "compiled").stdout
+    assert "compiles less" not in printed
+    cli("predict", "--plan", "plan.toml", "limited.py", "cuda", "compiled")
+    assert 1100 * MIB < peak_of("predicted.imem", "cuda") == read_plan("plan.toml").expected.peak_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_every_rank_applies_the_plan_and_the_loss_is_the_same(folder, how):
+    (folder / "plan.toml").write_text(Plan({"Net": ModelPlan(["layers.*"])}).as_toml())
+    launcher = ("torchrun", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    job = (*launcher, "--nproc-per-node=2", PROJECT / "tests" / "jobs" / "parallel.py", how)
+    stock, planned = (
+        cli("run", "--eager", "-o", "a", *job),
+        cli("run", "--eager", "--plan", "plan.toml", "-o", "b", *job),
+    )
+    assert planned.stdout == stock.stdout != ""
+    for rank in range(2):
+        before, after = (inductor_mem.analyze(each, rank=rank, step=-1).devices[0].peak_bytes for each in "ab")
+        assert after < before
