@@ -46,6 +46,11 @@ def set_accelerator_settings(text: str) -> None:
     torch._C._accelerator_setAllocatorSettings(text)
 
 
+def cuda_allocator_settings() -> str:
+    """The text that they were last set from. CUDA must be initialised."""
+    return str(cuda_snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])
+
+
 def observe_cuda_failures(observer: Callable[[int, int, int, int], None]) -> None:
     """It gets the device, the request, the bytes that the process may use, and those that are free."""
     torch._C._cuda_attach_out_of_memory_observer(observer)  # type: ignore[attr-defined]

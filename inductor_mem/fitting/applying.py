@@ -10,7 +10,7 @@ from inductor_mem.attribution.models import modules_by_name, unwrap
 from inductor_mem.compat import recomputation, runtime
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.fitting import recomputing
-from inductor_mem.fitting.plan import Mode, ModelPlan, matches, nearest, read_plan
+from inductor_mem.fitting.plan import Mode, ModelPlan, Plan, matches, nearest, read_plan
 
 
 @untraced
@@ -25,8 +25,21 @@ def apply_plan(model: nn.Module, path: str | os.PathLike[str]) -> None:
     if plan.models and title not in plan.models:
         raise InductorMemError(f"{path} has no part for a {title}{nearest(title, plan.models)}")
     apply_part(plan.models.get(title, ModelPlan()), [model], str(path))
+    apply_settings(plan)
+
+
+def apply_settings(plan: Plan) -> None:
+    """These hold for the whole process."""
     if plan.activation_memory_budget is not None:
         recomputation.set_activation_memory_budget(plan.activation_memory_budget)
+    if plan.expandable_segments and runtime.is_gpu_build():
+        runtime.when_cuda_starts(_expand_segments)
+
+
+def _expand_segments() -> None:
+    """torch resets each setting that it is not given again."""
+    earlier = runtime.cuda_allocator_settings()
+    runtime.set_accelerator_settings(",".join(filter(None, (earlier, "expandable_segments:True"))))
 
 
 def title_of(model: nn.Module) -> str:

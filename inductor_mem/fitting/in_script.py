@@ -19,7 +19,7 @@ from inductor_mem._problems import InductorMemError
 from inductor_mem.attribution.models import models
 from inductor_mem.compat import patches, recomputation
 from inductor_mem.compat.untraced import never_compiled
-from inductor_mem.fitting.applying import apply_part, title_of
+from inductor_mem.fitting.applying import apply_part, apply_settings, title_of
 from inductor_mem.fitting.plan import nearest, read_plan
 from inductor_mem.report.text import printable
 
@@ -36,8 +36,7 @@ class PlanInScript:
 
     @contextlib.contextmanager
     def applying(self) -> Iterator[None]:
-        if self._plan.activation_memory_budget is not None:
-            recomputation.set_activation_memory_budget(self._plan.activation_memory_budget)
+        apply_settings(self._plan)
         with self._call_hook, self._until_backward, contextlib.ExitStack() as stack:
             if self._awaited:
                 stack.enter_context(patches.OPTIMIZER_INIT.applied(self._make_optimizer))

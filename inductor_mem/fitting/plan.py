@@ -49,6 +49,7 @@ class Plan:
     models: dict[str, ModelPlan] = field(default_factory=dict)  # by the name of the model's class
     activation_memory_budget: float | int | None = None
     expected: Expected | None = None
+    expandable_segments: bool = False
 
     def __post_init__(self) -> None:
         if self.activation_memory_budget is not None and not 0 <= self.activation_memory_budget <= 1:
@@ -56,7 +57,8 @@ class Plan:
 
     @property
     def is_empty(self) -> bool:
-        return self.activation_memory_budget is None and not any(any(each.entries()) for each in self.models.values())
+        has_settings = self.activation_memory_budget is not None or self.expandable_segments
+        return not has_settings and not any(any(each.entries()) for each in self.models.values())
 
     def as_toml(self) -> str:
         lines = [
@@ -65,6 +67,7 @@ class Plan:
         ]
         if self.activation_memory_budget is not None:
             lines.append(f"activation_memory_budget = {self.activation_memory_budget}")
+        lines += ["expandable_segments = true"] * self.expandable_segments
         for name, model in self.models.items():
             lines += ["", f"[models.{name if name.isascii() and name.isidentifier() else _quoted(name)}]"]
             for mode, names in vars(model).items():

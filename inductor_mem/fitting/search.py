@@ -19,7 +19,8 @@ from inductor_mem.recording.schema import Action
 
 MOST_TRIALS = 5  # the probe is one of them
 
-_LEAST_WASTE = 0.015  # of the budget, on a GPU
+_LEAST_WASTE = 0.01  # of the budget, on a GPU
+_WASTE_WORTH_EXPANDING = 0.02  # of the peak
 _THRASHING_COST = 0.25  # of a step: enough that such a plan is only a last resort
 _MARGIN, _LAST_MARGIN = 0.004, 0.08  # of the budget
 _STEP_DOWN = 0.02  # of the budget, below a plan that has run out of memory
@@ -42,7 +43,10 @@ class Trial:
     @property
     def frees_segments_in_last_step(self) -> bool:
         """Near its limit the allocator may give memory back and take it again in every step, which is slow."""
-        ends, frees = self.blocks.view.steps.ends, self.blocks.timeline.rows_with(Action.SEGMENT_FREE)
+        ends, frees = (
+            self.blocks.view.steps.ends,
+            self.blocks.timeline.rows_with(Action.SEGMENT_FREE, Action.SEGMENT_UNMAP),
+        )
         return len(ends) > 2 and bool(((ends[-2] < frees) & (frees < ends[-1])).any())
 
     def fits(self, budget: int) -> bool:
@@ -68,11 +72,18 @@ class Search:
         self._trials: list[tuple[Trial, float | None]] = []
         self._peaks: list[tuple[int, int]] = []  # as estimated and as found
         self._waste = 0
+        self._expands = False  # whether plans turn on expandable segments
 
     def run(self) -> Outcome:
         first = reference = self._try(Plan(), None, 0.0)
         if first.fits(self._budget):
             return Outcome(first, first, 0.0, [])
+        if not first.ran_out and first.peak_bytes <= self._budget * (1 - _LEAST_WASTE):
+            # It may have reserved more only because nothing stopped it.
+            limited = self._run_trial(Plan(), self._budget)
+            if limited.fits(self._budget) and limited.frees_segments_in_last_step <= first.frees_segments_in_last_step:
+                return Outcome(first, limited, 0.0, [])
+            self._trials.append((limited, _THRASHING_COST))
         recomputed = outermost_safe(self._facts) if first.ran_out else []
         if recomputed:
             reference = self._try(self._plan_for([(each, "recompute") for each in recomputed]), None, None)
@@ -82,11 +93,13 @@ class Search:
         landscape = survey(reference.blocks, self._facts, recomputed)
         solver = Solver(landscape)
         taken = [each for each in landscape.options if each.module in recomputed]
-        self._trials[-1] = (reference, sum(each.cost for each in taken))
+        if recomputed:
+            self._trials[-1] = (reference, _cost_of(taken))
         self._peaks.append((solver.peak_of(taken), reference.peak_bytes))
-        if reference.device.device != "cpu":  # under a limit, the allocator gives back some of what it does not use
+        if reference.device.device != "cpu":
             unused = (reference.device.peak_reserved_bytes or 0) / reference.peak_bytes - 1
-            self._waste = int(max(unused * 0.75, _LEAST_WASTE) * self._budget)
+            self._expands = unused > _WASTE_WORTH_EXPANDING and not reference.blocks.timeline.has_expandable_segments
+            self._waste = int(_LEAST_WASTE * self._budget)
         self._try_modules(solver)
         self._try_ratios()
         trial, cost = self._cheapest_that_fits() or self._nearest()
@@ -171,7 +184,7 @@ class Search:
         for model, by_mode in names.items():
             everything = [each.name for each in self._facts if each.model == model]
             models[model] = ModelPlan(**{mode: _with_stars(own, everything) for mode, own in by_mode.items()})
-        return Plan(models)
+        return Plan(models, expandable_segments=self._expands)
 
 
 def _cost_of(chosen: list[Option]) -> float:

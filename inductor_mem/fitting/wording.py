@@ -23,6 +23,7 @@ def describe_plan(plan: Plan) -> str:
             parts.append(f"{what} {_counted(names)}")
     if plan.activation_memory_budget is not None:
         parts.append(f"set activation_memory_budget to {plan.activation_memory_budget}")
+    parts += ["use expandable segments"] * plan.expandable_segments
     return "; ".join(parts) or "no plan"
 
 
@@ -81,6 +82,8 @@ def plain_pytorch(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
     """Yield the lines of a program that does what the plan does, to a model in the variable `model`."""
     entries = [(title, name, mode) for title, part in plan.models.items() for name, mode in part.entries()]
     yield "import torch._dynamo"
+    if plan.expandable_segments:
+        yield "torch.cuda.memory._set_allocator_settings('expandable_segments:True')  # or in PYTORCH_ALLOC_CONF"
     if plan.activation_memory_budget is not None:
         yield f"torch._functorch.config.activation_memory_budget = {plan.activation_memory_budget}"
     if not entries:

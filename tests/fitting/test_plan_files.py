@@ -11,7 +11,7 @@ STORED = FIXTURES / "plan-1.toml"  # version 1, which every later release must r
 
 def test_version_1_is_read_whole_and_written_the_same():
     models = {"Net": ModelPlan(["blocks.0", "blocks.*.mlp"], ["blocks.2"])}
-    assert read_plan(STORED) == Plan(models, 0.8, Expected("cpu", 73400320, 67813120, 1.08, True))
+    assert read_plan(STORED) == Plan(models, 0.8, Expected("cpu", 73400320, 67813120, 1.08, True), True)
     assert read_plan(STORED).as_toml() == STORED.read_text()
 
 
