@@ -1,6 +1,8 @@
 """inductor-mem fit"""
 
 import argparse
+import signal
+import sys
 from typing import Any
 
 from inductor_mem._problems import InductorMemError
@@ -54,4 +56,8 @@ def _fit(arguments: argparse.Namespace) -> int:
     Program(words, is_module)  # refuses a script that is not there
     simulated = {"gpu": arguments.gpu, "ranks": arguments.ranks, "skips_weights": arguments.skips_weights}
     request = Request(words, is_module, "", arguments.steps, **simulated)
-    return fit(request, arguments.budget, arguments.output, arguments.time_limit)
+    try:
+        return fit(request, arguments.budget, arguments.output, arguments.time_limit)
+    except KeyboardInterrupt:
+        print("inductor-mem: interrupted, and no plan was written", file=sys.stderr)
+        return 128 + signal.SIGINT

@@ -23,6 +23,10 @@ def keeps_statistics(module: nn.Module) -> bool:
     return isinstance(module, _NormBase)
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def set_activation_memory_budget(ratio: float) -> None:
     import torch._functorch.config as config
 

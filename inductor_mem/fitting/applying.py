@@ -52,7 +52,7 @@ def apply_part(part: ModelPlan, instances: Sequence[nn.Module], source: str) -> 
     chosen: dict[nn.Module, Mode] = {}
     for pattern, mode in part.entries():
         if not (found := [(name, module) for name, module in modules if matches(pattern, name)]):
-            hint = nearest(pattern, (name for name, _ in modules))
+            hint = nearest(pattern, (_starred_like(pattern, name) for name, _ in modules))
             raise InductorMemError(f"{source} names {pattern!r}, which {title_of(instances[0])} does not have{hint}")
         for name, module in found:
             if type(module).forward is nn.Module.forward:
@@ -62,3 +62,7 @@ def apply_part(part: ModelPlan, instances: Sequence[nn.Module], source: str) -> 
     for module, mode in chosen.items():
         if recomputing.mode_of(module) is None:
             recomputing.recompute(module, mode)
+
+
+def _starred_like(pattern: str, name: str) -> str:
+    return ".".join("*" if "*" in pattern and part.isdecimal() else part for part in name.split("."))

@@ -61,9 +61,7 @@ def survey(blocks: Blocks, facts: list[ModuleFacts], recomputed: list[ModuleFact
     for module in (each for each in facts if each.name and each.saved_bytes > each.boundary_bytes):
         inside = [bool(key) and key[0] == module.model and f"{key[1]}.".startswith(f"{module.name}.") for key in names]
         rows = np.flatnonzero(np.append(inside, False)[numbers].astype(bool) & blocks.was_seen_made)
-        starts, ends, saved = _waits_for_backward(blocks, rows)
-        if recomputed:
-            saved = np.full(len(starts), module.saved_bytes)
+        starts, ends, saved = _gaps(blocks, rows, module.saved_bytes) if recomputed else _waits(blocks, rows)
         compiled = bool(len(rows)) and spans.size[rows][is_compiled[rows]].sum() > 0.9 * spans.size[rows].sum()
         for mode, gains, cost in _ways(module, saved, compiled, may_keep_products=not recomputed):
             if gains.max(initial=0) < _LEAST_GAIN * live.max():
@@ -92,20 +90,31 @@ def _forward_cost(facts: list[ModuleFacts], compiled_share: float) -> float:
     return max(sum(each.whole_cost - spared * each.elementwise_cost for each in outermost), 1.0)
 
 
-def _waits_for_backward(blocks: Blocks, rows: Rows) -> tuple[Rows, Rows, Sizes]:
-    """`rows` are a module's spans. Return when its forwards end, when backward returns to it, and what it has saved."""
-    starts = blocks.spans.start
-    before, after = rows[:-1], rows[1:]
+def _waits(blocks: Blocks, rows: Rows) -> Extents:
+    """`rows` are a module's spans. For each of its calls, return what it saves, from its end until backward is back."""
+    spans, saved = blocks.spans, rows[blocks.meets_backward[rows]]
+    if len(saved) == 0:
+        return Extents(saved, saved, np.zeros(0, np.int64))
+    calls = np.searchsorted(blocks.call_marks, spans.start[saved]) + np.searchsorted(
+        blocks.backward_moments, spans.start[saved]
+    )
+    firsts = np.flatnonzero(np.diff(calls, prepend=-1))
+    begins, first_frees = (
+        np.maximum.reduceat(spans.start[saved], firsts) + 1,
+        np.minimum.reduceat(spans.end[saved], firsts),
+    )
+    # Backward is back once it allocates for nothing else until it frees one of them.
+    others = np.delete(spans.start, rows)
+    ends = np.append(0, others)[np.searchsorted(others, first_frees)] + 1
+    return Extents(begins, np.maximum(ends, begins), np.add.reduceat(spans.size[saved], firsts))
+
+
+def _gaps(blocks: Blocks, rows: Rows, size: int) -> Extents:
+    """A recomputed module has saved nothing. It waits from its forward's last allocation until its next one."""
+    starts, before, after = blocks.spans.start, rows[:-1], rows[1:]
     is_wait = ~blocks.is_backward[before] & (after > before + 1)
     is_wait &= next_after(blocks.backward_moments, starts[before], blocks.never) <= starts[after]
-    begins, ends = starts[before[is_wait]] + 1, starts[after[is_wait]]
-    sizes = np.zeros(len(begins), np.int64)
-    saved = rows[blocks.meets_backward[rows]]
-    for place, begin in enumerate(begins.tolist()):
-        waiting = blocks.alive(saved, begin)
-        sizes[place] = blocks.bytes_of(waiting)
-        ends[place] = blocks.spans.end[waiting].min(initial=ends[place] + 1) - 1
-    return begins, np.maximum(ends, begins), sizes
+    return Extents(starts[before[is_wait]] + 1, starts[after[is_wait]], np.full(is_wait.sum(), size))
 
 
 def _levels(options: Iterable[Option], moments: int) -> Sizes:

@@ -113,6 +113,10 @@ def _refuse_unknown_keys(table: Any, kind: type, *more: str) -> None:
     for key in table if isinstance(table, dict) else ():
         if key in vars(ModelPlan()) and kind is not ModelPlan:
             raise ValueError(f"{key} must be under the name of the model's class, as in [models.MyModel]")
+        if key in ("activation_memory_budget", "expandable_segments") and kind is not Plan:
+            raise ValueError(f"{key} must be at the top, before the first [table]")
+        if kind is ModelPlan and key in keys and not isinstance(table[key], list):
+            raise ValueError(f'{key} must be a list of names, as in {key} = ["layers.0"]')
         if key not in keys:
             raise ValueError(f"it has the unknown key {key!r}{nearest(key, keys)}")
 

@@ -20,7 +20,7 @@ from inductor_mem.compat import patches, recomputation, runtime
 from inductor_mem.compat.recomputation import StorageWeakRef, TorchDispatchMode, tree_leaves
 from inductor_mem.fitting.facts import ModuleFacts
 from inductor_mem.fitting.recomputing import is_product
-from inductor_mem.fitting.side_effects import StateBefore
+from inductor_mem.fitting.side_effects import CallState, random_state
 
 _LEAST_DROPPED_BYTES = 64 << 10  # smaller ones are means and the like, which backward may divide by
 # How many operations of a product take as long as moving one byte, by device and size of element.
@@ -49,8 +49,14 @@ class _Call:
     saves_until_end: int = 0
     inputs: list[_Storage] = field(default_factory=list)
     made: list[_Storage] = field(default_factory=list)
+    inner: list["_Call"] = field(default_factory=list)  # at any depth
+    state: CallState | None = None
     has_ended: bool = False
+    is_checked: bool = False
     hazard: str | None = None
+
+
+_Packed = tuple[Callable[[], torch.Tensor], list[_Call]]
 
 
 class Probe(TorchDispatchMode):
@@ -110,6 +116,8 @@ class Probe(TorchDispatchMode):
             self._watched.add(module)
             forward = module.forward
             vars(module)["forward"] = functools.wraps(forward)(lambda *a, **k: self._forward(module, forward, a, k))
+        if recomputation.has_forward_hooks(module):
+            self._blame(f"has a {type(module).__name__} with a hook, which would run twice", self._running)
         return stock(module, *args, **kwargs)
 
     def _forward(self, module: nn.Module, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -117,19 +125,25 @@ class Probe(TorchDispatchMode):
         if threading.current_thread() is not threading.main_thread() or not (is_training or self._running):
             return stock(*args, **kwargs)
         call, first_made = _Call(module, self._op_count, last_saving_op=self._op_count), len(self._made)
-        before = StateBefore(module, stock, args, kwargs)
+        call.state, randomness = CallState(module, stock, args, kwargs), random_state()
+        for storage in self._storages_in(call.state.arguments):
+            storage.is_kept_by_probe = True
+        for outer in self._running:
+            outer.inner.append(call)
         call.inputs = list(dict.fromkeys(self._storages_in((args, kwargs))))
         for each in call.inputs:
             each.read_by.append(call)
         with contextlib.ExitStack() as stack:
             if not self._running:
                 stack.enter_context(self)
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda remake: remake()))
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
             self._running.append(call)
             stack.callback(self._running.pop)
             result = stock(*args, **kwargs)
             call.last_op, call.saves_until_end, call.made = self._op_count, self._saves, self._made[first_made:]
-            self._blame(before.change(), self._running)
+            self._blame((what := call.state.change()) and f"changes {what}", self._running)
+            if random_state() != randomness:
+                self._blame("draws from Python's or NumPy's random numbers", self._running)
         call.hazard = call.hazard or self._hazard_in_result(call, (args, kwargs), result)
         call.has_ended = True
         self._calls += [call] * is_training
@@ -193,7 +207,19 @@ class Probe(TorchDispatchMode):
         for call in calls:
             call.hazard = call.hazard or hazard
 
-    def _pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def _pack(self, tensor: torch.Tensor) -> _Packed:
+        return self._stand_in_for(tensor), list(self._running)
+
+    def _unpack(self, packed: _Packed) -> torch.Tensor:
+        """This is when those calls would be made again, so they must find everything as it was."""
+        remake, calls = packed
+        for call in (each for each in calls if each.has_ended and not each.is_checked):
+            call.is_checked = True
+            what = next(filter(None, (each.state and each.state.change() for each in (call, *call.inner))), None)
+            self._blame(what and f"has {what} changed before backward", [call])
+        return remake()
+
+    def _stand_in_for(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         storages = list(self._storages_in(tensor))
         for call in self._running:
             call.last_saving_op = self._op_count

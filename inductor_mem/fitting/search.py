@@ -101,6 +101,7 @@ class Search:
             self._expands = unused > _WASTE_WORTH_EXPANDING and not reference.blocks.timeline.has_expandable_segments
             self._waste = int(_LEAST_WASTE * self._budget)
         self._try_modules(solver)
+        self._try_every_block()
         self._try_ratios()
         trial, cost = self._cheapest_that_fits() or self._nearest()
         return Outcome(first, trial, cost, landscape.unsafe)
@@ -118,7 +119,10 @@ class Search:
         return min(fitting, key=lambda each: each[1] or 0, default=None)
 
     def _nearest(self) -> tuple[Trial, float | None]:
-        return min(self._trials, key=lambda each: (each[0].ran_out, each[0].peak_bytes))
+        """Of peaks that hardly differ, take the earlier trial's."""
+        finished = [each for each in self._trials if not each[0].ran_out] or self._trials[-1:]
+        least = min(trial.peak_bytes for trial, _ in finished)
+        return next(each for each in finished if each[0].peak_bytes <= least * (1 + _MARGIN))
 
     def _try_modules(self, solver: Solver) -> None:
         too_high, low_enough = math.inf, None  # estimates whose trials have failed, and succeeded
@@ -160,6 +164,13 @@ class Search:
         edge = 0 if peak < found[0] else -1
         slope = (estimated[-1] - estimated[0]) / (found[-1] - found[0]) if found[-1] > found[0] else 1
         return int(estimated[edge] + np.clip(slope, 1, 3) * (peak - found[edge]))
+
+    def _try_every_block(self) -> None:
+        """So that "no plan" never rests on the estimate alone."""
+        plan = self._plan_for([(each, "recompute") for each in outermost_safe(self._facts)])
+        is_new = plan.models and all(trial.plan.models != plan.models for trial, _ in self._trials)
+        if self._trials_left and is_new and self._cheapest_that_fits() is None:
+            self._try(plan, None, 1 / 3)  # all of forward runs again
 
     def _try_ratios(self) -> None:
         """Inductor's own ratio also reaches what is in no module, such as a loss, but its effect cannot be foreseen."""

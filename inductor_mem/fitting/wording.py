@@ -39,11 +39,11 @@ def describe_trial(trial: Trial, budget: int) -> str:
 
 
 def left_out_lines(unsafe: list[ModuleFacts]) -> Iterator[str]:
-    by_hazard: dict[str, list[str]] = defaultdict(list)
+    by_hazard: dict[tuple[str, str], list[str]] = defaultdict(list)
     for each in unsafe:
-        by_hazard[_NUMBER.sub("*", each.hazard or "")].append(each.name)
-    for hazard, names in by_hazard.items():
-        yield f"Left out: {_counted(names)}. Running such a module twice is not safe, since it {hazard}."
+        by_hazard[each.model, _NUMBER.sub("*", each.hazard or "")].append(each.name)
+    for (model, hazard), names in by_hazard.items():
+        yield f"Left out: {_counted(names)} in {model}. Such a module cannot safely run twice, since it {hazard}."
 
 
 def lost_graph_lines(outcome: Outcome) -> Iterator[str]:

@@ -159,6 +159,7 @@ def test_wrappers_a_replaced_forward_and_a_second_application(plan):
     ("names", "options", "message"),
     [
         (["blocks.0", "blocks.1.mpl"], {}, "'blocks.1.mpl', which Net does not have; the nearest is 'blocks.1.mlp'"),
+        (["block.*"], {}, r"the nearest is 'blocks\.\*'"),
         (["blocks.0", "blocks"], {}, r"never called. Name its members: 'blocks\.\*'"),
         (
             ["blocks.*"],

@@ -1,5 +1,6 @@
 """The probe's facts, against planted side effects and against what torch's own checkpoint frees."""
 
+import gc
 import random
 
 import pytest
@@ -66,6 +67,7 @@ def normalize(module, x):
         (lambda self, x, cache: self.spectral(x), "changes spectral.parametrizations.weight.0._u in place"),
         (lambda self, x, cache: setattr(self, "calls", self.calls + 1), "changes the attribute calls of Planted"),
         (lambda self, x, cache: setattr(self, "mean", x.detach()[0]), "changes the attribute mean of Planted"),
+        (lambda self, x, cache: setattr(self.mean, "data", self.mean + 1), "changes the attribute mean of Planted"),
         (lambda self, x, cache: cache.layers[0].update(keys=x), "changes its argument cache"),
         (lambda self, x, cache: ELSEWHERE.append(x.detach() * 2), "keeps a tensor that it does not return"),
         (lambda self, x, cache: random.random(), "draws from Python's or NumPy's random numbers"),
@@ -84,6 +86,28 @@ def test_an_input_that_the_caller_overwrites_later():
     assert facts["inner.0"].hazard == "has an input that is later changed in place"
 
 
+@pytest.mark.parametrize(
+    ("change", "what"),
+    [
+        (lambda planted: setattr(planted, "calls", 2), "the attribute calls of Planted"),
+        (lambda planted: planted.norm.eval(), "the attribute training of BatchNorm1d"),
+        (lambda planted: setattr(planted.linear, "bias", nn.Parameter(torch.ones(64))), "the attribute bias of Linear"),
+    ],
+)
+def test_state_that_the_caller_changes_before_backward(change, what):
+    model = Outer(lambda *_: None, lambda _: change(model.inner[0]))
+    facts = probed(model, torch.randn(512, 64))
+    assert (facts["inner.0"].hazard, facts["first"].hazard) == (f"has {what} changed before backward", None)
+
+
+def test_a_hook_counts_against_the_modules_around_its_own():
+    model = Outer(lambda *_: None)
+    model.inner[0].linear.register_forward_hook(lambda *_: None)
+    facts = probed(model, torch.randn(512, 64))
+    assert facts["inner.0"].hazard == "has a Linear with a hook, which would run twice"
+    assert facts["inner.0.linear"].hazard is None
+
+
 def layers():
     mlp = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Dropout(), nn.Linear(256, 64))
     encoder = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
@@ -91,6 +115,7 @@ def layers():
 
 
 def held_after_forward(model, x):
+    gc.collect()
     before = inductor_mem.memory_stats("cpu")["requested_bytes.all.current"]
     loss = model(x).sum()
     assert loss.requires_grad
