@@ -215,7 +215,7 @@ class Probe(TorchDispatchMode):
         remake, calls = packed
         for call in (each for each in calls if each.has_ended and not each.is_checked):
             call.is_checked = True
-            what = next(filter(None, (each.state and each.state.change() for each in (call, *call.inner))), None)
+            what = next(filter(None, (each.state.change() for each in (call, *call.inner) if each.state)), None)
             self._blame(what and f"has {what} changed before backward", [call])
         return remake()
 

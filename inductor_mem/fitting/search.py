@@ -167,9 +167,19 @@ class Search:
 
     def _try_every_block(self) -> None:
         """So that "no plan" never rests on the estimate alone."""
-        plan = self._plan_for([(each, "recompute") for each in outermost_safe(self._facts)])
-        is_new = plan.models and all(trial.plan.models != plan.models for trial, _ in self._trials)
-        if self._trials_left and is_new and self._cheapest_that_fits() is None:
+        blocks, tried = outermost_safe(self._facts), self._nearest()[0].plan.models
+        patterns = [(model, pattern) for model, part in tried.items() for pattern in part.recompute]
+        left = [
+            each for each in blocks if not any(each.model == model and matches(p, each.name) for model, p in patterns)
+        ]
+        is_new = sum(each.saved_bytes for each in left) > 0.1 * sum(each.saved_bytes for each in blocks)
+        plan = self._plan_for([(each, "recompute") for each in blocks])
+        if (
+            self._trials_left
+            and is_new
+            and self._cheapest_that_fits() is None
+            and all(each.plan.models != plan.models for each, _ in self._trials)
+        ):
             self._try(plan, None, 1 / 3)  # all of forward runs again
 
     def _try_ratios(self) -> None:
@@ -180,7 +190,8 @@ class Search:
         excess = nearest.peak_bytes + self._waste - self._budget
         if nearest.ran_out or not 0 < excess < saved:
             return
-        for tenths in range(int(10 * (1 - excess / saved)), -1, -2):
+        highest = int(10 * (1 - excess / saved))
+        for tenths in dict.fromkeys((highest, highest // 3)):
             if not self._trials_left or self._cheapest_that_fits() is not None:
                 return
             plan = dataclasses.replace(nearest.plan, activation_memory_budget=tenths / 10)

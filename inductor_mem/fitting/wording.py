@@ -68,7 +68,7 @@ def failure_lines(outcome: Outcome, budget: int) -> Iterator[str]:
         yield f"No plan reaches {format_size(budget)}. The least peak is {format_size(trial.peak_bytes)}, {how}."
         holders = device.peak.holders if device.peak else []
         if trial.peak_bytes <= budget:
-            yield "With what the allocator wastes, that did not run under a limit of the budget's size."
+            yield "That leaves too little room for what the allocator wastes."
     sizes: Counter[str] = Counter()
     for each in holders:
         is_state = each.label.role in ("parameter", "gradient", "optimizer_state")

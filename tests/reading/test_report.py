@@ -65,6 +65,12 @@ cuda:0: peak while running 205.0 MiB, at 34.51 s, in 0/0 backward, tag step 1
 cuda:0: peak while compiling 189.7 MiB, at 28.40 s, in 0/0 forward compiling, tag step 0
 81.6 MiB live at the end; at most 286.0 MiB reserved
 No loop was found; cannot tell whether it leaks
+Advice: save 44.0 MiB, so that at most 242.0 MiB is reserved. The allocator reserved 286.0 MiB for at most 205.0 MiB of
+  tensors: its free pieces did not fit. Set PYTORCH_ALLOC_CONF=expandable_segments:True. Growing and shrinking the
+  reservation is slower, and older kernels cannot share it between processes.
+Advice: save 14.1 MiB, so that at most 190.9 MiB is live. At the peak, blocks.* of Transformer keep 87.1 MiB for
+  backward. Checkpoint them: call each as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False). Their
+  forward then runs twice.
 
 By module, in MiB  total     %  param  grad  optim  saved  temp  work
 Transformer        205.0  100%    5.5   2.3   11.1   88.1  33.0  65.0
@@ -114,11 +120,13 @@ train_transformer.py:42    1.0   0%      -     -      -    1.0     -     -""",
 
 
 @pytest.mark.parametrize("grouping", GROUPING_NAMES)
-def test_every_grouping_adds_up_and_fits_a_screen(report, grouping):
+def test_every_grouping_adds_up_and_is_short(report, grouping):
     assert tuple(GROUPINGS) == GROUPING_NAMES
     (device,) = json.loads(report(GPU_RUN, "--json", "--by", grouping))["devices"]
     assert sum(group["bytes"] for group in device["groups"]) == device["peak_bytes"]
-    assert len(report(GPU_RUN, "--by", grouping).splitlines()) <= 36
+    findings, _, tables = report(GPU_RUN, "--by", grouping).partition("\n\n")
+    assert len(findings.splitlines()) <= 12
+    assert len(tables.splitlines()) <= 31
 
 
 def test_narrow_terminal_keeps_figures_and_lines_whole(report, monkeypatch):

@@ -146,11 +146,14 @@ def _previous_results(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
         name = _name_of(blocks, stale, keepers)
         fix = f"Unless the next step reads them, delete {name} at the end of each step."
         in_graph = stale[np.isin(spans.start[stale], [start for start, each in keepers.items() if each.through_graph])]
-        if 2 * blocks.bytes_of(in_graph) > blocks.bytes_of(stale):
-            fix = (
-                "Their autograd graph holds them. Leave retain_graph out of the step's last backward call, or else "
-                f"delete every result of that graph, such as {name}, at the end of each step."
+        if 2 * blocks.bytes_of(in_graph[blocks.meets_backward[in_graph]]) > blocks.bytes_of(stale):
+            fix = f"Leave retain_graph out of the step's last backward call, or the graph behind {name} keeps them."
+            rows = np.flatnonzero(blocks.meets_backward & np.isin(spans.site, spans.site[rows]))  # the last step's too
+            next_call = _last_uses_in_backward(
+                blocks, rows, next_after(blocks.call_marks, spans.start[rows], blocks.never)
             )
+        elif 2 * blocks.bytes_of(in_graph) > blocks.bytes_of(stale):
+            fix = f"At the end of each step, delete every result of the graph that holds them, such as {name}."
         yield Proposal(
             "release",
             [replay.freed_at(rows, next_call)],
@@ -158,6 +161,16 @@ def _previous_results(replay: Replay, keepers: _Keepers) -> Iterator[Proposal]:
             f"pass. The largest is {describe_owner(blocks.largest(stale))}.",
             fix,
         )
+
+
+def _last_uses_in_backward(blocks: Blocks, rows: Rows, limits: Rows) -> Rows:
+    """Return when backward last allocates for each span's module before its limit, or else that limit."""
+    modules, _ = blocks.numbered(lambda label: (label.model, label.module))
+    width, backward = blocks.never + 1, np.flatnonzero(blocks.is_backward)
+    keys = np.append(-1, np.sort(modules[backward].astype(np.int64) * width + blocks.spans.start[backward]))
+    firsts = modules[rows].astype(np.int64) * width
+    last = keys[np.searchsorted(keys, firsts + limits) - 1] - firsts
+    return np.where(last > blocks.spans.start[rows], last + 1, limits)
 
 
 def _ends_of_rounds(blocks: Blocks, rows: Rows) -> Rows:
