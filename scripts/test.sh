@@ -3,4 +3,5 @@
 set -euo pipefail
 source "$(dirname "$0")/setup.sh" test
 inductor-mem build
+export OMP_WAIT_POLICY=PASSIVE  # otherwise the idle threads of one worker spin on the cores of the others
 pytest --numprocesses auto --maxprocesses 4 --dist loadgroup -m "not slow" "$@"

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import tempfile
@@ -78,6 +79,15 @@ def unhurried_looks(monkeypatch):
     """What a look finds then depends neither on the machine's speed, nor on how much earlier tests have imported."""
     monkeypatch.setattr(budget, "ALLOWANCE_NS", 10**12)
     looker.start_afresh()
+
+
+@pytest.fixture
+def quick_collections():
+    """The collector passes over all that earlier tests have imported, which would take it most of a second."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

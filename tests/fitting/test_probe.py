@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import inductor_mem
 from inductor_mem.fitting.probe import Probe
 
-pytestmark = pytest.mark.usefixtures("tagging")
+pytestmark = pytest.mark.usefixtures("tagging", "quick_collections")
 
 ELSEWHERE = []
 

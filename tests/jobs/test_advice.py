@@ -17,7 +17,7 @@ import inductor_mem
 
 MIB = 2**20
 
-pytestmark = pytest.mark.usefixtures("unhurried_looks")
+pytestmark = pytest.mark.usefixtures("unhurried_looks", "quick_collections")
 
 
 @pytest.fixture

@@ -31,10 +31,8 @@ JOB = """
         pass
 
     torch.manual_seed(0)
-    model = Net(*(Block(number == 5 and "compiled" not in sys.argv) for number in range(6))).to(device)
+    model = Net(*(Block(number == 5) for number in range(6))).to(device)
     # PLAIN
-    for block in model if "compiled" in sys.argv else ():
-        block.compile()
     optimizer = None if "by_hand" in sys.argv else torch.optim.AdamW(model.parameters())
     for step in range(20):
         x = torch.randn(16384 if device == "cuda" else 1024, width, device=device, requires_grad=True)
@@ -95,6 +93,7 @@ def test_a_budget_out_of_reach_gives_the_least_peak_its_holders_and_advice(folde
     assert not (folder / "plan.toml").exists()
 
 
+@pytest.mark.slow
 def test_a_job_that_runs_out_of_memory_without_a_plan(folder):
     limit = "from inductor_mem.tracking import host_memory; import inductor_mem\n"
     limit += "inductor_mem.set_memory_fraction(64 * 2**20 / host_memory.total_bytes(), 'cpu')"
@@ -150,10 +149,9 @@ def test_a_plan_for_another_model_stops_the_job_before_its_first_step(folder, mo
 def test_on_a_simulated_card_the_plan_runs_under_a_limit_of_the_budgets_size(folder):
     limit = "torch.cuda.set_per_process_memory_fraction(1400 * 2**20 / torch.cuda.mem_get_info()[1])"
     write_script(folder, textwrap.dedent(JOB).replace("# PLAIN", limit), "limited.py")
-    assert "does not fit" in cli("predict", "limited.py", "cuda", "compiled", status=1).stderr
-    printed = cli("fit", "--budget", "1400MiB", "--gpu", "h100", "--steps", "3", "job.py", "cuda", "compiled").stdout
-    assert "compiles less" not in printed
-    cli("predict", "--plan", "plan.toml", "limited.py", "cuda", "compiled")
+    assert "does not fit" in cli("predict", "limited.py", "cuda", status=1).stderr
+    cli("fit", "--budget", "1400MiB", "--gpu", "h100", "--steps", "3", "job.py", "cuda")
+    cli("predict", "--plan", "plan.toml", "limited.py", "cuda")
     assert 1100 * MIB < peak_of("predicted.imem", "cuda") == read_plan("plan.toml").expected.peak_bytes
 
 

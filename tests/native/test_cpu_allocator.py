@@ -181,7 +181,7 @@ CHURN = """
 def test_fork_while_another_thread_allocates(tmp_path):
     script = """
         with inductor_mem.record("run.imem"):
-            thread = threading.Thread(target=churn)
+            thread = threading.Thread(target=churn, daemon=True)
             thread.start()
             for _ in range(60):
                 if (child := os.fork()) == 0:
