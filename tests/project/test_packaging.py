@@ -10,7 +10,7 @@ import zipfile
 import pytest
 from helpers import PROJECT, python, write_script
 
-pytestmark = pytest.mark.slow
+from inductor_mem._toml import read_toml
 
 JOB = """
     import torch, inductor_mem
@@ -40,6 +40,12 @@ def git_url_of(sources):
     return f"git+{sources.as_uri()}"
 
 
+def test_every_folder_of_python_is_packaged():
+    folders = {".".join(each.parent.relative_to(PROJECT).parts) for each in (PROJECT / "inductor_mem").rglob("*.py")}
+    assert folders - set(read_toml(PROJECT / "pyproject.toml")["tool"]["setuptools"]["packages"]) == set()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [wheel_of, git_url_of])
 def test_installed_copy_records_and_reports(tmp_path, sources, package):
     site = tmp_path / "site"
