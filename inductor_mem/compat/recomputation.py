@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from inductor_mem._import_hook import after_import
+
 __all__ = ["StorageWeakRef", "TorchDispatchMode", "tree_leaves"]
 
 
@@ -42,15 +44,11 @@ def allow_side_effects_in_checkpoints() -> None:
 
 def forget_autotuning() -> None:
     """Have this process autotune each kernel, whatever an earlier one has found."""
-    import torch._inductor.config as config
-
-    config.autotune_local_cache = False
+    after_import("torch._inductor.config", lambda config: setattr(config, "autotune_local_cache", False))
 
 
 def before_each_compile(callback: Callable[[Any], None]) -> None:
-    from torch._dynamo.callback import on_compile_start
-
-    on_compile_start(callback)
+    after_import("torch._dynamo", lambda dynamo: dynamo.on_compile_start(callback))
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:

@@ -6,7 +6,6 @@ That is when the script makes an optimizer, when Dynamo starts to compile, or wh
 import contextlib
 import gc
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,14 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from inductor_mem._import_hook import after_import
 from inductor_mem._problems import InductorMemError
 from inductor_mem.attribution.models import models
 from inductor_mem.compat import patches, recomputation
 from inductor_mem.compat.untraced import never_compiled
 from inductor_mem.fitting.applying import apply_part, apply_settings, title_of
 from inductor_mem.fitting.plan import nearest, read_plan
-from inductor_mem.report.text import printable
+from inductor_mem.report.text import say
 
 
 class PlanInScript:
@@ -42,10 +40,10 @@ class PlanInScript:
                 stack.enter_context(patches.OPTIMIZER_INIT.applied(self._make_optimizer))
                 self._until_backward.enter_context(patches.FIRST_BACKWARD.applied(self._start_backward))
                 self._call_hook.enter_context(nn.modules.module.register_module_forward_pre_hook(self._start_call))
-                after_import("torch._dynamo", lambda _: recomputation.before_each_compile(self._start_compile))
+                recomputation.before_each_compile(self._start_compile)
             yield
         if self._awaited and self._titles_seen and not self._is_refused:
-            _say(f"{self._source} was not applied: {self._missing()}")
+            say(f"{self._source} was not applied: {self._missing()}")
 
     @never_compiled
     def _make_optimizer(self, stock: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -95,9 +93,5 @@ class PlanInScript:
 
     def _refuse(self, message: str) -> None:
         self._is_refused = True
-        _say(message)
+        say(message)
         raise SystemExit(2)  # which passes the job's `except Exception`
-
-
-def _say(message: str) -> None:
-    print(f"inductor-mem: {printable(message)}", file=sys.stderr)

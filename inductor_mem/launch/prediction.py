@@ -14,7 +14,7 @@ from inductor_mem._settings import settings
 from inductor_mem.launch import scratch
 from inductor_mem.launch.job import Job
 from inductor_mem.launch.shelter import Shelter
-from inductor_mem.report.text import printable
+from inductor_mem.report.text import say
 from inductor_mem.simulator import pretrained, ranks, stopping
 from inductor_mem.simulator.machine import MOST_DEVICES, Machine
 from inductor_mem.tracking.simulated import simulated
@@ -48,7 +48,7 @@ class Prediction:
         os.environ.update({} if options.ranks is None else ranks.environment(options.ranks))
         settings.cpu_allocator = "never"  # the host's memory is not that of a real run
         job.clear_output()
-        _say(f"simulating one {self._machine.profile.name}. Weights and losses will be made up.")
+        say(f"simulating one {self._machine.profile.name}. Weights and losses will be made up.")
         atexit.register(self._finish)  # first, so that it runs after the recording has been finished
         self._stack.enter_context(Shelter(self._files).protecting())
         self._stack.enter_context(pretrained.without_weights(self._machine.scratch, options.skips_weights))
@@ -95,7 +95,7 @@ class Prediction:
         self._stack.close()
         self._move_written_files()
         if self._refusal is not None:
-            _say(
+            say(
                 f"the simulated GPU does not model {self._refusal}. Use `run` on a real GPU, or have the script leave "
                 "that part out when INDUCTOR_MEM_SIMULATED_GPU is set"
             )
@@ -105,9 +105,9 @@ class Prediction:
             try:
                 (process,) = api.analyze(self._job.output, rank=0).processes
             except InductorMemError as error:
-                return _say(f"cannot tell whether it fits: {error}")
+                return say(f"cannot tell whether it fits: {error}")
             for line in (*prediction.assumption_lines(process, is_brief=True), prediction.verdict(process)):
-                _say(line)
+                say(line)
 
     def _move_written_files(self) -> None:
         if not (paths := [os.path.relpath(each) for each in self._files.collect()]):
@@ -117,8 +117,4 @@ class Prediction:
             folder = folder.rename(self._job.output / "rank-0" / "written")
         more = f" and {len(paths) - _LISTED_FILES} more" * (len(paths) > _LISTED_FILES)
         listed = ", ".join(paths[:_LISTED_FILES]) + more
-        _say(f"your files are unchanged. What the script wrote to {listed} is under {os.path.relpath(folder)}")
-
-
-def _say(message: str) -> None:
-    print(f"inductor-mem: {printable(message)}", file=sys.stderr)
+        say(f"your files are unchanged. What the script wrote to {listed} is under {os.path.relpath(folder)}")

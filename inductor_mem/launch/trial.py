@@ -57,7 +57,6 @@ class Request:
 @dataclass
 class Answer:
     backward_passes: int = 0
-    was_stopped: bool = False
     step_seconds: list[float] = field(default_factory=list)
     facts: list[ModuleFacts] = field(default_factory=list)
     refusal: str | None = None
@@ -79,7 +78,7 @@ class _Watcher:
         self._stack.enter_context(patches.COUNTED_BACKWARD.applied(self._backward))
         self._stack.enter_context(patches.COUNTED_OPTIMIZER_INIT.applied(self._make_optimizer))
         runtime.call_after_optimizer_steps(self._after_optimizer_step)
-        after_import("torch._inductor.config", lambda _: recomputation.forget_autotuning())
+        recomputation.forget_autotuning()
         if self._request.limit_bytes is not None:
             runtime.when_cuda_starts(lambda: self._limit(torch.cuda.current_device()))
         if self._request.is_probe:
@@ -120,7 +119,7 @@ class _Watcher:
         self._answer.backward_passes += 1
         most = _PROBED_PASSES if self._request.is_probe else _MOST_PASSES_IN_A_STEP * self._request.steps
         if self._answer.backward_passes >= most:
-            self._stop()
+            raise Stopped(0)
         stock(*args, **kwargs)
         if not self._has_optimizer:
             self._end_step(0)
@@ -144,11 +143,7 @@ class _Watcher:
             torch.cuda.synchronize()
         self._ends[key].append(time.perf_counter())
         if len(self._ends[key]) >= self._request.steps and threading.current_thread() is threading.main_thread():
-            self._stop()
-
-    def _stop(self) -> None:
-        self._answer.was_stopped = True
-        raise Stopped(0)
+            raise Stopped(0)
 
 
 def _run(request: Request, watcher: _Watcher) -> int:

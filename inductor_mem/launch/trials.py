@@ -20,7 +20,7 @@ from inductor_mem.launch.trial import Answer, Request
 from inductor_mem.recording.reader import read_recording
 from inductor_mem.recording.records import build
 from inductor_mem.report import api
-from inductor_mem.report.text import printable
+from inductor_mem.report.text import printable, say
 from inductor_mem.simulator import profiles
 
 _UNTIMED_STEPS = 2  # after the first: a CUDA graph is recorded in them, and DDP rebuilds its buckets
@@ -63,12 +63,12 @@ class Trials:
         (view,) = Viewer(Selection(device=device.device)).views_of(read_recording(folders[0]))
         timed = answer.step_seconds[_UNTIMED_STEPS:] if request.gpu is None else []
         trial = Trial(plan, process, device, Blocks(view), ran_out, min(timed, default=None))
-        _say(f"  {wording.describe_trial(trial, self._budget)}")
+        say(f"  {wording.describe_trial(trial, self._budget)}")
         return trial
 
     def _next(self, what: str, is_probe: bool = False, limit_bytes: int | None = None) -> Request:
         self.count += 1
-        _say(f"trial {self.count} of at most {MOST_TRIALS}: {what} ...")
+        say(f"trial {self.count} of at most {MOST_TRIALS}: {what} ...")
         (folder := Path(self._request.folder, f"trial-{self.count}")).mkdir()
         gpu = self._request.gpu
         if gpu is not None and limit_bytes is None:  # so that even a job that does not fit shows its peak
@@ -110,7 +110,3 @@ def _end(child: subprocess.Popen[bytes]) -> None:
             child.wait(30)
         except subprocess.TimeoutExpired:
             child.kill()
-
-
-def _say(message: str) -> None:
-    print(f"inductor-mem: {printable(message)}", file=sys.stderr, flush=True)

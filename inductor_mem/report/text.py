@@ -17,3 +17,8 @@ def escape_what_stdout_cannot_encode() -> None:
 def keep_end(text: str, width: int) -> str:
     """Long module names differ at their ends."""
     return text if len(text) <= width else "…" + text[len(text) - width + 1 :]
+
+
+def say(message: str) -> None:
+    """Print a line of ours beside a job's own output."""
+    print(f"inductor-mem: {printable(message)}", file=sys.stderr, flush=True)
