@@ -10,19 +10,24 @@ from torch.optim import Optimizer
 
 from inductor_mem.attribution import model_state
 from inductor_mem.attribution.models import models
+from inductor_mem.attribution.native_names import native_names
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.native.api import Native
 from inductor_mem.tracking.tracker import tracker
 
 # A search takes tens of milliseconds. A job that makes new modules in every step must not pay that in every step.
 _SEARCHES_BETWEEN_COMPILES = 3
+# Each thread of a pool may have a model of its own, and only a search can name one whose call has already ended.
+_REFUNDS_BETWEEN_COMPILES = 64
 
 
 class Census:
-    searches_left = _SEARCHES_BETWEEN_COMPILES
+    def __init__(self) -> None:
+        self.allow_searches()
 
     def allow_searches(self) -> None:
-        self.searches_left = _SEARCHES_BETWEEN_COMPILES
+        self.searches_left = self._ended_call_searches_left = _SEARCHES_BETWEEN_COMPILES
+        self._refunds_left = _REFUNDS_BETWEEN_COMPILES
 
     def find_models(self, native: Native | None) -> None:
         """Does nothing once the searches are used up. Only the native library can go through all objects safely."""
@@ -30,13 +35,24 @@ class Census:
             self.searches_left -= 1
             _register_all(native, *_instances_of(native, nn.Module))
 
+    def find_modules_of_ended_calls(self, native: Native, addresses: Iterable[int]) -> None:
+        """Name the modules at these addresses, which no frame holds any more. A search that names one is refunded."""
+        unnamed = [address for address in addresses if native_names.context_of(address) is None]
+        if not unnamed or self._ended_call_searches_left == 0:
+            return
+        _register_all(native, *_instances_of(native, nn.Module))
+        if self._refunds_left > 0 and any(native_names.context_of(address) is not None for address in unnamed):
+            self._refunds_left -= 1
+        else:
+            self._ended_call_searches_left -= 1
+
     def find_everything(self, native: Native) -> list[Optimizer]:
         """Count the tensors and name the models that are there now, and return the optimizers."""
         tensors, modules, optimizers = _instances_of(native, torch.Tensor, nn.Module, Optimizer)
         native.adopt(tensors)
         native.end_finished_calls()
         _register_all(native, modules)
-        self.searches_left = 0  # none could find more
+        self.searches_left = self._ended_call_searches_left = 0  # none could find more
         return optimizers
 
     def introduce(self, native: Native | None, module: nn.Module) -> None:

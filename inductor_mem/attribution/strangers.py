@@ -22,9 +22,7 @@ def name_strangers(native: Native) -> bool:
     for stack in running:
         name_stack(native, stack)
     # Another thread's call may have ended since.
-    ended = addresses.difference(*(map(id, stack) for stack in running))
-    if any(native_names.context_of(address) is None for address in ended):
-        census.find_models(native)
+    census.find_modules_of_ended_calls(native, addresses.difference(*(map(id, stack) for stack in running)))
     for address, class_name, context, enclosing_context in strangers:
         named = native_names.context_of(address, class_name) or enclosing_context
         tracker.labels.define_strangers_context(context, tracker.labels.module_of_context(named))

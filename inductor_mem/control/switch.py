@@ -11,6 +11,7 @@ import torch
 from inductor_mem._problems import contained, report_problem
 from inductor_mem._settings import settings
 from inductor_mem.attribution import optimizers, parallelism
+from inductor_mem.attribution.census import census
 from inductor_mem.compat import captures, landmarks, runtime
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.control import looks, out_of_memory
@@ -91,6 +92,7 @@ def _set_up(native: Native) -> None:
 
 def _start_tagging(native: Native) -> None:
     metadata.hand_over()
+    census.allow_searches()
     runtime.call_after_optimizer_steps(optimizers.after_step)
     _while_tagging.enter_context(parallelism.labelling())
     if runtime.is_nvidia_build():

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import gc
 import importlib.util
 import io
 import os
@@ -16,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import inductor_mem
+from inductor_mem.control import looks
 from inductor_mem.tracking.tracker import tracker
 
 ROWS, WIDTH = 512, 1000
@@ -331,6 +333,37 @@ def test_module_made_on_the_spot_is_a_part_of_its_caller_and_defines_nothing_in_
     defined = [(model(torch.ones(3, 1)), len(tracker.labels.everything()))[1] for _ in range(20)]
     assert defined[3] == defined[-1]
     assert {each["module"] for each in made_with("cpu", 3 * 1021 * 4)} == {"0"}
+
+
+def run_on_a_thread_unnoticed(function):
+    """The call has ended before any module in it can be named, as when the job's other threads keep the GIL busy."""
+    with tracker.lock, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(function).result()
+    looks.take_news(tracker.tagging)
+
+
+def test_each_model_of_a_thread_pool_is_named_even_if_its_first_call_has_ended(tagging):
+    models = []
+    for depth in range(16):
+        models.append(nn.Sequential(*(nn.Identity() for _ in range(depth)), nn.Linear(1, 1039, bias=False)))
+        run_on_a_thread_unnoticed(lambda: models[-1](torch.ones(3, 1)))
+    assert [each["module"] for each in made_with("cpu", 3 * 1039 * 4)] == [str(depth) for depth in range(16)]
+
+
+@pytest.mark.parametrize(("is_kept", "most_searches"), [(False, 3), (True, 67)])
+def test_thread_that_makes_a_model_in_every_step_does_not_pay_for_a_search_in_each(
+    tagging, quick_collections, monkeypatch, is_kept, most_searches
+):
+    searches, kept, get_objects = [], [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(None) or get_objects())
+
+    def step():
+        (model := nn.Linear(1, 2))(torch.ones(3, 1))
+        kept.append(model if is_kept else None)
+
+    for _ in range(80):
+        run_on_a_thread_unnoticed(step)
+    assert 0 < len(searches) <= most_searches
 
 
 def test_threads_have_their_own_modules_in_forward_and_backward(device, tagging):
