@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from inductor_mem._settings import settings
 
+_LONGEST_SUMMARY = 300
+
 
 class InductorMemError(RuntimeError):
     """inductor_mem could not do what was asked."""
@@ -18,11 +20,12 @@ class JobFailed(Exception):
 
 def summary_of(error: BaseException) -> str:
     text = str(error) if isinstance(error, JobFailed) else "".join(traceback.format_exception_only(error))
-    return text.strip().partition("\n")[0][:300]
+    line = text.strip().partition("\n")[0]
+    return line if len(line) <= _LONGEST_SUMMARY else line[:_LONGEST_SUMMARY].rsplit(" ", 1)[0] + " ..."
 
 
 class InductorMemWarning(UserWarning):
-    """Something is not being observed, or the guard has switched CUDA graphs off. The job goes on."""
+    """Something is not being observed, or the allocator check has switched CUDA graphs off. The job goes on."""
 
 
 # Messages by topic. Recordings copy them, so that a report can say what it lacks.

@@ -40,19 +40,28 @@ class CudagraphChecks:
         self._dynamo_events = dynamo_events
 
     def assert_replayed(self, *, allow: str | Iterable[str] = (), max_rerecordings: int | None = None) -> None:
-        """As ``check --require-cudagraphs``."""
+        """Fail unless every compiled graph was replayed, as ``check --require-cudagraphs`` does.
+
+        `allow` has reason codes that do not fail it. `max_rerecordings` limits how often each may be captured again.
+        """
         __tracebackhide__ = True
         self._assert(Requirements(require_cudagraphs=True, allow=_listed(allow), max_rerecordings=max_rerecordings))
 
     def assert_reason(self, code: str, *, allow: str | Iterable[str] = ()) -> None:
-        """As ``check --expect``."""
+        """Fail unless some compiled graph has the reason `code`, as ``check --expect`` does.
+
+        `allow` has the lines, as FILE:LINE, that may read made-up values on a simulated GPU.
+        """
         __tracebackhide__ = True
         self._assert(Requirements(expect=[code], allow=_listed(allow)))
 
     def assert_compiled(
         self, *, max_recompiles: int | None = 0, max_graph_breaks: int | None = 0, allow: str | Iterable[str] = ()
     ) -> None:
-        """As ``check --max-recompiles --max-graph-breaks``, where None is no limit. It needs no GPU."""
+        """Fail if there were more recompiles or graph breaks than these limits. None is no limit.
+
+        This needs no GPU. `allow` is as for assert_reason().
+        """
         __tracebackhide__ = True
         if max_recompiles is None and max_graph_breaks is None:
             raise ValueError("give max_recompiles or max_graph_breaks a limit")
@@ -90,7 +99,11 @@ class MemoryBudget:
         device: str | int | None = None,
         allow: str | Iterable[str] = (),
     ) -> Iterator[Path]:
-        """Record the block, and fail unless it keeps to these limits, as ``check`` would. It yields the recording."""
+        """Record the code in the ``with`` statement, and fail unless it keeps to these limits, as ``check`` would.
+
+        Sizes are bytes, or text such as "2GiB". `max_module` and `max_tag` have a size for each name or pattern.
+        `allow` has the lines that may read made-up values on a simulated GPU. It yields the recording's path.
+        """
         __tracebackhide__ = True
         from inductor_mem.analysis import budgets, coverage, runs, selection
         from inductor_mem.control.recordings import record
@@ -174,7 +187,9 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("skip_if_allocator_bypassed") is not None:
         import torch
 
-        from inductor_mem.cudagraphs import guard
+        from inductor_mem.cudagraphs import allocator_check
 
-        if torch.cuda.is_available() and (cause := guard.obstacle(torch.device("cuda", torch.cuda.current_device()))):
+        if torch.cuda.is_available() and (
+            cause := allocator_check.obstacle(torch.device("cuda", torch.cuda.current_device()))
+        ):
             item.add_marker(pytest.mark.skip(reason=cause.headline()))

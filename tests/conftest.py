@@ -21,7 +21,7 @@ import inductor_mem
 from inductor_mem import _problems
 from inductor_mem.cli import main
 from inductor_mem.control import dynamo_watch, out_of_memory, switch
-from inductor_mem.cudagraphs import guard
+from inductor_mem.cudagraphs import allocator_check
 from inductor_mem.keepers import budget
 from inductor_mem.keepers.looker import looker
 from inductor_mem.tracking.simulated import simulated
@@ -50,7 +50,7 @@ def _clean_slate():
     torch.compiler.reset()
     inductor_mem.set_memory_metadata("")
     _problems.reported.clear()
-    guard.announced.clear()
+    allocator_check.announced.clear()
     dynamo_watch.warned_of_stock.clear()
     out_of_memory.explanations.latest_at = float("-inf")
     inductor_mem.annotations.disable_annotations()

@@ -23,7 +23,11 @@ _raw_blocks: set[int] = set()
 
 @untraced
 def memory_stats(device: Device = None) -> dict[str, Any]:
-    """With the keys of torch.cuda.memory_stats. On the CPU they count what our allocator has served."""
+    """Return the allocator's statistics, under the keys of torch.cuda.memory_stats().
+
+    `device` is the current GPU by default, or the CPU if there is none. On the CPU they count only what our allocator
+    has served.
+    """
     if (gpu := _gpu(device)) is not None:
         return torch.cuda.memory_stats(gpu)
     switch.apply_config()
@@ -33,6 +37,10 @@ def memory_stats(device: Device = None) -> dict[str, Any]:
 
 @untraced
 def reset_peak_memory_stats(device: Device = None) -> None:
+    """Set the "peak" entries of memory_stats() to their current values.
+
+    `device` is the current GPU by default, or the CPU if there is none.
+    """
     if (gpu := _gpu(device)) is not None:
         torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(gpu)
@@ -42,6 +50,10 @@ def reset_peak_memory_stats(device: Device = None) -> None:
 
 @untraced
 def reset_accumulated_memory_stats(device: Device = None) -> None:
+    """Set the running totals of memory_stats(), such as the "allocated" and "freed" entries, to zero.
+
+    `device` is the current GPU by default, or the CPU if there is none.
+    """
     if (gpu := _gpu(device)) is not None:
         torch.cuda.init()
         torch.cuda.reset_accumulated_memory_stats(gpu)
@@ -51,7 +63,10 @@ def reset_accumulated_memory_stats(device: Device = None) -> None:
 
 @untraced
 def empty_cache(device: Device = None) -> None:
-    """Give idle segments back. PyTorch does so for all GPUs at once."""
+    """Give the allocator's idle segments back to the system.
+
+    `device` is the current GPU by default, or the CPU if there is none. PyTorch empties the caches of all GPUs at once.
+    """
     if _gpu(device) is not None:
         torch.cuda.empty_cache()
     elif tracker.native is not None:
@@ -60,9 +75,10 @@ def empty_cache(device: Device = None) -> None:
 
 @untraced
 def set_memory_fraction(fraction: float, device: Device = None) -> None:
-    """Limit what the allocator reserves. On the CPU that is a share of the container's memory, or else the machine's.
+    """Limit what the allocator reserves to `fraction` of the device's memory. A fraction of 1 lifts the limit.
 
-    A limit turns the CPU allocator on, and 1 lifts it.
+    `device` is the current GPU by default, or the CPU if there is none. On the CPU the fraction is of the container's
+    memory, or else of the machine's, and a limit turns our allocator on.
     """
     if isinstance(fraction, bool) or not isinstance(fraction, int | float):
         raise TypeError(f"the fraction must be a number, not {type(fraction).__name__}")
@@ -80,7 +96,11 @@ def set_memory_fraction(fraction: float, device: Device = None) -> None:
 
 @untraced
 def set_allocator_settings(settings: str, device: Device = None) -> None:
-    """Replace the settings of the CPU allocator and of PyTorch's, or only of this device. Bad ones change nothing."""
+    """Replace the allocator's settings with `settings`, which is written as in PYTORCH_ALLOC_CONF.
+
+    Without `device`, this sets both our CPU allocator and PyTorch's. Bad settings raise SettingsError, and change
+    nothing.
+    """
     values = parser.parse(settings)
     gpu = None if device is None else _gpu(device)
     for_cpu, for_torch = gpu is None, gpu is not None or (device is None and runtime.is_gpu_build())
@@ -100,7 +120,11 @@ def set_allocator_settings(settings: str, device: Device = None) -> None:
 
 @untraced
 def get_allocator_backend(device: Device = None) -> str:
-    """On the CPU: "inductor_mem" while our allocator serves it, else "default"."""
+    """Return the name of the device's allocator.
+
+    `device` is the current GPU by default, or the CPU if there is none. On the CPU the name is "inductor_mem" while our
+    allocator serves it, and otherwise "default".
+    """
     if _gpu(device) is not None:
         return torch.cuda.get_allocator_backend()
     switch.apply_config()
@@ -109,7 +133,11 @@ def get_allocator_backend(device: Device = None) -> str:
 
 @untraced
 def caching_allocator_alloc(size: int, device: Device = None, stream: Any = None) -> int:
-    """The address of a block that is yours until caching_allocator_delete; 0 for no bytes."""
+    """Allocate `size` bytes and return their address, or 0 for no bytes. caching_allocator_delete() frees them.
+
+    `device` is the current GPU by default, or the CPU if there is none. `stream` is the CUDA stream that will use the
+    block.
+    """
     if not 0 <= (size := operator.index(size)) < 2**63:
         raise ValueError(f"cannot allocate {size} bytes")
     if (gpu := _gpu(device)) is not None:
@@ -127,7 +155,10 @@ def caching_allocator_alloc(size: int, device: Device = None, stream: Any = None
 
 @untraced
 def caching_allocator_delete(address: int, device: Device = None) -> None:
-    """Without a device, the address tells which."""
+    """Free the block at `address`, which caching_allocator_alloc() returned.
+
+    Without `device`, the address tells which allocator the block is from.
+    """
     if address == 0:
         return
     if address not in _raw_blocks and _gpu(device) is not None:
@@ -143,9 +174,10 @@ def caching_allocator_delete(address: int, device: Device = None) -> None:
 
 @untraced
 def attach_out_of_memory_observer(observer: out_of_memory.Observer, device: Device = None) -> Callable[[], None]:
-    """Call `observer` with each failure, before its error is raised. Returns the function that detaches it.
+    """Call `observer` whenever the device runs out of memory. Return a function that detaches it again.
 
-    It gets an object with `device`, `requested_bytes` and `free_bytes`, and may call anything here.
+    The observer runs before the error is raised, and may allocate or take a snapshot. It gets an object with `device`,
+    `requested_bytes` and `free_bytes`. `device` is the current GPU by default, or the CPU if there is none.
     """
     if not callable(observer):
         raise TypeError(f"the observer must be callable, not {type(observer).__name__}")

@@ -115,7 +115,11 @@ KEYS = {
 
 
 def register_device_keys(device_type: str, converters: Mapping[str, Converter]) -> None:
-    """Add a device's own keys. A converter gets a str, or a list of (str, str), and may raise ValueError."""
+    """Have parse() accept the keys of another device type, such as "xpu".
+
+    `converters` has a function for each key, which returns its value or raises ValueError. The function gets a string,
+    or for a list in brackets a list of pairs of strings.
+    """
     for name in converters:
         if name in KEYS:
             raise ValueError(f"{name!r} is already a {KEYS[name].family} key")

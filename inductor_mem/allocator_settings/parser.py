@@ -16,7 +16,10 @@ _LARGE_SEGMENT_MB = 20
 
 
 def parse(text: str) -> dict[str, Any]:
-    """Values by key; a key's last value wins. Raises SettingsError for the first thing that is wrong."""
+    """Return the settings in `text`, which is written as in PYTORCH_ALLOC_CONF, as a dict of values by key.
+
+    A key's last value wins. The first thing that is wrong raises SettingsError.
+    """
     if not isinstance(text, str):
         raise TypeError(f"allocator settings must be a str, not {type(text).__name__}")
     settings: dict[str, Any] = {}

@@ -52,7 +52,7 @@ def peak_at(timeline: Timeline, moment: int) -> Peak:
 
 
 def peak_moments(timeline: Timeline, window: range, is_part: bool) -> tuple[int | None, int | None]:
-    """While running, and while compiling. `is_part`: spans were left out, so a block that is reused may be news."""
+    """While running, and while compiling. `is_part`: spans were left out, so a block that is reused may add bytes."""
     spans = timeline.spans
     inside = slice(*np.searchsorted(spans.start, np.array([window.start, window.stop], spans.start.dtype)))
     starts, action = spans.start[inside], spans.action[inside]

@@ -8,7 +8,7 @@ from inductor_mem.analysis.launches import Launch
 from inductor_mem.recording.graphs import KERNEL, OTHER, Graph, NodeLabel, Surroundings
 from inductor_mem.recording.traces import TraceError
 
-_Look = tuple[str, str | None, tuple[int, ...]]  # all that a trace without ids shows of a node: kind, name, grid
+_Outline = tuple[str, str | None, tuple[int, ...]]  # all that a trace without ids shows of a node: kind, name, grid
 _Labels = list[NodeLabel | None]
 
 
@@ -61,18 +61,21 @@ class _Matcher:
     def labels_for(self, launch: Launch) -> _Labels | None:
         """None if this is not what the graph runs."""
         work = launch.work
-        looks = [(each.kind, each.name, each.grid) for each in work]
+        outlines = [(each.kind, each.name, each.grid) for each in work]
         if all(each.node is not None for each in work):
             nodes = [each.node or 0 for each in work]
             nested = self._nested_among(nodes, launch)
-            fits = all(node in nested or self._looks.get(node) == look for node, look in zip(nodes, looks, strict=True))
+            fits = all(
+                node in nested or self._outlines.get(node) == outline
+                for node, outline in zip(nodes, outlines, strict=True)
+            )
             return [None if node in nested else self._label(node) for node in nodes] if fits else None
-        if len(looks) != len(self._looks) or Counter(looks) != self._counts:
+        if len(outlines) != len(self._outlines) or Counter(outlines) != self._counts:
             return None
-        if not self.graph.after and _kernels(looks) != _kernels(list(self._looks.values())):
+        if not self.graph.after and _kernels(outlines) != _kernels(list(self._outlines.values())):
             return None
-        remaining = {look: iter(labels) for look, labels in self._labels_in_order.items()}
-        return [next(remaining[look]) for look in looks]
+        remaining = {outline: iter(labels) for outline, labels in self._labels_in_order.items()}
+        return [next(remaining[outline]) for outline in outlines]
 
     def _nested_among(self, nodes: list[int], launch: Launch) -> set[int]:
         """The nodes inside a child graph or a conditional node, which are numbered after the graph's own.
@@ -88,7 +91,7 @@ class _Matcher:
         return None if number < 0 else self.graph.label_table[number]
 
     @functools.cached_property
-    def _looks(self) -> dict[int, _Look]:
+    def _outlines(self) -> dict[int, _Outline]:
         graph = self.graph
         return {
             node: (kind, None if name < 0 else graph.name_table[name], tuple(grid))
@@ -97,20 +100,20 @@ class _Matcher:
         }
 
     @functools.cached_property
-    def _counts(self) -> Counter[_Look]:
-        return Counter(self._looks.values())
+    def _counts(self) -> Counter[_Outline]:
+        return Counter(self._outlines.values())
 
     @functools.cached_property
-    def _labels_in_order(self) -> dict[_Look, _Labels]:
+    def _labels_in_order(self) -> dict[_Outline, _Labels]:
         """For the first, second, ... of each look to start. Look-alikes that may run in any order must agree."""
-        alike: dict[_Look, list[int]] = defaultdict(list)
-        for node, look in self._looks.items():
-            alike[look].append(node)
+        alike: dict[_Outline, list[int]] = defaultdict(list)
+        for node, outline in self._outlines.items():
+            alike[outline].append(node)
         ancestors = self._ancestors() if self.graph.after else None
-        found: dict[_Look, _Labels] = {}
-        for look, nodes in alike.items():
+        found: dict[_Outline, _Labels] = {}
+        for outline, nodes in alike.items():
             stages = [[node] for node in nodes] if ancestors is None else _stages(nodes, ancestors)
-            found[look] = [label for stage in stages for label in [_agreed([*map(self._label, stage)])] * len(stage)]
+            found[outline] = [label for stage in stages for label in [_agreed([*map(self._label, stage)])] * len(stage)]
         return found
 
     def _ancestors(self) -> list[int]:
@@ -122,8 +125,8 @@ class _Matcher:
         return found
 
 
-def _kernels(looks: list[_Look]) -> list[_Look]:
-    return [look for look in looks if look[0] == KERNEL]
+def _kernels(outlines: list[_Outline]) -> list[_Outline]:
+    return [outline for outline in outlines if outline[0] == KERNEL]
 
 
 def _stages(nodes: list[int], ancestors: list[int]) -> Iterator[list[int]]:

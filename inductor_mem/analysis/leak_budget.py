@@ -48,7 +48,9 @@ def _unsearched(view: View, report: DeviceReport) -> Iterator[str]:
     if report.history == "none":
         yield "The file has no history of this device's allocations."
     elif not report.steps_searched:
-        live = timeline.live[max(window.start, timeline.first_news) - 1 if timeline.first_news else 0 : window.stop]
+        live = timeline.live[
+            max(window.start, timeline.first_new_event) - 1 if timeline.first_new_event else 0 : window.stop
+        ]
         if len(live) and (gained := int(live[-1] - live[0])) > 0:
             yield f"It gained {format_size(gained)}, and no loop was found in which to search. --device leaves it out."
     if view.is_partial:

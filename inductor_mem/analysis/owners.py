@@ -1,10 +1,24 @@
 """Says in a few words whose a block is."""
 
+import dataclasses
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
 from inductor_mem.recording.labels import Label
+
+LAYER_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+
+
+def any_layer(module: str) -> str:
+    """Turn layers.3.mlp into layers.*.mlp."""
+    return LAYER_NUMBER.sub("*", module)
 
 
 def owner_of(label: Label) -> str:
     module = None if label.module is None else f"of {label.module or label.model}"
+    if label.module and any_layer(label.module) == "*":  # a child of a Sequential, whose bare number reads as a count
+        module = f"of module {label.module}"
     lines = (label.source and f"at {label.source}", label.user_source and f"from {label.user_source}")
     return " ".join(filter(None, (label.role, module, *lines)))
 
@@ -17,3 +31,12 @@ def describe_owner(label: Label) -> str:
     if label.module is None and label.user_metadata:
         words += f", tag {label.user_metadata}"
     return words.removeprefix("unknown ")
+
+
+def sum_by_owner(sizes: Iterable[tuple[Label, int]], describe: Callable[[Label], str]) -> Counter[str]:
+    """Add up bytes under each label's description. The same part of several layers is one owner: layers.*.mlp."""
+    groups: dict[str, Counter[str]] = defaultdict(Counter)
+    for label, size in sizes:
+        pattern = dataclasses.replace(label, module=label.module and any_layer(label.module))
+        groups[describe(pattern)][describe(label)] += size
+    return Counter({name if len(each) > 1 else next(iter(each)): each.total() for name, each in groups.items()})

@@ -37,7 +37,7 @@ class Requirements:
         if "not_observed" in self.allow:
             raise ValueError("not_observed cannot be allowed: a check never passes on what was not observed")
         limits = (self.max_rerecordings, self.max_recompiles, self.max_graph_breaks)
-        for noun, limit in zip(("re-recordings", "recompiles", "graph breaks"), limits, strict=True):
+        for noun, limit in zip(("recaptures", "recompiles", "graph breaks"), limits, strict=True):
             if limit is not None and limit < 0:
                 raise ValueError(f"the limit on {noun} must be 0 or more, not {limit}")
 
@@ -76,7 +76,7 @@ def evaluate(decisions_by_rank: Mapping[int, Sequence[Decision]], wanted: Requir
         watched = [(title, each) for title, each in graphs if each.partitions or _is_unobserved(each)]
         outcomes += [_within_limit(title, each, wanted.max_rerecordings) for title, each in watched]
     if not outcomes:
-        raise NothingToCheck("no graph had CUDA graphs, so a limit on re-recordings says nothing")
+        raise NothingToCheck("no graph had CUDA graphs, so a limit on recaptures says nothing")
     return outcomes
 
 
@@ -87,7 +87,7 @@ def objections_to(decision: Decision) -> list[Reason]:
     return [reason("not_requested", source=decision.source), *[reason("cpu_graph")] * (decision.device == "cpu")]
 
 
-def causes_of_rerecordings(decision: Decision) -> str:
+def causes_of_recaptures(decision: Decision) -> str:
     causes = Counter((each.cause, each.inputs) for each in decision.captures if each.cause != "first")
     return "; ".join(
         f"{count} for {_CAUSES.get(cause, cause)} {listed(inputs)}".rstrip()
@@ -128,8 +128,8 @@ def _has_reason(graphs: list[tuple[str, Decision]], code: str) -> Outcome:
 def _within_limit(title: str, decision: Decision, limit: int) -> Outcome:
     if _is_unobserved(decision):
         return Outcome("max-rerecordings", title, False, "not counted", [reason("not_observed")])
-    summary = f"{decision.rerecordings} re-recordings, limit {limit}"
-    causes = causes_of_rerecordings(decision)
+    summary = f"{decision.rerecordings} recaptures, limit {limit}"
+    causes = causes_of_recaptures(decision)
     return Outcome(
         "max-rerecordings", title, decision.rerecordings <= limit, f"{summary}: {causes}" if causes else summary
     )

@@ -152,7 +152,7 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
         device=timeline.log.name,
         rank=view.rank,
         history=timeline.log.history,
-        initial_bytes=int(timeline.live[view.whole.first_news - 1]) if view.whole.first_news else 0,
+        initial_bytes=int(timeline.live[view.whole.first_new_event - 1]) if view.whole.first_new_event else 0,
         running=running,
         compiling=compiling,
         peak_step=None if highest is None else view.steps.number_at(max(highest, window.start)),

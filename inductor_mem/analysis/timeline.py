@@ -97,7 +97,7 @@ class Timeline:
         return self.log.name == device_name(PINNED_DEVICE)
 
     @functools.cached_property
-    def first_news(self) -> int:
+    def first_new_event(self) -> int:
         """The first event that does not just say what was there before."""
         is_old = _is_one_of(self.actions, (Action.EXISTING_BLOCK, Action.EXISTING_SEGMENT, Action.CLAIM))
         return len(self) if is_old.all() else int(is_old.argmin())

@@ -47,7 +47,7 @@ _unmapped: dict[int, _Resolved] = {}
 
 @untraced
 def is_available() -> bool:
-    """Whether there is an NVIDIA GPU, and a way to the ids that profilers give its graph nodes."""
+    """Return whether there is an NVIDIA GPU, and a way to learn the ids that profilers give its graph nodes."""
     return runtime.is_nvidia_build() and torch.cuda.device_count() > 0 and ids.source() is not None
 
 
@@ -61,6 +61,7 @@ def enable_annotations() -> None:
 
 @untraced
 def disable_annotations() -> None:
+    """Stop mark_kernels() from marking nodes in your own captures. The annotations made so far stay."""
     capture.is_enabled = False
 
 
@@ -74,7 +75,7 @@ def clear_kernel_annotations() -> None:
 
 @untraced
 def get_kernel_annotations() -> dict[int, list[dict[str, Any]]]:
-    """A copy of each annotated node's merged annotation, by node id."""
+    """Return a dict from the id of each annotated CUDA graph node to a list with a copy of its merged annotation."""
     if ids.source() is None and any(record.exec_id is None for record in tracker.graphs.everything()):
         _report_no_ids()
     with contained("asking for the ids of graphs"):
@@ -128,7 +129,10 @@ def remap_to_exec_graph(graph: torch.cuda.CUDAGraph) -> None:
 def graph(
     cuda_graph: torch.cuda.CUDAGraph, *args: Any, enable_annotations: bool = _LEFT_OUT, **kwargs: Any
 ) -> Iterator[None]:
-    """torch.cuda.graph, with annotations enabled within it, and resolved and remapped at its end."""
+    """Capture into `cuda_graph` as torch.cuda.graph does, and annotate the nodes that mark_kernels() marks.
+
+    The other arguments go to torch.cuda.graph. As the capture ends, its annotations are resolved and remapped.
+    """
     if len(args) > _PLACE_OF_ENABLE:
         enable_annotations = args[_PLACE_OF_ENABLE]
     elif enable_annotations is _LEFT_OUT:
@@ -165,9 +169,10 @@ _enable = enable_annotations
 def annotate_trace(
     profile: torch.profiler.profile | str | os.PathLike[str], output: str | os.PathLike[str] | None = None
 ) -> KernelTimes:
-    """Join a stopped profiler, or a trace that this process exported, to the annotations of its graphs.
+    """Label the replayed kernels of a profile, and return their KernelTimes. Print those for GPU time by module.
 
-    Writes a trace for Perfetto to `output`, if given. Print the result for GPU time by module.
+    `profile` is a stopped profiler, or the path of a trace that this process exported. If `output` is given, the
+    annotated trace is written there, for Perfetto.
     """
     graphs, destination = {os.getpid(): tracker.graphs.everything()}, None if output is None else Path(output)
     if isinstance(profile, str | os.PathLike):

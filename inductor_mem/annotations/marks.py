@@ -23,9 +23,10 @@ _open: runtime.InheritedLocal[tuple[_Entry, ...]] = runtime.InheritedLocal("indu
 
 
 def mark_kernels(annotation: str | dict[str, Any]) -> "MarkScope":
-    """Annotate the kernels, copies and fills that are captured within the block, or in each call of a function.
+    """Return a context manager, which is also a decorator, that annotates the CUDA graph nodes captured within it.
 
-    A str is stored as ``{"str": annotation}``. Nested scopes merge, and the inner value wins a shared key.
+    `annotation` is a dict that JSON can hold, or a string, which is stored as ``{"str": annotation}``. Kernels, copies
+    and fills all get it. Nested scopes merge, and the inner value wins a shared key.
     """
     if torch.compiler.is_dynamo_compiling():  # only under other backends: ours traces this function itself
         return cast(MarkScope, contextlib.nullcontext())

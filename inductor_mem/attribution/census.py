@@ -68,7 +68,10 @@ census = Census()
 
 @untraced
 def name_modules(model: nn.Module) -> None:
-    """Take module names from this model, rather than from the largest one that contains them."""
+    """Name modules as ``model.named_modules()`` does, rather than after the largest model that contains them.
+
+    This also corrects the labels that were given before the call.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"name_modules takes a torch.nn.Module, not {type(model).__name__}")
     _register(tracker.tagging, model, is_named_by_user=True)

@@ -85,7 +85,7 @@ def _compile_with_sites(
     with contained("reading a graph's outputs"):
         provenance.keep_through_passes(graph_module.graph)
         if region.facts.untaggable_mode is None:
-            sites = SiteWriter(graph, graph_module, region.facts.scopes.parameter_paths, region.uses_gpu)
+            sites = SiteWriter(graph, graph_module, region.facts.module_keys.parameter_paths, region.uses_gpu)
     with wrapper.editing(kwargs.get("graph_id"), sites), compiled_graphs.observing(watcher):
         return region.compile(graph, inductor.compile_one_graph, graph_module, example_inputs, **kwargs)
 

@@ -1,4 +1,4 @@
-"""For one graph of Dynamo's: asks the guard, and opens a log for each direction that Inductor compiles."""
+"""For one graph of Dynamo's: checks the allocator, and opens a log for each direction that Inductor compiles."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from inductor_mem.compat.compiled_graphs import Boxed, UnfinishedGraph
 from inductor_mem.compat.inductor import StockBackend
 from inductor_mem.compat.lowered import LoweredGraph
 from inductor_mem.control import dynamo_watch, eager_work
-from inductor_mem.cudagraphs import guard, windows
+from inductor_mem.cudagraphs import allocator_check, windows
 from inductor_mem.cudagraphs.log import GraphLog
 from inductor_mem.cudagraphs.partition import WatchedPartition
 from inductor_mem.recording.decisions import Reason
@@ -40,7 +40,7 @@ class GraphWatcher:
         with contained("asking the CUDA allocator"):
             self._gpu = next((each for each in provenance.devices_of(graph_module) if each.type == "cuda"), None)
             if self._is_requested and self._gpu is not None:
-                self._blocked = guard.obstacle(self._gpu)
+                self._blocked = allocator_check.obstacle(self._gpu)
         with contained("reading a graph's modules and lines"):
             dynamo_frames.on_next_reset(dynamo_watch.forget_all)
             self._names = inputs.input_names(graph_module)
@@ -108,9 +108,9 @@ class GraphWatcher:
                     outputs = compiled(*args)
             else:
                 outputs = compiled(*args)
-            if log.calls >= log.next_news:
+            if log.calls >= log.next_write_at_call:
                 with contained("recording a CUDA graph decision"):
-                    windows.spread_news(log)
+                    windows.write_to_recordings(log)
             return outputs
 
         return counted
@@ -147,4 +147,4 @@ class GraphWatcher:
         if cause.code not in self._skips_counted:
             graph_trees.count_skip(f"skipping cudagraphs due to {cause.code}: {cause.message}", self._skip_is_error)
             self._skips_counted.add(cause.code)
-            guard.announce(cause)
+            allocator_check.announce(cause)

@@ -31,11 +31,11 @@ class HandCaptures:
     def _note_capture(self) -> None:
         log, tally = self._log, self._tally
         log.requested = log.is_captured_by_hand = True
-        log.partitions, log.next_news = [self._partition], 0
+        log.partitions, log.next_write_at_call = [self._partition], 0
         # Whatever kept Inductor from capturing it, this capture holds all of it.
         log.obstacles = [each for each in log.obstacles if each.code == "not_observed"]
         log.captures.append(Capture(0, "first", (), {}))
-        tally.recordings[()] += 1
+        tally.captures[()] += 1
         # A capture needs calls beforehand, to compile and to tune.
         tally.warmups[()] += tally.ungraphed[self._outside] - self._outside_before
         tally.ungraphed[self._outside] = self._outside_before
@@ -49,6 +49,6 @@ class HandCaptures:
         self._tally.replays[()] += 1
         self._outside_before = self._tally.ungraphed[self._outside]
         log.calls += 1
-        if log.calls >= log.next_news:
+        if log.calls >= log.next_write_at_call:
             with contained("recording a CUDA graph decision"):
-                windows.spread_news(log)
+                windows.write_to_recordings(log)

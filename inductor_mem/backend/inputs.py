@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 from inductor_mem.backend import paths, provenance
 from inductor_mem.compat import dynamo
-from inductor_mem.recording.schema import FRAME_SCOPE
+from inductor_mem.recording.schema import FRAME_KEY
 
 _DIMENSION = re.compile(r"(.*)\.(size|stride)\(\)\[(\d+)\]")
 _VARIABLE = re.compile(r"""\b[LG]\[(['"])(.+?)\1\]""")
@@ -16,7 +16,7 @@ _VARIABLE = re.compile(r"""\b[LG]\[(['"])(.+?)\1\]""")
 
 class Output(NamedTuple):
     name: str | None  # Dynamo calls a node after the variable that it is assigned to, or else after its op
-    scope: str
+    module_key: str
     source: str | None
 
 
@@ -34,7 +34,7 @@ def tensor_inputs(graph_module: GraphModule) -> dict[int, str | None]:
 def outputs(graph_module: GraphModule) -> dict[int, Output]:
     results = graph_module.graph.output_node().args[0]
     return {
-        place: Output(node.name, [FRAME_SCOPE, *provenance.scope_stack(node)][-1], provenance.line_of(node))
+        place: Output(node.name, [FRAME_KEY, *provenance.key_stack(node)][-1], provenance.line_of(node))
         for place, node in enumerate(results if isinstance(results, list | tuple) else ())
         if isinstance(node, Node)
     }

@@ -7,20 +7,20 @@ from torch.fx import GraphModule, Node
 from inductor_mem.backend import provenance
 from inductor_mem.backend.provenance import Origin
 from inductor_mem.compat import dynamo, dynamo_metadata, nested_regions
-from inductor_mem.recording.schema import FRAME_SCOPE
+from inductor_mem.recording.schema import FRAME_KEY
 from inductor_mem.recording.tags import join_metadata
 
 _KEY = "inductor_mem_nested"  # in meta["custom"], which AOTAutograd carries into backward
 
 
 class Renaming(NamedTuple):
-    scopes: tuple[tuple[str, str], ...]  # outer ones first
-    own_scope: str
+    module_keys: tuple[tuple[str, str], ...]  # outer ones first
+    own_key: str
     first_metadata: tuple[str, bool, str]
     own_metadata: tuple[str, bool, str]
 
     def apply(self, origin: Origin) -> Origin:
-        origin = origin._replace(scope=dict(self.scopes).get(origin.scope, self.own_scope))
+        origin = origin._replace(module_key=dict(self.module_keys).get(origin.module_key, self.own_key))
         (first_text, _, first_marks), (text, replaces, marks) = self.first_metadata, self.own_metadata
         if marks != first_marks:
             origin = origin._replace(marks=marks)
@@ -40,27 +40,27 @@ def renaming_of(call: Node | None) -> Renaming | None:
 
 def mark_calls(graph_module: GraphModule) -> None:
     for body, calls in nested_regions.calls_by_body(graph_module):
-        scopes = dict.fromkeys(scope for node in provenance.all_nodes(body) for scope in provenance.scope_stack(node))
+        keys = dict.fromkeys(key for node in provenance.all_nodes(body) for key in provenance.key_stack(node))
         for call in calls:
             prefixes = _prefixes(calls[0], call)
-            renamed = [(scope, scope if call is calls[0] else _renamed(scope, prefixes)) for scope in scopes]
+            renamed = [(key, key if call is calls[0] else _renamed(key, prefixes)) for key in keys]
             renaming = (
                 tuple((old, new) for old, new in renamed if new is not None),
-                _scope_of(call),
+                _key_of(call),
                 *(tuple(dynamo_metadata.metadata_of(each))[:3] for each in (calls[0], call)),
             )
             call.meta["custom"] = {**call.meta.get("custom", {}), _KEY: renaming}
 
 
-def _scope_of(call: Node) -> str:
-    return [FRAME_SCOPE, *provenance.scope_stack(call)][-1]
+def _key_of(call: Node) -> str:
+    return [FRAME_KEY, *provenance.key_stack(call)][-1]
 
 
 def _prefixes(first: Node, call: Node) -> dict[str, set[str]]:
     """What the calls' modules and operands say: layers.0 is now layers.7. More than one answer is none."""
     found: dict[str, set[str]] = {}
-    if _scope_of(first) != _scope_of(call) and FRAME_SCOPE not in (_scope_of(first), _scope_of(call)):
-        found[_scope_of(first)] = {_scope_of(call)}
+    if _key_of(first) != _key_of(call) and FRAME_KEY not in (_key_of(first), _key_of(call)):
+        found[_key_of(first)] = {_key_of(call)}
     for pair in zip(nested_regions.operands_of(first), nested_regions.operands_of(call), strict=False):
         old, new = (dynamo.path_of_input(each) if isinstance(each, Node) else None for each in pair)
         if old is None or new is None:
@@ -75,8 +75,8 @@ def _prefixes(first: Node, call: Node) -> dict[str, set[str]]:
     return found
 
 
-def _renamed(scope: str, prefixes: dict[str, set[str]]) -> str | None:
-    path = provenance.path_in(scope)
+def _renamed(module_key: str, prefixes: dict[str, set[str]]) -> str | None:
+    path = provenance.path_in(module_key)
     starts = [old for old in prefixes if f"{path}.".startswith(f"{old}.")]
     longest = max(starts, key=len, default=None)
     if longest is None or len(prefixes[longest]) > 1:

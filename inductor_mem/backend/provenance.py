@@ -13,41 +13,41 @@ from torch.fx import Graph, GraphModule, Node
 
 from inductor_mem._problems import contained
 from inductor_mem.compat import dynamo, dynamo_metadata, inductor, landmarks, orderings
-from inductor_mem.recording.schema import FRAME_SCOPE
+from inductor_mem.recording.schema import FRAME_KEY
 
 _PINNED = "inductor_mem_origin"
 _IN_TORCH = "inductor_mem_in_torch"  # in meta["custom"], which AOTAutograd carries along
-_CALLS = "\n"  # between the paths in a scope, since no path has a line break
+_CALLS = "\n"  # between the paths in a module key, since no path has a line break
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _LIBRARY_FOLDERS = (landmarks.TORCH + os.sep, landmarks.PACKAGE + os.sep)
 
 
 class Origin(NamedTuple):
-    scope: str  # a module's path from the frame's variables, such as L['self'].blocks.0
+    module_key: str  # a module's path from the frame's variables, such as L['self'].blocks.0
     source: str | None
     metadata: str
     replaces_metadata: bool
     marks: str
 
 
-def scope_stack(node: Node) -> list[str]:
+def key_stack(node: Node) -> list[str]:
     """Outermost first. A backward node has the stack of the forward node that it differentiates.
 
-    A module that is no part of its caller may have other callers too. So its scope starts with its caller's.
+    A module that is no part of its caller may have other callers too. So its module key starts with its caller's.
     """
     stack = node.meta.get("fwd_nn_module_stack") or node.meta.get("nn_module_stack") or {}
-    scopes: list[str] = []
+    module_keys: list[str] = []
     callers = ""
     for path in (dynamo.plain_path(path) for path, _ in stack.values()):
-        if scopes and path_in(scopes[-1]) not in path:
-            callers = scopes[-1] + _CALLS
-        scopes.append(callers + path)
-    return scopes
+        if module_keys and path_in(module_keys[-1]) not in path:
+            callers = module_keys[-1] + _CALLS
+        module_keys.append(callers + path)
+    return module_keys
 
 
-def path_in(scope: str) -> str:
-    """Return the path of the scope's own module."""
-    return scope.rpartition(_CALLS)[2]
+def path_in(module_key: str) -> str:
+    """Return the path of the module key's own module."""
+    return module_key.rpartition(_CALLS)[2]
 
 
 def origin_of(node: Node) -> Origin | None:
@@ -55,7 +55,7 @@ def origin_of(node: Node) -> Origin | None:
     if _PINNED in node.meta:
         return node.meta[_PINNED] and Origin(*node.meta[_PINNED])  # type: ignore[no-any-return]
     # A pass may have copied the trace but not the modules, so here an empty stack does not mean the root.
-    return _traced_origin(node) if scope_stack(node) else None
+    return _traced_origin(node) if key_stack(node) else None
 
 
 def line_of(node: Node) -> str | None:
@@ -67,19 +67,19 @@ def line_of(node: Node) -> str | None:
 def _traced_origin(node: Node) -> Origin | None:
     if node.op in ("placeholder", "output"):  # an input has the trace of whichever line first touched it
         return None
-    stack, trace = scope_stack(node), node.meta.get("stack_trace") or ""
+    stack, trace = key_stack(node), node.meta.get("stack_trace") or ""
     is_traced = bool(trace) or _IN_TORCH in (node.meta.get("custom") or {})
     # A sum of gradients has the trace of one forward node, but not its modules.
     if not stack and (not is_traced or trace.startswith("Gradient addition") or node.meta.get("is_gradient_acc")):
         return None
     traced = dynamo_metadata.metadata_of(node)
-    return Origin(stack[-1] if stack else FRAME_SCOPE, users_line(trace), traced.text, traced.replaces, traced.marks)
+    return Origin(stack[-1] if stack else FRAME_KEY, users_line(trace), traced.text, traced.replaces, traced.marks)
 
 
 def mark_nodes_without_lines(graph_module: GraphModule) -> None:
     """Dynamo leaves torch's frames out of a trace. So where it compiles one of torch's own layers, that is empty."""
     for node in graph_module.graph.nodes:
-        if node.op != "placeholder" and node.meta.get("stack_trace") == "" and not scope_stack(node):
+        if node.op != "placeholder" and node.meta.get("stack_trace") == "" and not key_stack(node):
             node.meta["custom"] = {**node.meta.get("custom", {}), _IN_TORCH: True}
 
 

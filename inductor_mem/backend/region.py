@@ -13,8 +13,8 @@ from inductor_mem.attribution import optimizers
 from inductor_mem.attribution.census import census
 from inductor_mem.backend import inputs, provenance
 from inductor_mem.backend.calls.graph_calls import GraphCalls, GraphFacts
+from inductor_mem.backend.module_keys import ModuleKeys
 from inductor_mem.backend.roomy_stack import call_with_room
-from inductor_mem.backend.scopes import Scopes
 from inductor_mem.compat import dynamo, dynamo_frames
 from inductor_mem.tracking.tracker import tracker
 
@@ -31,7 +31,7 @@ class Region:
         self.files = provenance.files_of_lines(graph_module)
         self.facts = GraphFacts(
             compile_id=dynamo.current_compile_id(),
-            scopes=Scopes(graph_module, example_inputs),
+            module_keys=ModuleKeys(graph_module, example_inputs),
             inputs=inputs.tensor_inputs(graph_module),
             outputs=inputs.outputs(graph_module),
             optimizer=optimizers.among(dynamo.frame_variables()["L"].values()),

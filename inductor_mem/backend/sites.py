@@ -32,7 +32,7 @@ class _Site:
     def row(self) -> dict[str, Any]:
         value, origin = self.value, self.origin
         fields: dict[str, Any] = {"buffer": value.name, "role": self.role, "op": self.op}
-        fields |= {"scope": origin and origin.scope, "source": origin and origin.source}
+        fields |= {"scope": origin and origin.module_key, "source": origin and origin.source}
         fields |= {"shape": value.shape, "dtype": value.dtype, "itemsize": value.itemsize, "copy_of": self.copy_of}
         if self.parameter is not None:
             fields["scope"], _, name = self.parameter.rpartition(".")

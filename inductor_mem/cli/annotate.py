@@ -5,12 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from inductor_mem._problems import InductorMemError
+from inductor_mem.cli.help import add_command
 from inductor_mem.report.text import escape_what_stdout_cannot_encode
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "annotate", help="label the replayed kernels of a profiler trace, and sum their time", allow_abbrev=False
+    parser = add_command(
+        commands,
+        "annotate",
+        "label the replayed kernels of a profiler trace, and sum their time",
+        ["trace.json run.imem -o annotated.json"],
     )
     parser.add_argument("trace", type=Path, metavar="TRACE", help="from export_chrome_trace; .json or .json.gz")
     parser.add_argument("path", type=Path, metavar="PATH", help="the recording of the same run")

@@ -3,9 +3,17 @@
 import argparse
 from typing import Any
 
+from inductor_mem.cli.help import add_command
+
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("build", help="build the native library now, and print its path")
+    parser = add_command(
+        commands,
+        "build",
+        "build the native library now, and print its path",
+        [""],
+        "Otherwise it is built when a job first needs it.",
+    )
     parser.set_defaults(handler=_build)
 
 

@@ -10,6 +10,7 @@ from inductor_mem._problems import InductorMemError
 from inductor_mem.analysis.dynamo_limits import evaluate_events
 from inductor_mem.analysis.requirements import NothingToCheck, Outcome, Requirements, evaluate
 from inductor_mem.cli import reading
+from inductor_mem.cli.help import add_command
 from inductor_mem.cli.project_settings import find_settings, parse_budget, parse_tolerance
 from inductor_mem.report import outcomes as present
 from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
@@ -23,13 +24,14 @@ _BUDGET_SETTINGS = ("max_peak", "max_module", "max_tag", "max_leak")
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
+    parser = add_command(
+        commands,
         "check",
-        help="fail unless a run kept to its memory budgets, and its CUDA graphs ran as required",
-        epilog="A flag replaces the setting of its name under [tool.inductor-mem]. Status 0: passed; 1: failed; "
-        "2: bad input, or nothing to check.",
+        "fail unless a run kept to its memory budgets, and its CUDA graphs ran as required",
+        ["run.imem --max-peak 20GiB --max-leak 0", "run.imem --require-cudagraphs --allow recompiled"],
+        "A flag replaces the setting of its name under [tool.inductor-mem] in pyproject.toml. The status is 0 if "
+        "all checks pass, 1 if one fails, and 2 for bad input or if there is nothing to check.",
         argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
     )
     codes: dict[str, Any] = {"metavar": "CODE", "action": "extend", "type": lambda text: text.split(",")}
     budget: dict[str, Any] = {"metavar": "NAME=SIZE", "action": "append", "type": reading.argument_type(parse_budget)}
@@ -45,7 +47,12 @@ def add_parser(commands: Any) -> None:
         help="a reason that does not fail --require-cudagraphs, or a FILE:LINE that may read made-up values",
     )
     parser.add_argument("--expect", **codes, help="a reason that some graph must have, and that is allowed")
-    parser.add_argument("--max-rerecordings", type=int, metavar="N", help="for each graph, beyond its first recording")
+    parser.add_argument(
+        "--max-rerecordings",
+        type=int,
+        metavar="N",
+        help="how often each compiled graph may be captured again as a CUDA graph",
+    )
     parser.add_argument("--max-recompiles", type=int, metavar="N", help="in each process, of all functions together")
     parser.add_argument("--max-graph-breaks", type=int, metavar="N", help="places in the code, in each process")
     parser.add_argument("--max-peak", **reading.SIZE, help="for each device: 20GiB, '20 GB', 512m")

@@ -7,10 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from inductor_mem.cli import reading
+from inductor_mem.cli.help import add_command
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("diff", help="say what changed from one run to another", allow_abbrev=False)
+    parser = add_command(
+        commands,
+        "diff",
+        "say what changed from one run to another",
+        ["before.imem run.imem"],
+    )
     parser.add_argument("before", type=Path, metavar="A", help=reading.PATH_HELP)
     parser.add_argument("after", type=Path, metavar="B", help="another")
     parser.add_argument("--json", action="store_true", help="print every change, as JSON")

@@ -6,12 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from inductor_mem._files import write_whole
+from inductor_mem.cli.help import add_command
 from inductor_mem.doctor.checks import examine, gpu_profile
 from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("doctor", help="check torch, the compiler, the GPU and the allocator settings")
+    parser = add_command(
+        commands,
+        "doctor",
+        "check torch, the compiler, the GPU and the allocator settings",
+        ["", "--write-gpu-profile my-card.toml"],
+        "The status is 1 if it finds a problem.",
+    )
     parser.add_argument(
         "--write-gpu-profile", type=Path, metavar="FILE", help="describe this GPU for `predict --gpu FILE`, and no more"
     )

@@ -5,11 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from inductor_mem.cli import reading
+from inductor_mem.cli.help import add_command
 from inductor_mem.report import EXPORT_FORMATS
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("export", help="write a run's timeline for another tool", allow_abbrev=False)
+    parser = add_command(
+        commands,
+        "export",
+        "write a run's timeline for another tool",
+        ["run.imem --format perfetto -o memory.json.gz"],
+    )
     parser.add_argument("path", type=Path, metavar="PATH", help=reading.PATH_HELP)
     parser.add_argument("--format", required=True, choices=EXPORT_FORMATS)
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="gzipped if it ends in .gz")

@@ -7,6 +7,7 @@ from typing import Any
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem._sizes import parse_size
+from inductor_mem.cli.help import add_command
 from inductor_mem.cli.predict import add_large_model_arguments, within
 from inductor_mem.cli.run import add_script_arguments, script_from
 from inductor_mem.launch.program import Program
@@ -14,13 +15,14 @@ from inductor_mem.simulator import profiles
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
+    parser = add_command(
+        commands,
         "fit",
-        help="find the modules to recompute so that a training job fits a budget",
+        "find the modules to recompute so that a training job fits a budget",
+        ["--budget 20GiB train.py --batch-size 32", "--budget 20GiB --gpu l4 train.py"],
+        "The status is 0 with a plan, 1 if no plan reaches the budget, and 2 for bad input. Apply the plan with "
+        "`run --plan`.",
         usage="%(prog)s --budget SIZE [--gpu NAME|FILE] [-o plan.toml] (script.py | -m module) [args]",
-        epilog="Example: inductor-mem fit --budget 20GiB train.py --batch-size 32. The status is 0 with a plan, 1 if "
-        "no plan reaches the budget, and 2 for bad input.",
-        allow_abbrev=False,
     )
     parser.add_argument("--budget", required=True, type=_budget, metavar="SIZE", help="for the whole job's peak")
     gpus = f"run on a simulated GPU: {', '.join(profiles.names())}, or a profile"

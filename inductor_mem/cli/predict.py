@@ -5,18 +5,20 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from inductor_mem.cli.help import add_command
 from inductor_mem.cli.run import add_job_arguments, job_from
 from inductor_mem.simulator import profiles
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
+    parser = add_command(
+        commands,
         "predict",
-        help="record an unchanged script on a simulated GPU, and say whether it fits",
+        "record an unchanged script on a simulated GPU, and say whether it fits",
+        ["--gpu a100-80gb train.py --batch-size 32"],
+        "It needs a CUDA build of torch, and no GPU. The status is the script's, 2 for bad input, or 124 at the "
+        "time limit.",
         usage="%(prog)s [--gpu NAME|FILE] [--ranks N] [--fast] [--plan FILE] [-o PATH] (script.py | -m module) [args]",
-        epilog="Example: inductor-mem predict --gpu a100-80gb train.py --batch-size 32. It needs a CUDA build of "
-        "torch, and no GPU. The status is the script's, 2 for bad input, or 124 at the time limit.",
-        allow_abbrev=False,
     )
     gpus = f"{', '.join(profiles.names())}, or a profile; default: %(default)s"
     parser.add_argument("--gpu", default=profiles.DEFAULT, metavar="NAME|FILE", help=gpus)

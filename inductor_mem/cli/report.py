@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from inductor_mem.cli import reading
+from inductor_mem.cli.help import add_command
 from inductor_mem.report import GROUPING_NAMES
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "report", help="say who holds the memory, why it ran out, and what leaks", allow_abbrev=False
+    parser = add_command(
+        commands,
+        "report",
+        "say who holds the memory, why it ran out, and what leaks",
+        ["run.imem --html report.html", "snapshot.pickle --by line"],
     )
     parser.add_argument("path", type=Path, metavar="PATH", help=reading.PATH_HELP)
     parser.add_argument("--json", action="store_true", help="print every block at the peak, as JSON")

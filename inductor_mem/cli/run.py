@@ -4,17 +4,20 @@ import argparse
 from typing import Any
 
 from inductor_mem._problems import InductorMemError
+from inductor_mem.cli.help import add_command
 from inductor_mem.launch.job import Job
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
+    parser = add_command(
+        commands,
         "run",
-        help="record an unchanged script, with its torch.compile calls on our backend",
+        "record an unchanged script, with its torch.compile calls on our backend",
+        ["train.py --batch-size 32", "-o ranks.imem torchrun --nproc-per-node=8 train.py"],
+        "The status is the script's. Read the recording with `report` or `check`.",
         usage="%(prog)s [-o PATH] [--eager] [--plan FILE] (script.py | -m module | torchrun) [args]",
-        allow_abbrev=False,
     )
-    parser.add_argument("--eager", action="store_true", help="compile nothing, and label eager code instead")
+    parser.add_argument("--eager", action="store_true", help="compile nothing, to compare with a compiled run")
     add_job_arguments(parser, "run.imem")
     parser.set_defaults(handler=_run)
 

@@ -30,19 +30,19 @@ class Observer(Protocol):
 
 
 @dataclass
-class _Scope:
+class _Compile:
     observer: Observer
     compile_id: str | None
     partition_arguments: list[list[str]] = field(default_factory=list)
 
 
-_active: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("observer", default=None)
+_active: contextvars.ContextVar[_Compile | None] = contextvars.ContextVar("observer", default=None)
 
 
-def _our_scope() -> _Scope | None:
+def _our_compile() -> _Compile | None:
     """A stock compile that is nested in ours has another id."""
-    scope = _active.get()
-    return scope if scope is not None and scope.compile_id == dynamo.current_compile_id() else None
+    ours = _active.get()
+    return ours if ours is not None and ours.compile_id == dynamo.current_compile_id() else None
 
 
 class UnfinishedGraph:
@@ -131,19 +131,19 @@ def direction_of(settings: dict[str, Any]) -> str:
 
 def _init(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     given, is_wanted = {}, False
-    if (scope := _our_scope()) is not None:
+    if (ours := _our_compile()) is not None:
         with contained(_READING):
             given = inspect.signature(stock).bind(*args, **kwargs).arguments
             is_wanted = bool(given["cudagraphs"])  # a flag that Inductor is about to clear, if it has cause
     stock(*args, **kwargs)
-    if scope is not None:
-        arguments, scope.partition_arguments = scope.partition_arguments, []
+    if ours is not None:
+        arguments, ours.partition_arguments = ours.partition_arguments, []
         if is_wanted:
             with contained(_READING):
                 compiled = given["self"]
                 verdict = (_messages(compiled), _overwritten_inputs(compiled))
                 lowered = LoweredGraph(given["graph"], given["gm"], given["example_inputs"], arguments, *verdict)
-                setattr(compiled, _FACTS, scope.observer.facts_about(lowered))
+                setattr(compiled, _FACTS, ours.observer.facts_about(lowered))
 
 
 def _messages(compiled: Any) -> list[str]:
@@ -161,25 +161,25 @@ def _overwritten_inputs(compiled: Any) -> list[int]:
 def _post_compile(stock: Callable[..., None], compiled: Any, inputs: Any, constants: Any, graph_kwargs: Any) -> None:
     post_compile = functools.partial(stock, compiled, inputs, constants, graph_kwargs)
     graph = None
-    if (scope := _our_scope()) is not None:
+    if (ours := _our_compile()) is not None:
         with contained("watching CUDA graphs"):
             graph = UnfinishedGraph(compiled, graph_kwargs, post_compile)
         if graph is not None:
-            scope.observer.finish(graph)
+            ours.observer.finish(graph)
     if graph is None or not graph.is_finished:
         post_compile()
 
 
 def _partition_call(stock: Callable[..., None], wrapper: Any, partition_id: int, signature: Any) -> None:
-    if (scope := _our_scope()) is not None:
+    if (ours := _our_compile()) is not None:
         with contained(_READING):
-            scope.partition_arguments.append([*signature.input_deallocation, *map(str, signature.symbol_inputs)])
+            ours.partition_arguments.append([*signature.input_deallocation, *map(str, signature.symbol_inputs)])
     stock(wrapper, partition_id, signature)
 
 
 def _allocator_check(stock: Callable[[], str | None]) -> str | None:
-    """Inductor would cache its answer on disk, for processes with other allocators. Our guard asks in each call."""
-    return stock() if _our_scope() is None else None
+    """Inductor would cache its answer on disk, for processes with other allocators. Our own check asks in each call."""
+    return stock() if _our_compile() is None else None
 
 
 _REPLACEMENTS: dict[patches.Patch, patches.Replacement] = {
@@ -196,5 +196,5 @@ def observing(observer: Observer) -> Iterator[bool]:
     with contextlib.ExitStack() as undo:
         for patch, replacement in _REPLACEMENTS.items():
             undo.enter_context(patch.applied(replacement))
-        undo.callback(_active.reset, _active.set(_Scope(observer, dynamo.current_compile_id())))
+        undo.callback(_active.reset, _active.set(_Compile(observer, dynamo.current_compile_id())))
         yield patches.POST_COMPILE.is_in_force

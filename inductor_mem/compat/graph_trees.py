@@ -11,9 +11,9 @@ from inductor_mem.compat import runtime
 
 
 class Lineage(NamedTuple):
-    """How the recording that was just made relates to earlier ones."""
+    """How the capture that was just made relates to earlier ones."""
 
-    has_siblings: bool  # recordings for the same sizes, at the same place in the step
+    has_siblings: bool  # captures for the same sizes, at the same place in the step
     moved_inputs: list[int]  # since the latest of those
 
 
@@ -80,7 +80,7 @@ class Trees:
         return None if manager is None else cls(manager)
 
     def is_preparing(self) -> bool:
-        """Warm-ups and recordings run on a stream of their own."""
+        """Warm-ups and captures run on a stream of their own."""
         return bool(torch.cuda.current_stream(self._manager.device_index) == self._manager.stream)
 
     def note_backward(self) -> None:

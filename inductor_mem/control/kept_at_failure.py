@@ -3,7 +3,7 @@
 from collections import Counter
 
 from inductor_mem._sizes import format_size
-from inductor_mem.control import looks
+from inductor_mem.control import label_updates
 from inductor_mem.keepers.looker import looker
 from inductor_mem.native.api import Native
 from inductor_mem.recording.looks import describe_keeper
@@ -17,7 +17,9 @@ def look_at_failure(native: Native, device: int) -> list[str]:
     """Make a look, which also goes into the open recordings, and return a line for each of the largest keepers."""
     if (look := looker.look_now(native, "failure")) is None:
         return []
-    sizes = {address: size for address, (place, size, _) in looks.live_blocks(native).items() if place == device}
+    sizes = {
+        address: size for address, (place, size, _) in label_updates.live_blocks(native).items() if place == device
+    }
     totals: Counter[str] = Counter()
     for each in look.sightings:
         name = describe_keeper(each.path, each.root, each.through_graph)

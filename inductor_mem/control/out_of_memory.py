@@ -13,13 +13,13 @@ import torch
 
 from inductor_mem._problems import warn
 from inductor_mem._sizes import format_size
-from inductor_mem.analysis.owners import owner_of
+from inductor_mem.analysis.owners import owner_of, sum_by_owner
 from inductor_mem.compat import runtime
 from inductor_mem.compat.untraced import untraced
-from inductor_mem.control import looks
+from inductor_mem.control import label_updates
 from inductor_mem.control.kept_at_failure import look_at_failure
 from inductor_mem.native.api import Native
-from inductor_mem.recording.labels import Labels
+from inductor_mem.recording.labels import Label, Labels
 from inductor_mem.recording.schema import CPU_DEVICE, EVENT, UNKNOWN_ROOM, Capacity, device_name
 from inductor_mem.report.text import printable
 from inductor_mem.tracking import host_memory
@@ -101,7 +101,7 @@ def _explain(device: int, failure: OutOfMemory) -> None:
     if time.monotonic() < explanations.latest_at + _QUIET_SECONDS:
         return
     explanations.latest_at = time.monotonic()
-    looks.look_at_everything()
+    label_updates.label_everything()
     for recording in list(tracker.labels.recordings):
         recording.flush()
     holders = _holders(native, device)
@@ -133,11 +133,11 @@ def _capacity(device: int) -> Capacity:
 
 
 def _holders(native: Native, device: int) -> Counter[str]:
-    blocks = Counter((ids, size) for place, size, ids in looks.live_blocks(native).values() if place == device)
+    blocks = Counter((ids, size) for place, size, ids in label_updates.live_blocks(native).values() if place == device)
     labels = Labels(tracker.labels.everything())
-    holders: Counter[str] = Counter()
-    for (ids, size), count in blocks.items():
-        label = labels.describe(ids, size)
-        tag = f" tagged {label.user_metadata}" if label.module is None and label.user_metadata else ""
-        holders[owner_of(label) + tag] += size * count
-    return holders
+    sizes = ((labels.describe(ids, size), size * count) for (ids, size), count in blocks.items())
+    return sum_by_owner(sizes, _owner_or_tag)
+
+
+def _owner_or_tag(label: Label) -> str:
+    return owner_of(label) + (f" tagged {label.user_metadata}" if label.module is None and label.user_metadata else "")

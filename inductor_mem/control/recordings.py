@@ -11,7 +11,7 @@ import torch
 
 from inductor_mem import _problems
 from inductor_mem.compat.untraced import untraced
-from inductor_mem.control import dynamo_watch, looks, switch
+from inductor_mem.control import dynamo_watch, label_updates, switch
 from inductor_mem.keepers.looker import looker
 from inductor_mem.recording import claims, folders
 from inductor_mem.recording.children import Child
@@ -20,22 +20,23 @@ from inductor_mem.tracking.tracker import tracker
 
 
 @untraced
-def record(path: str | os.PathLike[str]) -> "RecordingScope":
-    """Tag allocations within the block, and write them and CUDA graph decisions to the folder `path` as they happen.
+def record(path: str | os.PathLike[str]) -> "OpenRecording":
+    """Return a context manager, which is also a decorator, that records the code within it to the folder `path`.
 
-    A recording that is already there is kept, in ``path/earlier-N``.
+    Allocations are labelled, and are written as they happen, along with CUDA graph decisions. A recording that is
+    already in the folder moves to ``path/earlier-N``.
     """
-    return RecordingScope(path)
+    return OpenRecording(path)
 
 
-class RecordingScope(contextlib.ContextDecorator):
+class OpenRecording(contextlib.ContextDecorator):
     def __init__(self, path: str | os.PathLike[str], children: Callable[[], list[Child]] = list) -> None:
         self._path = path
         self._children = children
         self._recorder: Recorder | None = None
 
-    def _recreate_cm(self) -> "RecordingScope":
-        return RecordingScope(self._path)  # for each call of a decorated function
+    def _recreate_cm(self) -> "OpenRecording":
+        return OpenRecording(self._path)  # for each call of a decorated function
 
     @untraced
     def __enter__(self) -> None:
@@ -44,7 +45,7 @@ class RecordingScope(contextlib.ContextDecorator):
         with contextlib.ExitStack() as undo:
             undo.enter_context(switch.held_on())
             undo.enter_context(dynamo_watch.watching())
-            looks.look_at_everything()
+            label_updates.label_everything()
             looker.start_afresh()
             self._recorder, self._run_folder = _start(run_folder, place), run_folder
             self._undo = undo.pop_all()
@@ -53,7 +54,7 @@ class RecordingScope(contextlib.ContextDecorator):
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         with self._undo:
             if self._recorder is not None and self._recorder.is_writing():
-                looks.look_at_everything()
+                label_updates.label_everything()
                 if tracker.tagging is not None:
                     looker.look_now(tracker.tagging, "end")
                 self._recorder.finish(_failure(error), self._children())

@@ -12,7 +12,7 @@ import torch
 from inductor_mem._files import write_whole
 from inductor_mem.compat import runtime
 from inductor_mem.compat.untraced import untraced
-from inductor_mem.control import looks, switch
+from inductor_mem.control import label_updates, switch
 from inductor_mem.control.recent_history import timeline_of
 from inductor_mem.keepers.looker import looker
 from inductor_mem.native.api import CpuSegment, Native
@@ -28,22 +28,22 @@ _RECENT_EVENTS = 1 << 17  # as many as the ledger keeps
 
 @untraced
 def snapshot() -> dict[str, Any]:
-    """Segments, blocks and recent events of every tracked device.
+    """Return the segments, blocks and recent events of every tracked device, as torch.cuda.memory._snapshot() does.
 
     GPUs keep their numbers, and the CPU takes the next; ``"devices"`` names them. Blocks and trace entries also have
-    ``compile_context``, ``user_metadata`` and ``label``. ``"looks"`` says what keeps the large blocks.
+    ``compile_context``, ``user_metadata`` and ``label``. ``"looks"`` says what keeps the large blocks alive.
     """
     switch.apply_config()
-    looks.look_at_everything()
+    label_updates.label_everything()
     look = tracker.tagging and looker.look_now(tracker.tagging, "snapshot")
     on_gpu = torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native"
     segments: list[Entry] = runtime.cuda_snapshot()["segments"] if on_gpu else []
     devices = [*range(torch.cuda.device_count() if on_gpu else 0)]
     native, cpu_number = tracker.native, len(devices)
-    live = {} if native is None else looks.live_blocks(native)
+    live = {} if native is None else label_updates.live_blocks(native)
     recent = np.frombuffer(b"" if native is None else native.recent_events(), EVENT)
     if native is not None:
-        looks.take_news(native)  # other threads may have gone on
+        label_updates.take_news(native)  # other threads may have gone on
         segments += _cpu_segments(native, live, cpu_number)
     labels = Labels(tracker.labels.everything())
     writer = SnapshotWriter(labels, time.time_ns() - time.monotonic_ns())
@@ -61,7 +61,10 @@ def snapshot() -> dict[str, Any]:
 
 @untraced
 def dump_snapshot(path: str | os.PathLike[str]) -> None:
-    """Pickle snapshot() for PyTorch's memory viewer. The file is written whole or not at all."""
+    """Pickle the result of snapshot() to `path`, for PyTorch's memory viewer or for ``inductor-mem report``.
+
+    The file is written whole or not at all.
+    """
     write_whole(path, pickle.dumps(snapshot(), protocol=PICKLE_PROTOCOL))
 
 

@@ -14,7 +14,7 @@ from inductor_mem.attribution import optimizers, parallelism
 from inductor_mem.attribution.census import census
 from inductor_mem.compat import captures, landmarks, runtime
 from inductor_mem.compat.untraced import untraced
-from inductor_mem.control import looks, out_of_memory
+from inductor_mem.control import label_updates, out_of_memory
 from inductor_mem.keepers.looker import looker
 from inductor_mem.native import build
 from inductor_mem.native.api import Native
@@ -65,7 +65,7 @@ def note_cpu_work() -> None:
         tracker.has_seen_cpu_work = True
         if not tracker.is_cpu_allocator_on:
             apply_config()
-            looks.look_at_everything()
+            label_updates.label_everything()
 
 
 def load(loss: str = "allocations are not tagged") -> Native | None:
@@ -99,7 +99,7 @@ def _start_tagging(native: Native) -> None:
         _while_tagging.enter_context(captures.watching())
         _while_tagging.enter_context(user_pools.noting())
     _while_tagging.enter_context(garbage.marking_collections(native))
-    _while_tagging.callback(looks.take_news, native)
+    _while_tagging.callback(label_updates.take_news, native)
     folders = (landmarks.hidden_folders(), landmarks.library_folders())
     if not native.start_reading_stacks(torch.nn.Module, torch.optim.Optimizer, *folders, landmarks.LANDMARKS, _on_news):
         report_problem(
@@ -131,7 +131,7 @@ def _on_news(at_call_start: bool) -> None:
     try:
         has_lock = tracker.lock.acquire(blocking=False)
         has_news = at_call_start or native.has_news()  # in a steady step, only a sample is due
-        has_met_strangers = has_lock and has_news and looks.take_news(native, at_call_start)
+        has_met_strangers = has_lock and has_news and label_updates.take_news(native, at_call_start)
         if has_met_strangers and not tracker.is_cpu_allocator_on:
             with contained("labelling eager code"):
                 if any(map(runtime.is_on_cpu, list(runtime.modules_being_called())[-1:])):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from inductor_mem.recording.decisions import Capture, Reason
 
-Sizes = tuple[int, ...]  # a partition's integer arguments; Inductor records it once for each set of values
+Sizes = tuple[int, ...]  # a partition's integer arguments; Inductor captures it once for each set of values
 
 _ids = itertools.count(1)
 
@@ -24,7 +24,7 @@ class Tally:
     """The runs of one partition, by how they went."""
 
     warmups: Counter[Sizes] = field(default_factory=Counter)
-    recordings: Counter[Sizes] = field(default_factory=Counter)
+    captures: Counter[Sizes] = field(default_factory=Counter)
     replays: Counter[Sizes] = field(default_factory=Counter)
     ungraphed: Counter[Reason] = field(default_factory=Counter)
 
@@ -78,7 +78,7 @@ class GraphLog:
     stacked_up_at: tuple[int, int] | None = None  # progress() when a forward last ran on top of its own outputs
     recompiled_at: tuple[int, str] | None = None  # calls when its function was compiled again, and as what
     overwritten_gradients: tuple[int, list[str]] | None = None  # calls when a backward met dead gradients, and those
-    next_news: float = 0  # the call after which open recordings hear of it again
+    next_write_at_call: float = 0  # when its decision next goes to the open recordings
     id: int = field(default_factory=lambda: next(_ids))
 
     def progress(self) -> tuple[int, int]:

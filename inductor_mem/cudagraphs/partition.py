@@ -18,7 +18,7 @@ from inductor_mem._problems import contained, report_fault
 from inductor_mem.compat import cuda_allocator, graph_trees
 from inductor_mem.compat.compiled_graphs import Boxed
 from inductor_mem.compat.graph_trees import Trees
-from inductor_mem.cudagraphs import guard
+from inductor_mem.cudagraphs import allocator_check
 from inductor_mem.cudagraphs.log import GraphInput, GraphLog, PartitionLog, Sizes
 from inductor_mem.recording.decisions import Capture, Reason
 from inductor_mem.recording.reasons import reason
@@ -30,9 +30,9 @@ _UNNAMED = GraphInput("an input")
 
 @dataclass
 class _Run:
-    """A run of the generated code: a warm-up, a recording, or else one without graphs, for this reason."""
+    """A run of the generated code: a warm-up, a capture, or else one without graphs, for this reason."""
 
-    is_recording: bool = False
+    is_capture: bool = False
     ungraphed: Reason | None = None
     pool_before: int = 0
 
@@ -75,7 +75,7 @@ class WatchedPartition:
                 except Exception as error:
                     runs.append(_Run(ungraphed=reason("not_observed")))
                     report_fault("watching CUDA graphs", error)
-                with around_run(runs[-1].is_recording):
+                with around_run(runs[-1].is_capture):
                     return function(args)
             return function(args)
 
@@ -89,8 +89,8 @@ class WatchedPartition:
 
         def call(args: list[Any]) -> Any:
             try:
-                still_holds, obstacle = guard.answer
-                obstacle = obstacle if still_holds() else guard.obstacle(device)
+                still_holds, obstacle = allocator_check.answer
+                obstacle = obstacle if still_holds() else allocator_check.obstacle(device)
                 sizes = self._sizes_of(args) if self._may_have_sizes else ()
                 pool_before = None if obstacle or sizes in settled else self._pool().reserved
             except Exception as error:
@@ -123,7 +123,7 @@ class WatchedPartition:
             # The job may have dropped them since its forward, with zero_grad().
             names = [name for name, gradient in forward.dead_gradients.items() if not gradient.expired()]
             for each in (forward, log) if names else ():
-                each.overwritten_gradients, each.next_news = (each.calls, names), 0
+                each.overwritten_gradients, each.next_write_at_call = (each.calls, names), 0
 
     def _run_without_graphs(self, obstacle: Reason, args: list[Any]) -> Any:
         if obstacle not in self._own.tally.ungraphed:
@@ -163,10 +163,10 @@ class WatchedPartition:
         trees = self._trees()
         if self._uses_trees and (trees is None or not trees.is_preparing()):
             return _Run(ungraphed=self._settled.get(sizes) or self._why_ungraphed(sizes, trees, args))
-        is_recording = torch.cuda.is_current_stream_capturing()
-        if not self._uses_trees and not is_recording and sizes in self._own.tally.recordings:
+        is_capture = torch.cuda.is_current_stream_capturing()
+        if not self._uses_trees and not is_capture and sizes in self._own.tally.captures:
             return _Run(ungraphed=reason("other", "its partition wrapper or policy ran it without a graph"))
-        return _Run(is_recording, pool_before=self._pool().reserved if sizes in self._settled else 0)
+        return _Run(is_capture, pool_before=self._pool().reserved if sizes in self._settled else 0)
 
     def _why_ungraphed(self, sizes: Sizes, trees: Trees | None, args: list[Any]) -> Reason:
         source, size_names = self._log.source, [each.name for each in self._own.size_inputs]
@@ -174,7 +174,7 @@ class WatchedPartition:
             return reason("size_not_captured", inputs=size_names, source=source)
         if trees is not None and (places := trees.foreign_inputs_overwritten(self.inside, args)):
             return mutation_of([self._input(place) for place in places])
-        if sizes in self._own.tally.recordings:
+        if sizes in self._own.tally.captures:
             moved = (name for each in self._log.captures if each.cause == "address" for name in each.inputs)
             return reason("rerecord_limit", inputs=moved, source=source)
         if graph_trees.limits_sizes():
@@ -185,24 +185,22 @@ class WatchedPartition:
         if not runs:
             self._own.tally.replays[sizes] += 1
             self._settled[sizes] = None
-            self._hurry_news(len(self._settled))
+            self._hurry_write(len(self._settled))
         for run in runs:
             if run.ungraphed is not None:
                 self._settled[sizes] = run.ungraphed
                 self._count_ungraphed(run.ungraphed)
             else:
-                self._count_preparation(
-                    sizes, run.is_recording, run.pool_before if pool_before is None else pool_before
-                )
+                self._count_preparation(sizes, run.is_capture, run.pool_before if pool_before is None else pool_before)
 
     def _count_ungraphed(self, cause: Reason) -> None:
         self._own.tally.ungraphed[cause] += 1
-        self._hurry_news(self._own.tally.ungraphed[cause])
+        self._hurry_write(self._own.tally.ungraphed[cause])
 
-    def _count_preparation(self, sizes: Sizes, is_recording: bool, pool_before: int) -> None:
+    def _count_preparation(self, sizes: Sizes, is_capture: bool, pool_before: int) -> None:
         log, trees, pool = self._log, self._trees(), self._pool()
         self._unrecorded_growth[sizes] = self._unrecorded_growth.get(sizes, 0) + pool.reserved - pool_before
-        if is_recording:
+        if is_capture:
             cause, names = self._cause_of_recording(sizes, trees)
             named_sizes = {each.name: size for each, size in zip(self._own.size_inputs, sizes, strict=True)}
             growth = self._unrecorded_growth.pop(sizes)
@@ -211,15 +209,15 @@ class WatchedPartition:
                 Capture(self._number or 0, cause, (*names[:_NAMES_PER_CAPTURE],), named_sizes, *in_pool)
             )
             self._latest_sizes = sizes
-            self._hurry_news(len(log.captures))
-        (self._own.tally.recordings if is_recording else self._own.tally.warmups)[sizes] += 1
+            self._hurry_write(len(log.captures))
+        (self._own.tally.captures if is_capture else self._own.tally.warmups)[sizes] += 1
         if log.graph == "forward" and trees is not None and trees.runs_in_this_step(self.inside) > 1:
             log.stacked_up_at = log.progress()
 
     def _cause_of_recording(self, sizes: Sizes, trees: Trees | None) -> tuple[str, list[str]]:
         if self._latest_sizes is None:
             return "first", []
-        if sizes not in self._own.tally.recordings:
+        if sizes not in self._own.tally.captures:
             compared = zip(self._own.size_inputs, self._latest_sizes, sizes, strict=True)
             return "size", [each.name for each, old, new in compared if old != new]
         if trees is None or not (lineage := trees.lineage_of_latest()).has_siblings:
@@ -227,10 +225,10 @@ class WatchedPartition:
         names = list(dict.fromkeys(self._input(place).name for place in lineage.moved_inputs))
         return ("address" if names else "liveness"), names
 
-    def _hurry_news(self, count: int) -> None:
+    def _hurry_write(self, count: int) -> None:
         """At each doubling only, so that a recording's metadata grows no faster than the log."""
         if count & (count - 1) == 0:
-            self._log.next_news = 0
+            self._log.next_write_at_call = 0
 
 
 def mutation_of(inputs: list[GraphInput]) -> Reason:

@@ -27,7 +27,7 @@ def decide(log: GraphLog, since: Mark) -> Decision:
         partitions=len(tallies) * (log.graph != EAGER),
         calls=log.calls - since.calls,
         warmups=sum(tally.warmups.total() for tally in tallies),
-        recordings=sum(tally.recordings.total() for tally in tallies),
+        recordings=sum(tally.captures.total() for tally in tallies),
         rerecordings=sum(capture.cause != "first" for capture in captures),
         replays=sum(tally.replays.total() for tally in tallies),
         ungraphed=sum(tally.ungraphed.total() for tally in tallies),
@@ -44,13 +44,13 @@ def _status(log: GraphLog, tallies: list[Tally], reasons: list[Reason]) -> str:
         return "partial" if reasons else "replayed"
     if any(each.code == "not_observed" for each in reasons):
         return "not_replayed"
-    return "disabled" if all(tally.ungraphed and not tally.recordings for tally in tallies) else "not_replayed"
+    return "disabled" if all(tally.ungraphed and not tally.captures for tally in tallies) else "not_replayed"
 
 
 def _wasted_work(log: GraphLog, partition: PartitionLog, tally: Tally, captures: list[Capture]) -> Iterator[Reason]:
-    """Warm-ups and recordings are the price of replays. They become a reason when they repeat and outnumber those."""
+    """Warm-ups and captures are the price of replays. They become a reason when they repeat and outnumber those."""
     replays = tally.replays.total()
-    prepared = tally.warmups + tally.recordings
+    prepared = tally.warmups + tally.captures
     unused = [sizes for sizes in prepared if sizes not in tally.replays]
     if len(unused) > 1 and sum(prepared[sizes] for sizes in unused) > replays:
         columns = zip(partition.size_inputs, zip(*unused, strict=True), strict=True)
@@ -62,7 +62,7 @@ def _wasted_work(log: GraphLog, partition: PartitionLog, tally: Tally, captures:
     moves = [each for each in captures if each.cause == "address"]
     if len(moves) > max(replays, 1):
         names = (name for each in moves for name in each.inputs)
-        yield reason("changing_addresses", f"{len(moves)} re-recordings", inputs=names, source=log.source)
+        yield reason("changing_addresses", f"{len(moves)} recaptures", inputs=names, source=log.source)
 
     if prepared and log.stacked_up_at == log.progress():
         yield reason("pending_backward", source=log.source)

@@ -19,7 +19,11 @@ _open: list["Window"] = []
 
 
 def cudagraph_decisions() -> list[Decision]:
-    """One for each graph and direction that our backend compiled and that has run, since torch.compiler.reset()."""
+    """Return a Decision for each compiled graph, which says whether it ran as CUDA graphs and, if not, why.
+
+    Forward and backward each have their own. The list covers what our backend has compiled and run since the last
+    torch.compiler.reset().
+    """
     return [decide(log, Mark()) for log in list(_logs) if log.calls]
 
 
@@ -38,7 +42,7 @@ class Window:
             self._earlier_events = [(each, event, each.calls) for each, event in _events if event.kind != "recompile"]
             _open.append(self)
             for log in _logs:
-                log.next_news = 0
+                log.next_write_at_call = 0
 
     def decisions(self) -> list[Decision]:
         return [decide(log, mark) for log, mark in list(self.marks.items()) if log.calls > mark.calls]
@@ -89,11 +93,11 @@ def count_eager_call(device: str, reasons: list[Reason]) -> None:
         if (log := next((each for each in _logs if each.graph == EAGER and each.device == device), None)) is None:
             add(log := GraphLog(None, EAGER, device, None, requested=True, partitions=[PartitionLog()]))
         ungraphed = log.partitions[0].tally.ungraphed
-        is_news = not ungraphed.keys() >= set(reasons)
+        has_new_reason = not ungraphed.keys() >= set(reasons)
         ungraphed.update(reasons)
         log.calls += 1
-    if is_news or log.calls >= log.next_news:
-        spread_news(log)
+    if has_new_reason or log.calls >= log.next_write_at_call:
+        write_to_recordings(log)
 
 
 def forget_all() -> None:
@@ -103,9 +107,9 @@ def forget_all() -> None:
         _events[:] = [(function, event) for function, event in _events if event.kind == "not_observed"]
 
 
-def spread_news(log: GraphLog) -> None:
+def write_to_recordings(log: GraphLog) -> None:
     with _lock:
         waiting = [(each.listener, each.marks.setdefault(log, Mark())) for each in _open if each.listener is not None]
-        log.next_news = min((2 * log.calls - mark.calls for _, mark in waiting), default=math.inf)
+        log.next_write_at_call = min((2 * log.calls - mark.calls for _, mark in waiting), default=math.inf)
     for listener, mark in waiting:
         listener(decide(log, mark))

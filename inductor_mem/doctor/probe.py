@@ -28,9 +28,9 @@ def _features() -> dict[str, bool]:
 def _graphs_obstacle() -> list[str]:
     import torch
 
-    from inductor_mem.cudagraphs import guard
+    from inductor_mem.cudagraphs import allocator_check
 
-    cause = guard.obstacle(torch.device("cuda", torch.cuda.current_device()))
+    cause = allocator_check.obstacle(torch.device("cuda", torch.cuda.current_device()))
     return [] if cause is None else [cause.headline(), cause.fix]
 
 

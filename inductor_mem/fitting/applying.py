@@ -15,9 +15,10 @@ from inductor_mem.fitting.plan import Mode, ModelPlan, Plan, matches, nearest, r
 
 @untraced
 def apply_plan(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Have the model recompute the modules that the plan names. Call it before the first step.
+    """Have `model` recompute the modules that the plan file at `path` names. Call this before the first step.
 
-    A plan that does not suit the model raises InductorMemError, and changes nothing.
+    ``inductor-mem fit`` writes such files. The model is changed in place. A plan that does not suit the model raises
+    InductorMemError, and changes nothing.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inductor_mem.analysis.advice.blocks import Blocks
+from inductor_mem.analysis.owners import any_layer
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.fitting.facts import ModuleFacts
 from inductor_mem.fitting.options import Option, outermost_safe, survey
@@ -221,7 +221,7 @@ def _with_stars(names: list[str], everything: list[str]) -> list[str]:
     """Write layers.*.mlp if every module that matches it is among the names."""
 
     def shortest(name: str) -> str:
-        pattern = re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", name)
+        pattern = any_layer(name)
         matching = {each for each in everything if each and matches(pattern, each)}
         return pattern if len(matching) > 1 and matching <= set(names) else name
 

@@ -1,19 +1,18 @@
 """What `fit` prints."""
 
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from inductor_mem._sizes import format_size
-from inductor_mem.analysis.owners import describe_owner
+from inductor_mem.analysis.owners import any_layer, describe_owner, sum_by_owner
 from inductor_mem.fitting.facts import ModuleFacts
 from inductor_mem.fitting.plan import PRODUCT_WORDS, Plan, matches
 from inductor_mem.fitting.search import Outcome, Trial
+from inductor_mem.recording.labels import Label
 from inductor_mem.recording.reasons import listed
 from inductor_mem.report.advice import advice_line
 
 _HOLDERS_SHOWN = 5
-_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 def describe_plan(plan: Plan) -> str:
@@ -41,7 +40,7 @@ def describe_trial(trial: Trial, budget: int) -> str:
 def left_out_lines(unsafe: list[ModuleFacts]) -> Iterator[str]:
     by_hazard: dict[tuple[str, str], list[str]] = defaultdict(list)
     for each in unsafe:
-        by_hazard[each.model, _NUMBER.sub("*", each.hazard or "")].append(each.name)
+        by_hazard[each.model, any_layer(each.hazard or "")].append(each.name)
     for (model, hazard), names in by_hazard.items():
         yield f"Left out: {_counted(names)} in {model}. Such a module cannot safely run twice, since it {hazard}."
 
@@ -69,13 +68,15 @@ def failure_lines(outcome: Outcome, budget: int) -> Iterator[str]:
         holders = device.peak.holders if device.peak else []
         if trial.peak_bytes <= budget:
             yield "That leaves too little room for what the allocator wastes."
-    sizes: Counter[str] = Counter()
-    for each in holders:
-        is_state = each.label.role in ("parameter", "gradient", "optimizer_state")
-        sizes[each.label.role if is_state else _NUMBER.sub("*", describe_owner(each.label))] += each.bytes
+    sizes = sum_by_owner(((each.label, each.bytes) for each in holders), _state_or_owner)
     yield "It is held by:"
     yield from (f"  {format_size(size):>10}  {name}" for name, size in sizes.most_common(_HOLDERS_SHOWN))
     yield from (f"Advice: {advice_line(each, device)}" for each in device.advice if each.code != "checkpoint")
+
+
+def _state_or_owner(label: Label) -> str:
+    """No plan changes a model's state, so its role says enough."""
+    return label.role if label.role in ("parameter", "gradient", "optimizer_state") else describe_owner(label)
 
 
 def plain_pytorch(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
@@ -116,5 +117,5 @@ def statistics_lines(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
 def _counted(names: list[str]) -> str:
     groups: dict[str, list[str]] = defaultdict(list)
     for name in names:
-        groups[_NUMBER.sub("*", name)].append(name)
+        groups[any_layer(name)].append(name)
     return listed([own[0] if len(own) == 1 else f"{len(own)} of {pattern}" for pattern, own in groups.items()])

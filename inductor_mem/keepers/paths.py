@@ -19,7 +19,7 @@ class Hop(NamedTuple):
     parent: int  # the place of the hop before, or -1
     kind: str
     name: str
-    scope: str  # the function of a variable, and otherwise the module that defines the holder's class
+    defined_in: str  # the function of a variable, and otherwise the module that defines the holder's class
     is_on_model: bool  # the holder is a torch.nn.Module
 
 
@@ -41,7 +41,7 @@ def path_ending_at(last: int, all_hops: Sequence[Hop]) -> Path | None:
     if through_graph := hops[-1].kind == "graph":
         hops.pop()
     first = hops[0]
-    modules = [each.name if each.kind == "module" else each.scope for each in hops if each.kind != "variable"]
+    modules = [each.name if each.kind == "module" else each.defined_in for each in hops if each.kind != "variable"]
     if _is_held_by_compiler(hops, modules):
         return Path(torch_names.name_of_store(modules), "compiler")
     # analysis/garbage.py reports the garbage that compiling leaves, which no change to the job's code could prevent.
@@ -69,7 +69,7 @@ def _text_of(hops: list[Hop]) -> str:
         )
     if first.kind != "variable":
         return first.name + rest
-    text = f"{first.name}{rest} in {first.scope}()"
+    text = f"{first.name}{rest} in {first.defined_in}()"
     if start == 0:
         return text
     before = hops[:start]

@@ -43,8 +43,8 @@ class ChildLog:
         facts: dict[int, dict[str, Any]] = {}
         with contextlib.suppress(FileNotFoundError):
             for line in self._own[1].read_bytes().split(b"\n")[:-1]:
-                pid, news = json.loads(line)
-                facts.setdefault(pid, {}).update(news)
+                pid, new_facts = json.loads(line)
+                facts.setdefault(pid, {}).update(new_facts)
             self._own[1].unlink()
         return [Child(pid, **each) for pid, each in facts.items() if not each.pop("is_exempt", False)]
 
@@ -83,14 +83,14 @@ class ChildLog:
             gained = memory["VmHWM"] - memory.get("RssFile", 0) - self._announced[1]
             self._add(os.getpid(), host_bytes=max(gained, 0))
 
-    def _add(self, pid: int, **news: object) -> None:
+    def _add(self, pid: int, **new_facts: object) -> None:
         is_own = self._own is not None and self._own[0] == pid
         if is_own or (path := os.environ.get(_VARIABLE)) is None:
             return
         with contextlib.suppress(OSError):  # the recording is in the same folder, and warns if it cannot be written
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             with open(path, "ab", buffering=0) as log:
-                log.write(json.dumps([pid, news]).encode() + b"\n")
+                log.write(json.dumps([pid, new_facts]).encode() + b"\n")
 
 
 def _memory() -> dict[str, int]:

@@ -11,9 +11,10 @@ from inductor_mem.compat import patches
 
 @contextlib.contextmanager
 def in_place_of_inductor() -> Iterator[None]:
-    """Within the block, calls of torch.compile and module.compile() that would use Inductor use our backend.
+    """Return a context manager in which torch.compile and module.compile() use our backend instead of Inductor.
 
-    For libraries that compile for you, and take only torch's own backends. What was compiled keeps its backend.
+    It is for libraries that compile for you, and take only torch's own backends. What was compiled in it keeps its
+    backend afterwards.
     """
     with patches.COMPILE.applied(_compile):
         yield

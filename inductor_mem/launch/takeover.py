@@ -87,7 +87,7 @@ class Takeover:
 
     def _start(self, rank: int) -> None:
         with contained("starting the recording"):
-            from inductor_mem.control.recordings import RecordingScope
+            from inductor_mem.control.recordings import OpenRecording
 
             output, is_new = Path(self._orders.output), self._recorded is None or self._recorded[0] != os.getpid()
             if self._recorded is None:
@@ -95,7 +95,7 @@ class Takeover:
             earlier, self._recording = self._recording, contextlib.ExitStack()
             folders.move_launcher_aside(output, rank, self._orders.first_pid)
             self._children.open(output)
-            self._recording.enter_context(RecordingScope(output, self._take_children))
+            self._recording.enter_context(OpenRecording(output, self._take_children))
             earlier.close()  # only now, so that tagging is never off in between
             self._recorded = (os.getpid(), rank)
             if is_new:

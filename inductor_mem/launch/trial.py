@@ -56,7 +56,8 @@ class Request:
 
 @dataclass
 class Answer:
-    backward_passes: int = 0
+    backward_passes: int = 0  # that were begun
+    has_finished_backward: bool = False
     step_seconds: list[float] = field(default_factory=list)
     facts: list[ModuleFacts] = field(default_factory=list)
     refusal: str | None = None
@@ -121,6 +122,7 @@ class _Watcher:
         if self._answer.backward_passes >= most:
             raise Stopped(0)
         stock(*args, **kwargs)
+        self._answer.has_finished_backward = True
         if not self._has_optimizer:
             self._end_step(0)
         return None

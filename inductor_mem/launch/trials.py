@@ -37,8 +37,10 @@ class Trials:
     def probe(self) -> list[ModuleFacts]:
         request = self._next("watching what each module saves and changes, uncompiled", is_probe=True)
         status, answer = self._run(request)
-        if status != 0 and not answer.backward_passes:  # later, the probe's meaningless gradients may be the cause
+        if status != 0 and not answer.has_finished_backward:
             raise self._failure(request, status)
+        if status != 0:  # the probe's meaningless gradients may be the cause; if not, the next trial fails too
+            say("  the job failed after its first backward pass, so side effects that come later were not looked for")
         if not answer.backward_passes:
             raise InductorMemError("the script ran no backward pass, so there is nothing to recompute")
         return answer.facts

@@ -22,7 +22,7 @@ class Reason:
 
 @dataclass(frozen=True)
 class Capture:
-    """One recording of a CUDA graph. The pool's fields are None outside Inductor's graph trees."""
+    """One capture of a CUDA graph. The pool's fields are None outside Inductor's graph trees."""
 
     partition: int
     cause: str  # first, size, address, position or liveness

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from inductor_mem.recording.schema import FRAME_SCOPE, Context, Definition, Module, Owner, Site, Tag
+from inductor_mem.recording.schema import FRAME_KEY, Context, Definition, Module, Owner, Site, Tag
 from inductor_mem.recording.tags import join_metadata
 
 _NO_SITE = Site(0, "unknown")
@@ -76,7 +76,7 @@ class Labels:
     def module_of(self, context: int) -> Module | None:
         """The module whose eager code has this context."""
         found = self._contexts.get(context)
-        return self._modules.get(found.modules.get(FRAME_SCOPE, 0)) if found else None
+        return self._modules.get(found.modules.get(FRAME_KEY, 0)) if found else None
 
     def hides_module(self, ids: LabelIds) -> bool:
         """Return whether a block without a module may yet belong to one. Others were made outside any model."""
@@ -114,8 +114,8 @@ class Labels:
         owner = self._owners.get(ids.owner)
 
         role = "compile" if compiling else site.role
-        scope = FRAME_SCOPE if compiling and site is _NO_SITE else site.scope
-        module_id = context.modules.get(scope) if context and scope is not None else None
+        key = FRAME_KEY if compiling and site is _NO_SITE else site.scope
+        module_id = context.modules.get(key) if context and key is not None else None
         shape, dtype = _real_shape(site, size), site.dtype
         if owner is not None:
             role = owner.role

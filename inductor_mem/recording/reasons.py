@@ -84,14 +84,14 @@ CODES = {
         "Add the size to that setting, or pad to one that is in it.",
     ),
     "changing_sizes": Code(
-        "input sizes change too often for a recording to be used again", "Pad inputs to a few fixed sizes."
+        "input sizes change too often for a capture to be used again", "Pad inputs to a few fixed sizes."
     ),
     "changing_addresses": Code(
-        "an input that should stay in place keeps moving, and each move costs a recording",
+        "an input that should stay in place keeps moving, and each move costs a capture",
         "Update it in place, with .copy_(), instead of replacing it.",
     ),
     "rerecord_limit": Code(
-        "Inductor's limit on re-recordings was reached",
+        "Inductor's limit on recaptures was reached",
         "Remove the cause that the graph's captures name, or raise the limit.",
     ),
     "pending_backward": Code(

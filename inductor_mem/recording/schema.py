@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 CHUNK_EVENTS = 1 << 16
 CPU_DEVICE = -1
 PINNED_DEVICE = -2  # pinned host memory, which only PyTorch's snapshots have
-FRAME_SCOPE = ""  # the scope of compiled code that is in no module call: that of the compiled frame itself
+FRAME_KEY = ""  # the module key of compiled code that is in no module's call
 UNKNOWN_ROOM = 2**64 - 1  # the address of an out-of-memory event if the free bytes are not known
 OUTSIDE_CACHE = 1  # on the CPU, the pool of a block that is in none of our segments
 
@@ -97,13 +97,13 @@ class Process:
 
 @dataclass(frozen=True)
 class Site:
-    """A place in the job that makes or overwrites a buffer. A context says which module its scope is."""
+    """A place in the job that makes or overwrites a buffer. A context says which module its key stands for."""
 
     id: int
     role: str
     buffer: str | None = None
     op: str | None = None
-    scope: str | None = None
+    scope: str | None = None  # the module key, under the name that format 1 gives it
     source: str | None = None
     tensor: str | None = None
     shape: list[int | str] | None = None

@@ -78,9 +78,14 @@ def analyze(
     rank: int | None = None,
     at: Moment = "peak",
 ) -> Report:
-    """Report on a recording's folder, a snapshot or a profiler trace. The options are those of ``report``.
+    """Return a Report of who holds the memory, what leaks, and what to change. Print it, or read its fields.
 
-    ``analyze(snapshot(), at="end")`` shows what is alive now.
+    `source` is the path of a recording, a PyTorch snapshot or a profiler trace, or a snapshot itself. `device`, `rank`,
+    `tag` and `step` narrow the report; `step` is a number or a range such as "3..5". `by` sums the tables by one field,
+    in place of the module tree. `device_memory` is the GPU's size, which a snapshot does not give. `at` is the moment
+    that the tables describe, so ``analyze(snapshot(), at="end")`` shows what is alive now.
+
+    A file that cannot be read raises InductorMemError.
     """
     _require_moment(at)
     if by is not None and by not in GROUPINGS:
@@ -90,9 +95,11 @@ def analyze(
 
 
 def diff(before: Source | Report, after: Source | Report, *, at: Moment | None = None) -> Diff:
-    """What changed. To compare a device, tag or step alone, pass what analyze() gave for it.
+    """Return a Diff that says how memory changed from `before` to `after`, and which blocks made the difference.
 
-    By default two runs are compared at their peaks, and two results of snapshot() by what was alive as each was taken.
+    Each is what analyze() takes, or a Report. Pass Reports to compare only a device, a tag or a step. `at` is the
+    moment to compare. By default two runs are compared at their peaks, and two results of snapshot() by what was alive
+    as each was taken.
     """
     if at is not None:
         _require_moment(at)
@@ -148,7 +155,10 @@ def export(
     step: int | str | None = None,
     rank: int | None = None,
 ) -> None:
-    """Write the timeline for another tool, or as the page of ``report --html``. The file is whole, or absent."""
+    """Write the timeline of `source` to `path`, for another tool or as the page of ``report --html``.
+
+    `source`, `device`, `step` and `rank` are as for analyze(). The file is written whole or not at all.
+    """
     if format not in EXPORT_FORMATS:
         raise ValueError(f"format must be one of {', '.join(EXPORT_FORMATS)}, not {format!r}")
     exporting.write(Run(source, _selection(device, None, step, None, rank)), path, format)

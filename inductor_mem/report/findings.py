@@ -1,8 +1,7 @@
 """The sentences that the terminal and the HTML page share."""
 
 import dataclasses
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 from inductor_mem._sizes import format_size
@@ -11,13 +10,12 @@ from inductor_mem.analysis.holders import Holder
 from inductor_mem.analysis.leak_wording import leak_line, outside_line, suspect_line, unsampled_line
 from inductor_mem.analysis.loops import Loop
 from inductor_mem.analysis.out_of_memory import OutOfMemory
-from inductor_mem.analysis.owners import describe_owner
+from inductor_mem.analysis.owners import describe_owner, sum_by_owner
 from inductor_mem.analysis.ranks import Ranks, listed_ranks
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.recording.labels import Label
 
 _GARBAGE_WORTH_A_NOTICE = 0.01  # of the peak
-_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 VERDICT_TITLES = {
     "live_data": "live data",
@@ -60,14 +58,8 @@ def failure_headline(failures: list[OutOfMemory]) -> str:
 
 
 def largest_owners(holders: list[Holder], count: int, with_tags: bool = True) -> list[tuple[str, int]]:
-    """The same part of several layers is one owner: layers.*.mlp."""
-    sizes: dict[str, Counter[str]] = defaultdict(Counter)
-    for holder in holders:
-        label = holder.label if with_tags else dataclasses.replace(holder.label, user_metadata=None)
-        any_layer = dataclasses.replace(label, module=label.module and _INDEX.sub("*", label.module))
-        sizes[describe_owner(any_layer)][describe_owner(label)] += holder.bytes
-    totals = [(name if len(each) > 1 else next(iter(each)), each.total()) for name, each in sizes.items()]
-    return sorted(totals, key=lambda pair: -pair[1])[:count]
+    labels = (each.label if with_tags else dataclasses.replace(each.label, user_metadata=None) for each in holders)
+    return sum_by_owner(zip(labels, (each.bytes for each in holders), strict=True), describe_owner).most_common(count)
 
 
 def leak_lines(device: DeviceReport, most: int) -> list[str]:

@@ -7,7 +7,7 @@ from rich.console import Console
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis.groups import group_by
 from inductor_mem.analysis.pools import Pool
-from inductor_mem.analysis.requirements import causes_of_rerecordings
+from inductor_mem.analysis.requirements import causes_of_recaptures
 from inductor_mem.recording.decisions import Decision, Reason, title_of
 from inductor_mem.recording.reasons import listed
 from inductor_mem.report.tables import new_table, plain, say, say_wrapped
@@ -67,7 +67,7 @@ def print_decisions(console: Console, decisions: Sequence[Decision], prefix: str
     table = new_table()
     for heading in (f"{prefix}CUDA graphs", "line", "status"):
         table.add_column(heading, no_wrap=True)
-    for heading in ("calls", "warm-ups", "recordings", "replays", "ungraphed"):
+    for heading in ("calls", "warm-ups", "captures", "replays", "ungraphed"):
         table.add_column(heading, justify="right", no_wrap=True)
     for each in shown:
         counts = (each.calls, each.warmups, each.recordings, each.replays, each.ungraphed)
@@ -96,7 +96,7 @@ def _print_reasons(console: Console, decisions: Sequence[Decision]) -> None:
         say_wrapped(console, f"  Fix: {cause.fix}", "dim")
     for each in decisions:
         if each.rerecordings:
-            say_wrapped(console, f"{title_of(each)}: recorded again, {causes_of_rerecordings(each)}")
+            say_wrapped(console, f"{title_of(each)}: captured again, {causes_of_recaptures(each)}")
 
 
 def _print_captures(console: Console, decision: Decision) -> None:

@@ -46,16 +46,16 @@ _inherited = runtime.InheritedLocal("inductor_mem_tags", "")  # open scopes, for
 
 
 def set_memory_metadata(metadata: str) -> None:
-    """Attach a string to this thread's allocations from now on. "" clears it.
+    """Attach the string `metadata` to this thread's allocations from now on. An empty string clears it.
 
-    It also holds on autograd's threads for a backward() that this thread calls.
+    It also holds on autograd's threads, for a backward() that this thread calls.
     """
     if not torch.compiler.is_dynamo_compiling():  # only under other backends: ours traces these functions itself
         _store(render(metadata))
 
 
 def get_memory_metadata() -> str:
-    """This thread's metadata, with the open tag() scopes joined by "/"."""
+    """Return this thread's metadata, followed by its open tags, with "/" between them."""
     if torch.compiler.is_dynamo_compiling():
         return ""
     return functools.reduce(join_metadata, (text for _, text in task_tags.current.get()), _threads_metadata())
@@ -68,7 +68,10 @@ def _threads_metadata() -> str:
 
 
 def tag(value: str | dict[str, Any]) -> "TagScope":
-    """Add to the metadata for a block, or for each call of a decorated function. A dict is stored as JSON."""
+    """Return a context manager, which is also a decorator, that tags the memory allocated within it.
+
+    `value` is a string, or a dict, which is stored as JSON. It is appended to the thread's metadata, so tags nest.
+    """
     if torch.compiler.is_dynamo_compiling():
         return cast(TagScope, contextlib.nullcontext())
     return TagScope(render(value))

@@ -18,7 +18,7 @@ import numpy as np
 from inductor_mem.native.api import Line, Native, NewOwner, NewSite, NewTag
 from inductor_mem.recording.schema import (
     EVENT,
-    FRAME_SCOPE,
+    FRAME_KEY,
     Action,
     Context,
     Definition,
@@ -107,7 +107,7 @@ class Registry:
         key = (role, op, tensor)
         with self._lock:
             if key not in self._eager_sites:
-                site = Site(self.native.take_site_ids(1), role, op=op, tensor=tensor, scope=FRAME_SCOPE)
+                site = Site(self.native.take_site_ids(1), role, op=op, tensor=tensor, scope=FRAME_KEY)
                 self._publish([site])
                 self._eager_sites[key] = site.id
             return self._eager_sites[key]
@@ -124,16 +124,16 @@ class Registry:
             return self._context_ids[key]
 
     def eager_context_id(self, module: int | None) -> int:
-        return self.context_id(None, None, {} if module is None else {FRAME_SCOPE: module})
+        return self.context_id(None, None, {} if module is None else {FRAME_KEY: module})
 
     def module_of_context(self, context: int) -> int | None:
         found = self.find(Context, context)
-        return None if found is None else found.modules.get(FRAME_SCOPE)
+        return None if found is None else found.modules.get(FRAME_KEY)
 
     def define_strangers_context(self, context: int, module: int | None) -> None:
         """Say which module it was that the native library gave this context before it had a name."""
         with self._lock:
-            self._publish([Context(context, None, None, {} if module is None else {FRAME_SCOPE: module})])
+            self._publish([Context(context, None, None, {} if module is None else {FRAME_KEY: module})])
             if module is not None:  # an autograd node may hand it out again
                 self._context_ids[None, None, (context, module)] = context
 
@@ -160,7 +160,7 @@ class Registry:
             for site, role, op, line, users_line in sites:
                 self._eager_sites[site] = site
                 lines = {**_line_fields("", line), **_line_fields("user_", users_line)}
-                definitions.append(Site(site, role, op=op or None, scope=FRAME_SCOPE, is_eager=True, **lines))
+                definitions.append(Site(site, role, op=op or None, scope=FRAME_KEY, is_eager=True, **lines))
             for owner, base_id, context, shape, dtype, size in owners:
                 if (base := self.find(Owner, base_id)) is not None:
                     outline: dict[str, Any] = {"shape": shape, "dtype": dtype, "size": size} if dtype else {}

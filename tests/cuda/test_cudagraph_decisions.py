@@ -102,7 +102,7 @@ def test_status_agrees_with_the_profiler_cold_and_warm(row):
     assert counters["inductor"]["fxgraph_cache_hit"] == 1 or code == "control_flow"  # not cached on every torch
 
 
-def test_ledger_counts_what_the_profiler_sees():
+def test_decisions_count_what_the_profiler_sees():
     compiled = compile_graphed(cases.plain)
     launches = [graph_launches(lambda: compiled(square())) for _ in range(5)]
     (decision,) = cudagraph_decisions()

@@ -80,6 +80,17 @@ def test_a_plan_fits_trains_the_same_and_has_its_twin_in_plain_pytorch(folder):
     assert peak_of("plain.imem") == pytest.approx(peak_of(), rel=0.01)
 
 
+def test_a_probe_that_the_job_cuts_short_says_so(folder):
+    script = """
+        import torch
+        model = torch.nn.Linear(2, 1)
+        model(torch.ones(2)).backward()
+        assert model.weight.grad.tolist() == [[1, 1]]
+    """
+    outcome = cli("fit", "--budget", "1GiB", write_script(folder, script))
+    assert "side effects that come later were not looked for" in outcome.stdout + outcome.stderr
+
+
 def test_a_job_that_fits_gets_an_empty_plan(folder):
     assert "already fits" in cli("fit", "--budget", "1GiB", "job.py").stdout
     assert read_plan("plan.toml").is_empty
@@ -109,6 +120,7 @@ def test_a_job_that_runs_out_of_memory_without_a_plan(folder):
     [
         ("import torch; torch.nn.Linear(2, 2)(torch.ones(2))", "ran no backward pass"),
         ("import torch; raise KeyError('lr')", "KeyError: 'lr'\ninductor-mem: the job ended with status 1 in trial 1"),
+        ("import torch; torch.ones(2, requires_grad=True).sin().backward()", "ended with status 1 in trial 1"),
     ],
 )
 def test_a_script_that_does_not_train_is_refused(folder, script, message):

@@ -60,21 +60,21 @@ def test_output(command):
         command("check", TROUBLED, REQUIRE, "--max-rerecordings", 2, status=1),
         """\
 ok   require-cudagraphs 2/0 inference: replayed 5 times in 15 calls
-ok   max-rerecordings 0/0 inference: 0 re-recordings, limit 2
-ok   max-rerecordings 1/0 inference: 0 re-recordings, limit 2
+ok   max-rerecordings 0/0 inference: 0 recaptures, limit 2
+ok   max-rerecordings 1/0 inference: 0 recaptures, limit 2
 FAIL require-cudagraphs 0/0 inference: partial
      cpu_input at graph_cases.py:85: an input is on the host: gate.weight (aten._to_copy)
        Fix: Move it to the GPU before the call. A module's .to() moves only registered parameters and buffers.
 FAIL require-cudagraphs 1/0 inference: disabled
      input_mutation at graph_cases.py:75: the graph overwrites an input: first, second (cases.bump_both)
        Fix: Return new tensors, or keep each input at one address and call torch._dynamo.mark_static_address on it.
-FAIL max-rerecordings 2/0 inference: 4 re-recordings, limit 2: 4 for a new value of dimension 1 of tokens
+FAIL max-rerecordings 2/0 inference: 4 recaptures, limit 2: 4 for a new value of dimension 1 of tokens
 3 of 6 checks failed
 """,
     )
 
 
-def test_ledger_on_the_terminal(command):
+def test_captures_and_pools_on_the_terminal(command):
     assert_expected_inline(
         command("report", TROUBLED, "--cudagraphs", status=0),
         """\
@@ -88,7 +88,7 @@ CUDA graphs    line                status    calls  warm-ups  recordings  replay
   Fix: Move it to the GPU before the call. A module's .to() moves only registered parameters and buffers.
 1/0 inference: input_mutation at graph_cases.py:75: the graph overwrites an input: first, second (cases.bump_both)
   Fix: Return new tensors, or keep each input at one address and call torch._dynamo.mark_static_address on it.
-2/0 inference: recorded again, 4 for a new value of dimension 1 of tokens
+2/0 inference: captured again, 4 for a new value of dimension 1 of tokens
 
 Captures of 0/0 inference  partition     added      pool   live  sizes
 first                              0  34.0 MiB  34.0 MiB  256 B  -

@@ -73,7 +73,7 @@ def test_dynamo_gives_paths_that_lead_back_to_the_objects():
 
         found["id"] = dynamo.current_compile_id()
         found["inputs"] = [follow(dynamo.path_of_input(n)) for n in graph_module.graph.find_nodes(op="placeholder")]
-        found["modules"] = [follow(path) for path in provenance.scope_stack(graph_module.graph.output_node().prev)]
+        found["modules"] = [follow(path) for path in provenance.key_stack(graph_module.graph.output_node().prev)]
         return graph_module
 
     x = torch.ones(2)

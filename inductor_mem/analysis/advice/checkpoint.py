@@ -1,7 +1,6 @@
 """Advice to recompute a model's repeated blocks in backward, instead of keeping their activations."""
 
 import functools
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,11 +10,11 @@ from inductor_mem.analysis.advice.blocks import Blocks, next_after
 from inductor_mem.analysis.advice.no_grad import never_used
 from inductor_mem.analysis.advice.replay import Extents, Proposal, Replay
 from inductor_mem.analysis.distinct import distinct_rows
+from inductor_mem.analysis.owners import LAYER_NUMBER, any_layer
 from inductor_mem.analysis.timeline import Rows
 from inductor_mem.recording.labels import Label
 from inductor_mem.recording.reasons import listed
 
-_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 _DEPTHS = (1, 2)  # layers.*, and stages.*.blocks.*
 _STATISTICS = 128  # a block this many times smaller than a call's largest is a mean or the like, and no result
 
@@ -31,11 +30,13 @@ def propose(replay: Replay) -> Iterator[Proposal]:
         is_of_child = blocks.where(functools.partial(_is_below_unit, depth=depth))
         units = np.where(np.isin(units, units[is_of_child]), units, -1)
         at_peak = replay.at_peak(needed & (units >= 0))
-        if not replay.is_worth_trying(at_peak) or (depth > 1 and all(len(_INDEX.findall(n)) < depth for _, n in names)):
+        if not replay.is_worth_trying(at_peak) or (
+            depth > 1 and all(len(LAYER_NUMBER.findall(n)) < depth for _, n in names)
+        ):
             continue
         used = [names[each] for each in np.unique(units[at_peak]).tolist()]
         models = list(dict.fromkeys(model for model, _ in used))
-        patterns = listed(list(dict.fromkeys(_INDEX.sub("*", name) for _, name in used)))
+        patterns = listed(list(dict.fromkeys(any_layer(name) for _, name in used)))
         patterns = "the layers" if patterns == "*" else patterns
         if models[0].startswith("Sequential") and (line := blocks.line_of_call(at_peak[0])):  # a job may have several
             models[0] += f" (called at {line})"
@@ -89,7 +90,7 @@ def recomputing(replay: Replay, units: Rows) -> list[Extents]:
 
 def _unit_of(label: Label, depth: int) -> tuple[str, str] | None:
     """Return the model and the numbered module around a block: for layers.3.mlp, layers.3."""
-    indexes = list(_INDEX.finditer(label.module or ""))[:depth]
+    indexes = list(LAYER_NUMBER.finditer(label.module or ""))[:depth]
     return (label.model, label.module[: indexes[-1].end()]) if indexes and label.model and label.module else None
 
 

@@ -23,7 +23,7 @@ _numbers = itertools.count(1)
 class Binding:
     """The graph as run for one set of module instances. An autograd node knows it by its number."""
 
-    modules: dict[str, int]  # the label of each scope's module
+    modules: dict[str, int]  # the label of each module key's module
     number: int = field(default_factory=lambda: next(_numbers))
 
 
@@ -33,7 +33,7 @@ class Bindings:
         self.by_number: dict[int, Binding] = {}
         self._instances = instances
         self._by_modules: dict[tuple[tuple[str, int], ...], Binding] = {}
-        self._by_roots: dict[tuple[int | None, ...], Binding] = {}  # saves following every scope's path again
+        self._by_roots: dict[tuple[int | None, ...], Binding] = {}  # saves following every module key's path again
         self._roots_version = models.version
         self._count_after_pruning = 0
         self._awaiting_backward: dict[int | None, tuple[int, Binding]] = {}  # sequence number: thread, binding

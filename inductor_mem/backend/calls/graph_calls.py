@@ -20,11 +20,11 @@ from inductor_mem.attribution.models import models
 from inductor_mem.backend.calls.bindings import Binding, Bindings
 from inductor_mem.backend.calls.instances import Check, Instances
 from inductor_mem.backend.inputs import Output
-from inductor_mem.backend.scopes import Scopes
+from inductor_mem.backend.module_keys import ModuleKeys
 from inductor_mem.compat import runtime
 from inductor_mem.control import switch
 from inductor_mem.native.api import Native
-from inductor_mem.recording.schema import FRAME_SCOPE, Module
+from inductor_mem.recording.schema import FRAME_KEY, Module
 from inductor_mem.tracking import metadata, task_tags
 from inductor_mem.tracking.registry import Sites
 from inductor_mem.tracking.tracker import tracker
@@ -45,7 +45,7 @@ class GraphFacts:
     """What was learnt of the graph while it was compiled."""
 
     compile_id: str | None = None
-    scopes: Scopes = field(default_factory=Scopes)
+    module_keys: ModuleKeys = field(default_factory=ModuleKeys)
     inputs: Mapping[int, str | None] = field(default_factory=dict)  # the names of its tensors that are no parameters
     outputs: Mapping[int, Output] = field(default_factory=dict)
     optimizer: Callable[[], Optimizer | None] = lambda: None  # if it is an optimizer's step
@@ -67,7 +67,7 @@ class Plan(NamedTuple):
 class GraphCalls:
     def __init__(self, facts: GraphFacts) -> None:
         self._facts = facts
-        self._instances = Instances(facts.scopes)
+        self._instances = Instances(facts.module_keys)
         self._bindings = Bindings(self._instances)
         self._modules: dict[str, GeneratedModule] = {}
         self._entry_graph: str | None = None
@@ -102,7 +102,7 @@ class GraphCalls:
 
     def wrap_forward(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap what Dynamo will call, whose arguments say which module instances this call is for."""
-        anchors = (root.anchors[-1][0] for root in self._facts.scopes.roots.values() if root.anchors)
+        anchors = (root.anchors[-1][0] for root in self._facts.module_keys.roots.values() if root.anchors)
         telling_place = next(anchors, _NO_PLACE)
 
         def run(*args: Any) -> Any:
@@ -150,7 +150,7 @@ class GraphCalls:
                 self._claim_parameters(native, roots, args)
                 if self._planned_at_version != models.version:
                     self._forget_plans()
-                frame, checks = binding.modules.get(FRAME_SCOPE), self._instances.checks(roots, args)
+                frame, checks = binding.modules.get(FRAME_KEY), self._instances.checks(roots, args)
                 inputs = self._facts.inputs.items()
                 plan = self._plan(native, self._entry_graph, binding)._replace(
                     inputs=tuple((place, tracker.labels.owner_id("input", frame, name)) for place, name in inputs),
@@ -183,7 +183,7 @@ class GraphCalls:
                 module = self._unconnected.pop()
                 self._connected.append((module, module.connect(native)))
         context = tracker.labels.context_id(self._facts.compile_id, graph, binding.modules)
-        eager_context = tracker.labels.eager_context_id(binding.modules.get(FRAME_SCOPE))
+        eager_context = tracker.labels.eager_context_id(binding.modules.get(FRAME_KEY))
         return Plan(context, eager_context, binding.number, version=models.version)
 
     def _forget_plans(self) -> None:
@@ -191,8 +191,8 @@ class GraphCalls:
 
     def _gradient_owner(self, binding: Binding, index: int | None) -> int:
         """Autograd makes zeros for each output that got no gradient, and those of unused logits are large."""
-        output = self._facts.outputs.get(-1 if index is None else index, Output(None, FRAME_SCOPE, None))
-        module = binding.modules.get(output.scope)
+        output = self._facts.outputs.get(-1 if index is None else index, Output(None, FRAME_KEY, None))
+        module = binding.modules.get(output.module_key)
         return tracker.labels.owner_id("temporary", module, "grad_output", output=output.name, source=output.source)
 
     def _prepare(self, native: Native) -> None:
@@ -212,7 +212,7 @@ class GraphCalls:
 
     def _claim_parameters(self, native: Native, roots: tuple[Any, ...], args: tuple[Any, ...]) -> None:
         """Look for the modules of those that are unclaimed: first in the models that are running, then everywhere."""
-        parameters = [args[place] for place in self._facts.scopes.parameter_paths]
+        parameters = [args[place] for place in self._facts.module_keys.parameter_paths]
         if native.unclaimed(parameters):
             for model in {known.model for known in map(models.lookup, roots) if known is not None}:
                 model_state.claim_model(native, model)
@@ -259,6 +259,8 @@ class GraphCalls:
             if graph == "forward":  # its autograd node was made just before it began
                 self._bindings.expect_backward(runtime.next_sequence_number() - 1, binding)
         labels = (binding or self._bindings.unbound).modules
-        modules = {scope: known for scope, label in labels.items() if (known := tracker.labels.find(Module, label))}
+        modules = {
+            module_key: known for module_key, label in labels.items() if (known := tracker.labels.find(Module, label))
+        }
         compile_context = " ".join(filter(None, (self._facts.compile_id, graph)))
         return automatic.Call(compile_context, self._modules.get(graph), modules)

@@ -1,4 +1,4 @@
-"""From the scopes that a graph's sites name to the modules that one call of it really runs.
+"""From the module keys that a graph's sites name to the modules that one call of it really runs.
 
 One graph may serve many instances (the blocks of a regionally compiled model, a child with a graph break), so the
 modules seen while compiling are only the first guess.
@@ -14,18 +14,18 @@ from inductor_mem.attribution import model_state
 from inductor_mem.attribution.census import census
 from inductor_mem.attribution.models import ancestors, count_state, models, unwrap
 from inductor_mem.backend import paths
-from inductor_mem.backend.scopes import Anchor, Root, Scopes
+from inductor_mem.backend.module_keys import Anchor, ModuleKeys, Root
 from inductor_mem.compat import runtime
 from inductor_mem.native.api import Native
-from inductor_mem.recording.schema import FRAME_SCOPE
+from inductor_mem.recording.schema import FRAME_KEY
 
 Check = tuple[int, weakref.ref[nn.Module], str, str]
 """That the argument at this place is what this module keeps in this store, under this name."""
 
 
 class Instances:
-    def __init__(self, scopes: Scopes) -> None:
-        self._scopes = scopes
+    def __init__(self, module_keys: ModuleKeys) -> None:
+        self._module_keys = module_keys
 
     def roots(self, native: Native | None, args: Sequence[Any]) -> tuple[nn.Module | None, ...]:
         """The module that is calling, then each root. A module without a name, and no way to get one, is None."""
@@ -38,14 +38,14 @@ class Instances:
         # Under DDP, stateless wrappers of Dynamo's own stand between a module and the pieces of its graph.
         found = [
             _instance_of(root, native, args, callers[0] if callers and type(callers[0]) is root.kind else named)
-            for root in self._scopes.roots.values()
+            for root in self._module_keys.roots.values()
         ]
         return (named, *(root if root is not None and _has_name(native, root) else None for root in found))
 
     def checks(self, roots: tuple[nn.Module | None, ...], args: Sequence[Any]) -> list[Check] | None:
         """What a later call from the same caller must pass to be for these instances too; None if nothing can tell."""
         checks = []
-        for root, module in zip(self._scopes.roots.values(), roots[1:], strict=True):
+        for root, module in zip(self._module_keys.roots.values(), roots[1:], strict=True):
             for place, steps in root.anchors[-1:]:
                 holder, name = paths.follow(module, steps[:-1]), str(steps[-1])
                 if not isinstance(holder, nn.Module) or not (store := runtime.store_with(holder, name, args[place])):
@@ -54,23 +54,23 @@ class Instances:
         return checks
 
     def labels(self, found: tuple[nn.Module | None, ...]) -> dict[str, int]:
-        """The label of each scope's module; failing that, of the nearest scope around it."""
-        scopes, (caller, *rest) = self._scopes, found
-        roots = dict(zip(scopes.roots, rest, strict=True))
-        frame = models.lookup(roots[scopes.own_root]) if scopes.own_root else None
+        """The label of each module key's module; failing that, of the nearest module key around it."""
+        module_keys, (caller, *rest) = self._module_keys, found
+        roots = dict(zip(module_keys.roots, rest, strict=True))
+        frame = models.lookup(roots[module_keys.own_root]) if module_keys.own_root else None
         frame = frame or models.lookup(caller)
         if frame is None:
             # A function that runs one model: what it does besides, such as the loss, is the whole model's.
             involved = {known.model for known in map(models.lookup, rest) if known is not None}
             frame = models.lookup(involved.pop().root()) if len(involved) == 1 else None
 
-        labels = {FRAME_SCOPE: frame.label} if frame else {}
-        for scope, outer in scopes.outer.items():  # an outer scope comes before its inner ones
-            root, steps = scopes.located.get(scope, ((), ()))
+        labels = {FRAME_KEY: frame.label} if frame else {}
+        for module_key, outer in module_keys.outer.items():  # an outer module key comes before its inner ones
+            root, steps = module_keys.located.get(module_key, ((), ()))
             if (known := models.lookup(paths.follow(roots.get(root), steps))) is not None:
-                labels[scope] = known.label
+                labels[module_key] = known.label
             elif outer in labels:
-                labels[scope] = labels[outer]
+                labels[module_key] = labels[outer]
         return labels
 
 

@@ -85,7 +85,7 @@ class SnapshotWriter:
         `with_late_finds` shows memory that is older than the tagging as allocated at the moment when it was found.
         """
         names = _ACTION_NAMES | _FOUND_LATE if with_late_finds else _ACTION_NAMES
-        window = range(max(window.start, timeline.first_news), window.stop)
+        window = range(max(window.start, timeline.first_new_event), window.stop)
         spans = timeline.spans[(timeline.spans.start < window.stop) & (timeline.spans.end >= window.start)]
         beginning = dict(zip(spans.start.tolist(), _ids(spans), strict=True))
         ending = dict(zip(spans.end.tolist(), beginning.values(), strict=True))

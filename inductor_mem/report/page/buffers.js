@@ -18,7 +18,7 @@ class Buffers {
     ["Tag", ({ tag }) => tag],
   ]);
   // Findings name an owner as in "gradient of layers.*.mlp at model.py:12", and that may be pasted whole.
-  static JOINING_WORDS = new Set(["of", "at", "from", "in", "tag"]);
+  static JOINING_WORDS = new Set(["of", "module", "at", "from", "in", "tag"]);
 
   constructor({ table, search, matches, widen }) {
     Object.assign(this, { table, search, matches, widen });

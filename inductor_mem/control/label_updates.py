@@ -29,7 +29,7 @@ def take_news(native: Native, is_state_in_place: bool = False) -> bool:
     return has_met_strangers
 
 
-def look_at_everything() -> None:
+def label_everything() -> None:
     """Count and name the tensors, models and optimizers that are there now."""
     if (native := tracker.tagging) is None:
         return

@@ -1,4 +1,4 @@
-"""The guard, under each allocator that stock Inductor dies of."""
+"""The allocator check, under each allocator that stock Inductor dies of."""
 
 import contextlib
 import json
@@ -120,7 +120,7 @@ def test_switch_is_noticed_without_an_allocation():
 def test_variable_that_the_allocator_never_read_changes_nothing(monkeypatch):
     x = torch.randn(8, 8, device="cuda")
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    monkeypatch.setattr("inductor_mem.cudagraphs.guard.answer", (lambda: False, None))
+    monkeypatch.setattr("inductor_mem.cudagraphs.allocator_check.answer", (lambda: False, None))
     compiled = compile_graphed(cases.plain)
     assert [graph_launches(lambda: compiled(x)) for _ in range(3)] == [0, 1, 1]
 

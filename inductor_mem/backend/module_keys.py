@@ -1,4 +1,8 @@
-"""The scopes that a graph's sites name, and the paths that lead to their modules. calls/instances.py follows them."""
+"""A compiled graph's module keys, and the paths that lead from them to modules.
+
+One graph can serve many instances, so its sites name a module by a key, such as L['self'].mlp. In each call,
+calls/instances.py follows the paths to the modules that the keys then stand for.
+"""
 
 import weakref
 from collections.abc import Sequence
@@ -12,7 +16,7 @@ from inductor_mem.attribution.models import unwrap
 from inductor_mem.backend import nested, paths, provenance
 from inductor_mem.backend.paths import Step
 from inductor_mem.compat import dynamo, runtime
-from inductor_mem.recording.schema import FRAME_SCOPE
+from inductor_mem.recording.schema import FRAME_KEY
 
 Anchor = tuple[int, tuple[Step, ...]]
 """The place of one of the graph's arguments, and the path from a module to that tensor."""
@@ -28,11 +32,11 @@ class Root:
     anchors: list[Anchor] = field(default_factory=list)  # its state among the arguments, which tells instances apart
 
 
-class Scopes:
+class ModuleKeys:
     def __init__(self, graph_module: GraphModule | None = None, example_inputs: Sequence[Any] = ()) -> None:
         self.parameter_paths: dict[int, str | None] = {}  # by the input's place
         self.roots: dict[tuple[Step, ...], Root] = {}
-        self.located: dict[str, tuple[tuple[Step, ...], tuple[Step, ...]]] = {}  # scope: its root, and the rest
+        self.located: dict[str, tuple[tuple[Step, ...], tuple[Step, ...]]] = {}  # module key: its root, and the rest
         self.outer: dict[str, str] = {}
         self.own_root: tuple[Step, ...] | None = None
         if graph_module is not None:
@@ -51,19 +55,19 @@ class Scopes:
                     return steps[:length], steps[length:]
             return None
 
-        def add(scope: str, outer: str) -> None:
-            if scope not in self.outer:
-                self.outer[scope] = outer
-                if (location := locate(provenance.path_in(scope))) is not None:
-                    self.located[scope] = location
+        def add(module_key: str, outer: str) -> None:
+            if module_key not in self.outer:
+                self.outer[module_key] = outer
+                if (location := locate(provenance.path_in(module_key))) is not None:
+                    self.located[module_key] = location
 
         for node in provenance.all_nodes(graph_module):
-            stack = provenance.scope_stack(node)
-            for outer, scope in zip([FRAME_SCOPE, *stack], stack, strict=False):
-                add(scope, outer)
+            stack = provenance.key_stack(node)
+            for outer, module_key in zip([FRAME_KEY, *stack], stack, strict=False):
+                add(module_key, outer)
             if (renaming := nested.renaming_of(node)) is not None:
-                for _, scope in renaming.scopes:
-                    add(scope, renaming.own_scope)
+                for _, module_key in renaming.module_keys:
+                    add(module_key, renaming.own_key)
         if (own := locate("L['self']")) is not None:
             self.own_root = own[0]
         placeholders = graph_module.graph.find_nodes(op="placeholder")
@@ -82,4 +86,4 @@ class Scopes:
                 self.parameter_paths[index] = None
                 if path and location and (holder := path.rpartition(".")[0]):
                     self.parameter_paths[index] = path
-                    add(holder, FRAME_SCOPE)
+                    add(holder, FRAME_KEY)

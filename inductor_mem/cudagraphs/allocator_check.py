@@ -36,7 +36,7 @@ def _bypassed() -> Reason:
 
 
 def announce(cause: Reason) -> None:
-    """Once for each cause. Also under config.strict this is a warning: the guard has done its job."""
+    """Warn once for each cause. This is a warning under config.strict too, since nothing of ours has failed."""
     if cause.code not in announced:
         announced.add(cause.code)
         warn(f"skipping cudagraphs [{cause.code}], because {cause.message}. The model runs without them. {cause.fix}")
