@@ -26,6 +26,7 @@ struct Card {
   int32_t clock_khz;
   int32_t memory_clock_khz;
   int32_t memory_bus_bits;
+  int32_t kernel_architecture;  // that of the code which the card runs: 86 on an 8.9 card, if torch has no sm_89
 };
 
 enum class Notice : int32_t {

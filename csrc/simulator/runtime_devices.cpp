@@ -218,7 +218,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   attributes->maxThreadsPerBlock = kThreadsPerBlock;
   attributes->numRegs = kRegistersPerThread;
   attributes->maxDynamicSharedSizeBytes = shared_bytes_per_block();
-  attributes->binaryVersion = attributes->ptxVersion = 10 * card().major + card().minor;
+  attributes->binaryVersion = attributes->ptxVersion = card().kernel_architecture;
   return cudaSuccess;
 }
 

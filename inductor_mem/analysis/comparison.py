@@ -9,6 +9,7 @@ from inductor_mem._problems import InductorMemError
 from inductor_mem._sizes import format_change, format_size
 from inductor_mem.analysis.diff_causes import Cause, describe, find_causes
 from inductor_mem.analysis.diff_matching import Block, Pair, Side, largest_part, match
+from inductor_mem.analysis.owners import of_module
 from inductor_mem.analysis.selection import Moment
 from inductor_mem.analysis.summary import DeviceReport
 from inductor_mem.recording.labels import Label
@@ -100,7 +101,7 @@ def describe_change(change: Change) -> str:
     label = change.mostly
     text = f"{format_change(change.change_bytes)} {change.role}"
     if label.module is not None:
-        text += f" of {label.module or label.model}"
+        text += f" {of_module(label)}"
     elif label.source is not None:
         return f"{text} at {label.source}"
     if label.source is None:

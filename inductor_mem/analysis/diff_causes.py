@@ -12,6 +12,7 @@ from typing import Literal
 
 from inductor_mem._sizes import format_change, format_size
 from inductor_mem.analysis.diff_matching import STATE_ROLES, Block, Pair, largest_part
+from inductor_mem.analysis.owners import of_module
 
 _CASTS = ("aten._to_copy", "prims.convert_element_type", "aten.t", "aten.permute", "aten.transpose")
 _LEAST_SHARE = 0.25  # A cause is named if it has this share of all that moved in the same direction as the total.
@@ -272,7 +273,7 @@ def describe(pair: Pair) -> str:
     frame = label.stack[-1] if label.stack and not label.stack[-1].startswith(f"{label.source} ") else None
     where = [
         (label.tensor or label.op) and f"({label.tensor or label.op})",
-        None if label.module is None else f"of {label.module or label.model}",
+        of_module(label),
         label.source and f"at {label.source}",
         frame and f"in {frame}",
     ]

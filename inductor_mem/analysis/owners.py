@@ -15,12 +15,15 @@ def any_layer(module: str) -> str:
     return LAYER_NUMBER.sub("*", module)
 
 
-def owner_of(label: Label) -> str:
-    module = None if label.module is None else f"of {label.module or label.model}"
+def of_module(label: Label) -> str | None:
     if label.module and any_layer(label.module) == "*":  # a child of a Sequential, whose bare number reads as a count
-        module = f"of module {label.module}"
+        return f"of module {label.module}"
+    return None if label.module is None else f"of {label.module or label.model}"
+
+
+def owner_of(label: Label) -> str:
     lines = (label.source and f"at {label.source}", label.user_source and f"from {label.user_source}")
-    return " ".join(filter(None, (label.role, module, *lines)))
+    return " ".join(filter(None, (label.role, of_module(label), *lines)))
 
 
 def describe_owner(label: Label) -> str:

@@ -2,7 +2,8 @@
 
 import ctypes
 import enum
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
@@ -37,7 +38,7 @@ class _Card(ctypes.Structure):
         ("name", ctypes.c_char * 256),
         ("total_bytes", c_uint64),
         ("context_bytes", c_uint64),
-        *((each, c_int32) for each in ("major", "minor", *_COUNTS)),
+        *((each, c_int32) for each in ("major", "minor", *_COUNTS, "kernel_architecture")),
     )
 
 
@@ -55,12 +56,23 @@ class Library:
         self._card = _Card(
             profile.name.encode(), profile.total_bytes, profile.context_bytes, *profile.capability, *counts
         )
+        self._card.kernel_architecture = 10 * self._card.major + self._card.minor
         self._observers: list[object] = []  # a thread may still be on its way into one that was replaced
         self.observe(None)
         self._calls.simulator_is_in_operation.restype = c_bool
 
     def observe(self, observer: Callable[[int, bytes], None] | None) -> None:
         self._observers.append(observer and _Observer(observer))
+        self._calls.simulator_configure(ctypes.byref(self._card), self._observers[-1])
+
+    def choose_kernels(self, built_for: Iterable[str]) -> None:
+        """Have the card run the newest of these architectures, such as "sm_86", that is not newer than itself.
+
+        CUB asks which that is before it sorts or scans, and fails if it was not built for the answer.
+        """
+        numbers = (int(re.sub(r"\D", "", each)) for each in built_for)
+        own = self._card.kernel_architecture
+        self._card.kernel_architecture = max((each for each in numbers if each <= own), default=own)
         self._calls.simulator_configure(ctypes.byref(self._card), self._observers[-1])
 
     def begin_operation(self) -> None:

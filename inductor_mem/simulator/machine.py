@@ -70,9 +70,13 @@ class Machine:
         }
 
     def _attach_to_torch(self) -> None:
+        import torch
+
+        from inductor_mem.compat import runtime
         from inductor_mem.simulator import kernels, values
         from inductor_mem.simulator.notices import Notices
 
+        runtime.when_cuda_starts(lambda: self.library.choose_kernels(torch.cuda.get_arch_list()))
         self.values = values.load(self.library.folder)
         self.values.simulator_watch_operators()
         self._stack.enter_context(kernels.watching(self.library, self._is_fast))

@@ -283,3 +283,19 @@ def test_the_pytest_plugin_without_a_gpu(tmp_path):
     failed = [line.split()[1].partition("::")[2] for line in printed.splitlines() if line.startswith("FAILED")]
     assert failed == ["test_budget[3MiB]", "test_graphs[strict]"]
     assert [each for each in ("simulated NVIDIA H200", "1.0 MiB over 3.0 MiB", "2 passed") if each not in printed] == []
+
+
+CARD_OF_EACH_ARCHITECTURE = {profiles.find(name)[1].capability: name for name in profiles.names()}
+
+
+@pytest.mark.parametrize("card", CARD_OF_EACH_ARCHITECTURE.values())
+def test_every_architecture_runs_the_kernels_that_ask_which_one_it_is(predict, card):
+    script = """
+        import torch
+        tokens = torch.randint(1000, (1 << 21,), device="cuda")
+        tokens.sort(), tokens.cumsum(0), tokens.topk(5)
+        embedding = torch.nn.Embedding(1000, 64, device="cuda", dtype=torch.bfloat16)
+        query = embedding(tokens[:8192].view(2, 4, 1024))
+        torch.nn.functional.scaled_dot_product_attention(query, query, query).sum().backward()
+    """
+    assert "inductor-mem: fits on" in last_line(predict(script, flags=["--gpu", card]))
