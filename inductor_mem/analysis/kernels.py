@@ -105,7 +105,7 @@ class _Matcher:
 
     @functools.cached_property
     def _labels_in_order(self) -> dict[_Outline, _Labels]:
-        """For the first, second, ... of each look to start. Look-alikes that may run in any order must agree."""
+        """For the first, second, ... of each outline to start. Look-alikes that may run in any order must agree."""
         alike: dict[_Outline, list[int]] = defaultdict(list)
         for node, outline in self._outlines.items():
             alike[outline].append(node)

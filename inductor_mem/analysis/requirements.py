@@ -128,7 +128,7 @@ def _has_reason(graphs: list[tuple[str, Decision]], code: str) -> Outcome:
 def _within_limit(title: str, decision: Decision, limit: int) -> Outcome:
     if _is_unobserved(decision):
         return Outcome("max-rerecordings", title, False, "not counted", [reason("not_observed")])
-    summary = f"{decision.rerecordings} recaptures, limit {limit}"
+    summary = f"{decision.rerecordings} recapture{'s' * (decision.rerecordings != 1)}, limit {limit}"
     causes = causes_of_recaptures(decision)
     return Outcome(
         "max-rerecordings", title, decision.rerecordings <= limit, f"{summary}: {causes}" if causes else summary

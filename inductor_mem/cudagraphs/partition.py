@@ -62,7 +62,7 @@ class WatchedPartition:
         self._may_have_sizes = True
         self._runs: dict[int, list[_Run]] = {}  # by thread, from inside to outside
         self._settled: dict[Sizes, Reason | None] = {}  # sizes that have been replayed, or have run without graphs
-        self._unrecorded_growth: dict[Sizes, int] = {}
+        self._growth_before_capture: dict[Sizes, int] = {}
         self._latest_sizes: Sizes | None = None
 
         @functools.wraps(function, assigned=("__name__",), updated=())  # for Inductor's logs
@@ -199,11 +199,11 @@ class WatchedPartition:
 
     def _count_preparation(self, sizes: Sizes, is_capture: bool, pool_before: int) -> None:
         log, trees, pool = self._log, self._trees(), self._pool()
-        self._unrecorded_growth[sizes] = self._unrecorded_growth.get(sizes, 0) + pool.reserved - pool_before
+        self._growth_before_capture[sizes] = self._growth_before_capture.get(sizes, 0) + pool.reserved - pool_before
         if is_capture:
-            cause, names = self._cause_of_recording(sizes, trees)
+            cause, names = self._cause_of_capture(sizes, trees)
             named_sizes = {each.name: size for each, size in zip(self._own.size_inputs, sizes, strict=True)}
-            growth = self._unrecorded_growth.pop(sizes)
+            growth = self._growth_before_capture.pop(sizes)
             in_pool = () if trees is None else (trees.pool, growth, *pool)
             log.captures.append(
                 Capture(self._number or 0, cause, (*names[:_NAMES_PER_CAPTURE],), named_sizes, *in_pool)
@@ -214,7 +214,7 @@ class WatchedPartition:
         if log.graph == "forward" and trees is not None and trees.runs_in_this_step(self.inside) > 1:
             log.stacked_up_at = log.progress()
 
-    def _cause_of_recording(self, sizes: Sizes, trees: Trees | None) -> tuple[str, list[str]]:
+    def _cause_of_capture(self, sizes: Sizes, trees: Trees | None) -> tuple[str, list[str]]:
         if self._latest_sizes is None:
             return "first", []
         if sizes not in self._own.tally.captures:

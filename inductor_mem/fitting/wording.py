@@ -34,7 +34,10 @@ def describe_trial(trial: Trial, budget: int) -> str:
         words += f", {format_size(trial.device.peak_reserved_bytes or 0)} reserved"
     if trial.step_seconds is not None:
         words += f", {trial.step_seconds * 1000:,.1f} ms a step"
-    return f"{words}, which {'fits' if trial.fits(budget) else 'does not fit'}"
+    if not trial.fits(budget):
+        return f"{words}, which does not fit"
+    is_slow = trial.device.device != "cpu" and trial.frees_segments_in_last_step
+    return f"{words}, which fits" + ", but the allocator gives memory back in each step, and that is slow" * is_slow
 
 
 def left_out_lines(unsafe: list[ModuleFacts]) -> Iterator[str]:

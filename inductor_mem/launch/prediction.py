@@ -79,7 +79,8 @@ class Prediction:
             self._stack.enter_context(ranks.faking_process_groups(self._options.ranks))
         if self._options.steady_steps:
             steady = stopping.SteadySteps(self._options.steady_steps)
-            runtime.call_after_optimizer_steps(steady.after_optimizer_step)
+            # By then the recording has its own hook, which thus marks the last step before this one stops the job.
+            runtime.when_cuda_starts(lambda: runtime.call_after_optimizer_steps(steady.after_optimizer_step))
             simulated.after_step = steady.after_step
 
     def _refusals(self) -> list[str]:

@@ -59,6 +59,8 @@ def test_a_training_is_stopped_when_steady_and_every_command_says_that_it_is_sim
     steps, peak, reserved = map(int, outcome.stdout.split())
     report, (_, card) = report_of(tmp_path / "predicted.imem"), profiles.find("l4")
     assert 4 < steps < 10
+    assert f"stopped after {steps + 1} steps" in outcome.stderr
+    assert f"first {steps + 1} steps ran" in outcome.stderr
     assert [pick(each, "device", "peak_bytes", "peak_reserved_bytes") for each in report["devices"]] == [
         ("cuda:0", peak, reserved)
     ]
