@@ -1,4 +1,4 @@
-"""Trains a small transformer for a few steps, on the GPU if there is one. It knows nothing of inductor_mem:
+"""Trains a small transformer, on the GPU if there is one, with a mistake that wastes memory. The report finds it:
 
 inductor-mem run examples/train_transformer.py
 inductor-mem report run.imem
@@ -45,6 +45,13 @@ class Transformer(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), targets.flatten())
 
 
+def validate(model: nn.Module, batches: torch.Tensor) -> float:
+    total = 0.0
+    for tokens in batches:
+        total += model(tokens[:, :-1], tokens[:, 1:])
+    return (total / len(batches)).item()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small transformer for a few steps.")
     parser.add_argument("--hidden", type=int, nargs="+", default=[512, 4096, 512], help="each block's MLP width")
@@ -63,6 +70,7 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         print(f"step {step}: loss {loss.item():.3f}")
+    print(f"validation: loss {validate(compiled, torch.randint(512, (8, 16, 129), device=device)):.3f}")
 
 
 if __name__ == "__main__":
