@@ -1,6 +1,6 @@
 """Tells whether the blocks of one owner grow from step to step. It knows only numbers, and nothing of labels.
 
-A look is the state at one of a loop's marks. Memory grows in one of two ways: blocks pile up, or a block swells, which
+Memory is measured at each of a loop's marks. It grows in one of two ways: blocks pile up, or a block swells, which
 is to say that it is replaced by an ever larger one. Either may last to the end of the loop, or be cleared now and then.
 """
 
@@ -19,12 +19,12 @@ _FEWEST_UNEVEN_SWELLINGS = 6  # changing shapes make a block grow a few times in
 
 @dataclass(frozen=True)
 class Blocks:
-    """Each is alive from the look `born`, up to but without the look `died`."""
+    """Each is alive from the mark `born`, up to but without the mark `died`."""
 
     born: Rows
     died: Rows
     size: Sizes
-    steps: int  # the looks are numbered from 0 to this
+    steps: int  # the marks are numbered from 0 to this
 
     def __getitem__(self, which: Rows | Mask) -> "Blocks":
         return Blocks(self.born[which], self.died[which], self.size[which], self.steps)
@@ -39,7 +39,7 @@ class Blocks:
     def stays(self) -> Mask:
         return self.died > self.steps
 
-    def at_each_look(self, weights: Sizes | None = None) -> Rows:
+    def at_each_mark(self, weights: Sizes | None = None) -> Rows:
         """How many are alive, or the sum of their weights."""
         changes = (np.bincount(each, weights, self.steps + 2) for each in (self.born, self.died))
         return np.cumsum(np.subtract(*changes))[:-1].astype(np.int64)
@@ -61,12 +61,12 @@ class Growth:
 
 
 def later_half(steps: int) -> int:
-    """Return the look at which it starts."""
+    """Return the mark at which it starts."""
     return max(steps - max(_FEWEST_GAINS, steps // 2), 0)
 
 
 def floor_of(levels: Rows) -> Rows:
-    """At each look, the amount that is never given back."""
+    """At each mark, the amount that is never given back."""
     return np.minimum.accumulate(levels[::-1])[::-1]
 
 
@@ -81,10 +81,10 @@ def find_growth(blocks: Blocks, is_one_place: bool) -> Growth | None:
         return _piling(each, is_one_place)
 
     searches: list[Callable[[], Growth | None]] = [
-        lambda: _cleared(blocks, blocks.at_each_look(), piling),
+        lambda: _cleared(blocks, blocks.at_each_mark(), piling),
         lambda: piling(blocks),
         lambda: piling(_long_lived(blocks)),
-        lambda: _cleared(blocks, blocks.at_each_look(blocks.size), _swelling),
+        lambda: _cleared(blocks, blocks.at_each_mark(blocks.size), _swelling),
         lambda: _swelling(blocks),
     ]
     doubtful = None
@@ -100,7 +100,7 @@ def _gains_in(floor: Rows) -> Rows:
 
 
 def _piling(blocks: Blocks, is_one_place: bool) -> Growth | None:
-    counts, half = blocks.at_each_look(), later_half(blocks.steps)
+    counts, half = blocks.at_each_mark(), later_half(blocks.steps)
     floor = floor_of(counts)
     gains = _gains_in(floor)
     # A list that is replaced in each step may get longer a few times by chance, but then all its blocks are new.
@@ -165,16 +165,16 @@ def _long_lived(blocks: Blocks) -> Blocks:
 def _swelling(blocks: Blocks) -> Growth | None:
     # The size of the newest blocks is what counts. The total of a queue of random sizes often rises for a while.
     new_bytes = blocks.new_bytes()
-    looks = np.flatnonzero(new_bytes)
-    if len(looks) < FEWEST_STEPS:
+    marks = np.flatnonzero(new_bytes)
+    if len(marks) < FEWEST_STEPS:
         return None
-    sizes, counts, totals = new_bytes[looks], blocks.at_each_look(), blocks.at_each_look(blocks.size)
+    sizes, counts, totals = new_bytes[marks], blocks.at_each_mark(), blocks.at_each_mark(blocks.size)
     rises, gains = np.diff(sizes), _gains_in(floor_of(sizes))
     half = max(len(rises) - max(_FEWEST_UNEVEN_SWELLINGS + 1, len(rises) // 2), 0)
-    if len(gains) < _FEWEST_GAINS or totals[-1] <= totals[looks[half]]:
+    if len(gains) < _FEWEST_GAINS or totals[-1] <= totals[marks[half]]:
         return None
-    goes_on = blocks.steps - looks[gains[-1]] <= 2 * np.diff(looks[gains]).max()
-    if not goes_on or 2 * (counts[-1] - counts[looks[half]]) >= np.count_nonzero(gains > half):
+    goes_on = blocks.steps - marks[gains[-1]] <= 2 * np.diff(marks[gains]).max()
+    if not goes_on or 2 * (counts[-1] - counts[marks[half]]) >= np.count_nonzero(gains > half):
         return None
 
     is_even = rises[0] > 0 and (rises == rises[0]).all()
@@ -182,13 +182,13 @@ def _swelling(blocks: Blocks) -> Growth | None:
     is_certain = is_even or (is_lasting and sizes[-1] - sizes[half] > 4 * deepest_fall(sizes[half:]))
     if not is_certain and (rises[-(_FEWEST_UNEVEN_SWELLINGS - 1) :] <= 0).any():
         return None
-    middle = min(later_half(blocks.steps), int(looks[gains[-1]]) - 1)
-    rate, steps = _rate(floor_of(totals), np.union1d(looks[gains], looks[gains[0] - 1]), middle)
+    middle = min(later_half(blocks.steps), int(marks[gains[-1]]) - 1)
+    rate, steps = _rate(floor_of(totals), np.union1d(marks[gains], marks[gains[0] - 1]), middle)
     return Growth(rate, 0, int(totals[-1]), steps, len(gains), bool(is_certain)) if rate > 0 else None
 
 
 def clearings_in(levels: Rows) -> Rows:
-    """Return the looks at which at least half of what had been gained is gone."""
+    """Return the marks at which at least half of what had been gained is gone."""
     above = levels - levels.min()
     return np.flatnonzero((2 * above[1:] <= above[:-1]) & (above[:-1] > 1)) + 1
 

@@ -182,7 +182,7 @@ class _Search:
             return growth.is_cleared or not self._takes_the_place_of_others(blocks), doubt
         if self._loop.is_of_calls and (label.role in ("input", "output") or label.module is not None):
             # Where each token is a step, a generation's cache and its text grow by design, until the generation ends.
-            if label.role != "output" or growth.is_cleared or len(clearings_in(blocks.at_each_look(blocks.size))):
+            if label.role != "output" or growth.is_cleared or len(clearings_in(blocks.at_each_mark(blocks.size))):
                 return False, None
             if (freed_at := self._last_end(owner)) < len(self._timeline):
                 return not self._job_goes_on_after(freed_at), _MAY_BE_A_CACHE

@@ -85,7 +85,7 @@ def load(loss: str = "allocations are not tagged") -> Native | None:
 def _set_up(native: Native) -> None:
     native.observe_cpu_failures(out_of_memory.on_cpu_failure)
     tracker.cpu_settings.send(native)
-    metadata.guard_scopes_against_interrupts(native)
+    metadata.protect_scopes_from_interrupts(native)
     atexit.register(native.stop_reading_stacks)
     atexit.register(_while_tagging.close)
 

@@ -152,7 +152,7 @@ def decorated(function: Callable[_P, _R], open_scope: Callable[[str], Any], text
     return functools.wraps(function)(tagged)
 
 
-def guard_scopes_against_interrupts(native: Native) -> None:
+def protect_scopes_from_interrupts(native: Native) -> None:
     """Ctrl-C can stop a Python __exit__ before its first line, which would leave the tag in force."""
     TagScope.__exit__ = native.uninterruptible_method(TagScope.__exit__)  # type: ignore[method-assign]
 

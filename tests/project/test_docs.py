@@ -1,4 +1,4 @@
-"""Runs the examples in the README and the docs, and follows their links."""
+"""Runs the examples in the README and the docs, and follows their links. test_guides.py follows whole pages."""
 
 import doctest
 import inspect
@@ -14,9 +14,10 @@ from helpers import FIXTURES, PROBLEMS, PROJECT, compile_ours
 
 import inductor_mem
 from inductor_mem.cli.project_settings import find_settings
+from inductor_mem.compat import patches
 from inductor_mem.fitting.plan import read_plan
 
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", *sorted((PROJECT / "docs").rglob("*.md"))]
 GPU_WORDS = ("CUDAGraph", "annotate_trace", "assert_replayed")
 
 
@@ -104,7 +105,7 @@ def test_command_example(line, folder):
     outcome = subprocess.run(
         [sys.executable, "-m", "inductor_mem", *words], capture_output=True, text=True, check=False
     )
-    assert outcome.returncode in ((0, 1) if words[0] in ("check", "doctor") else (0,)), outcome.stderr
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
     assert "Traceback" not in outcome.stderr
 
 
@@ -128,3 +129,16 @@ def test_links_lead_somewhere(page):
                 path,
                 anchor,
             )
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {PROJECT / each for each in re.findall(r"\]\(([\w/-]+\.md)", (PROJECT / "README.md").read_text())}
+    assert linked == set(PAGES[1:])
+
+
+def test_every_patch_of_a_library_is_documented():
+    page = (PROJECT / "docs" / "patches.md").read_text()
+    declared = [each for each in vars(patches).values() if isinstance(each, patches.Patch)]
+    targets = {each.path for each in declared if each.module not in sys.stdlib_module_names}
+    assert len(targets) > 30
+    assert [each for each in targets if f"`{each}`" not in page] == []
