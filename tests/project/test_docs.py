@@ -93,7 +93,9 @@ def test_command_example(line, folder):
     words = shlex.split(line)[1:]
     if words[0] == "check" or words[0] == "annotate":
         source = FIXTURES / ("annotated.imem" if words[0] == "annotate" else "replayed.imem")
-        source = FIXTURES / "marked.imem" if "--max-recompiles" in words else source
+        if "--max-recompiles" in words:
+            source = FIXTURES / "marked.imem"  # that job also started a child
+            (folder / "pyproject.toml").write_text("[tool.inductor-mem]\nignore-children = true\n")
         shutil.rmtree(folder / "run.imem")
         shutil.copytree(FIXTURES / "gpu.imem" if "--max-module" in words else source, folder / "run.imem")
         for name in ("trace.json", "trace.json.gz"):

@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
-from helpers import PROJECT, python, write_script
+from helpers import FIXTURES, PROJECT, python, write_script
 
 from inductor_mem._toml import read_toml
 
@@ -43,6 +44,22 @@ def git_url_of(sources):
 def test_every_folder_of_python_is_packaged():
     folders = {".".join(each.parent.relative_to(PROJECT).parts) for each in (PROJECT / "inductor_mem").rglob("*.py")}
     assert folders - set(read_toml(PROJECT / "pyproject.toml")["tool"]["setuptools"]["packages"]) == set()
+
+
+def test_the_readme_names_all_that_reading_needs(tmp_path):
+    named = re.search(r"pip install (.*) && pip install --no-deps", (PROJECT / "README.md").read_text())[1].split()
+    required = [re.match(r"\w+", each)[0] for each in read_toml(PROJECT / "pyproject.toml")["project"]["dependencies"]]
+    absent = sorted(set(required) - set(named))
+    assert "torch" in absent
+    run = str(FIXTURES / "gpu.imem")
+    commands = [["report", run, "--html", "a.html"], ["diff", run, run], ["check", run, "--max-peak", "1TiB"]]
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({absent}))
+from inductor_mem.cli import main
+print([main(each) for each in {commands}])
+"""
+    assert python("-c", program, cwd=tmp_path).stdout.endswith("[0, 0, 0]\n")
 
 
 @pytest.mark.slow
