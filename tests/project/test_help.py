@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 import inductor_mem
-from inductor_mem import cli, testing
+from inductor_mem import cli
 
 (COMMANDS,) = (each.choices for each in cli.make_parser()._actions if isinstance(each, argparse._SubParsersAction))
 
@@ -22,7 +22,7 @@ def test_help_has_examples_that_parse(name):
         COMMANDS[name].parse_args(words)
 
 
-@pytest.mark.parametrize("module", [inductor_mem, inductor_mem.allocator_settings, inductor_mem.annotations, testing])
+@pytest.mark.parametrize("module", [inductor_mem, inductor_mem.allocator_settings, inductor_mem.annotations])
 def test_public_functions_have_docstrings(module):
     functions = [each for name in module.__all__ if inspect.isfunction(each := getattr(module, name))]
     assert functions
