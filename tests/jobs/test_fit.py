@@ -84,8 +84,8 @@ def test_a_probe_that_the_job_cuts_short_says_so(folder):
     script = """
         import torch
         model = torch.nn.Linear(2, 1)
-        model(torch.ones(2)).backward()
-        assert model.weight.grad.tolist() == [[1, 1]]
+        model(torch.ones(20000, 2)).sum().backward()  # large enough for the probe to drop it
+        assert model.weight.grad.tolist() == [[20000, 20000]]
     """
     outcome = cli("fit", "--budget", "1GiB", write_script(folder, script))
     assert "side effects that come later were not looked for" in outcome.stdout + outcome.stderr

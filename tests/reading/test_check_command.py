@@ -80,10 +80,10 @@ def test_captures_and_pools_on_the_terminal(command):
         """\
 Compiled graphs that ran: 3
 
-CUDA graphs    line                status    calls  warm-ups  recordings  replays  ungraphed
-0/0 inference  graph_cases.py:96   partial       4         1           1        2          -
-1/0 inference  graph_cases.py:74   disabled      4         -           -        -          4
-2/0 inference  graph_cases.py:106  replayed     15         5           5        5          -
+CUDA graphs    line                status    calls  warm-ups  captures  replays  ungraphed
+0/0 inference  graph_cases.py:96   partial       4         1         1        2          -
+1/0 inference  graph_cases.py:74   disabled      4         -         -        -          4
+2/0 inference  graph_cases.py:106  replayed     15         5         5        5          -
 0/0 inference: cpu_input at graph_cases.py:85: an input is on the host: gate.weight (aten._to_copy)
   Fix: Move it to the GPU before the call. A module's .to() moves only registered parameters and buffers.
 1/0 inference: input_mutation at graph_cases.py:75: the graph overwrites an input: first, second (cases.bump_both)
@@ -124,9 +124,9 @@ Graph                       needs  mostly for
 0/0 backward            304.0 MiB  (root) 256.0 MiB, down 40.0 MiB, (no module) 8.0 MiB
 0/0 forward             169.0 MiB  (root) 128.0 MiB, up 32.0 MiB, down 5.0 MiB
 
-CUDA graphs   line                status    calls  warm-ups  recordings  replays  ungraphed
-0/0 forward   graph_cases.py:106  replayed      6         1           1        4          -
-0/0 backward  graph_cases.py:106  replayed      6         1           1        4          -
+CUDA graphs   line                status    calls  warm-ups  captures  replays  ungraphed
+0/0 forward   graph_cases.py:106  replayed      6         1         1        4          -
+0/0 backward  graph_cases.py:106  replayed      6         1         1        4          -
 """,
     )
     counts, report = json.loads((REPLAYED / "counts.json").read_text()), report_of(REPLAYED)

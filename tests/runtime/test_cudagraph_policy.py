@@ -145,7 +145,7 @@ def test_decisions_survive_a_kill_and_take_few_lines(tmp_path):
 
 
 MUTATION, HOP, BYPASS = reason("input_mutation"), reason("cpu_op"), reason("allocator_bypassed")
-READY = {"warmups": {(1, 8): 1}, "recordings": {(1, 8): 1}}
+READY = {"warmups": {(1, 8): 1}, "captures": {(1, 8): 1}}
 REPLAYED = {**READY, "replays": {(1, 8): 3}}
 MOVE = Capture(0, "address", ("up.weight",), {})
 
