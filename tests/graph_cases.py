@@ -143,3 +143,17 @@ class Encoder(nn.Module):
 
     def forward(self, tokens):
         return self.down(self.up(tokens).relu())
+
+
+def adds_a_fused_mean(x):
+    y = x @ x
+    mean = y.mean()
+    x.add_(mean)  # blame
+    return y
+
+
+def copies_a_fused_sine(x):
+    y = x @ x
+    sine = y.sin()
+    x.copy_(sine)  # blame
+    return y

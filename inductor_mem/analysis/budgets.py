@@ -163,8 +163,8 @@ def against_baseline(
         allowed = tolerance if isinstance(tolerance, int) else int(tolerance * diff.before_bytes)
         sizes = f"{format_size(diff.after_bytes)} against {format_size(diff.before_bytes)}"
         summary = f"peak while running {sizes}: {format_change(diff.change_bytes)}, {format_size(allowed)} allowed"
-        details = [cause.explanation for cause in diff.causes]
-        details += [describe_change(each) for each in diff.changes[:_DETAILS]]
+        details = [f"Cause: {cause.explanation}" for cause in diff.causes]
+        details += [f"Where: {describe_change(each)}" for each in diff.changes[:_DETAILS]]
         passed = diff.change_bytes <= allowed
         yield Outcome("baseline", subject, passed, summary + aside, details=[] if passed else details)
     for side, index, absence in ((reports, 1, "not in the baseline"), (baseline, 0, "only in the baseline")):

@@ -60,6 +60,10 @@ class LoweredGraph:
         for scheduled in self._scheduled():
             for variable, _ in buffers.overwritten_by(scheduled):
                 found.setdefault(variable, _operation(scheduled))
+        # A kernel also has the ops that were fused into it, so the graph itself is the better witness.
+        for copy in self._module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+            if (name := copy.args[0].name) in found and found[name].op is None:
+                found[name] = Operation(_behind_write_back(copy), None)
         return found
 
     def producer_of(self, name: str) -> Operation | None:
@@ -127,6 +131,14 @@ def kind_of_unsafe(nodes: list[Node]) -> str:
 def _telling(value: buffers.Value) -> list[Node]:
     """Origins are a set. In the graph's order, a cold start names the same one each time."""
     return [node for node in (value.producer, *sorted(value.origins)) if node is not None]
+
+
+def _behind_write_back(copy: Any) -> list[Node]:
+    """AOTAutograd turns x.add_(y) into copy_(x, add(x, y)). Any other copy_ is named as itself."""
+    target, value = copy.args[:2]
+    updates_target = isinstance(value, Node) and value.args[:1] == (target,)
+    is_same_statement = updates_target and copy.meta.get("stack_trace") in (None, value.meta.get("stack_trace"))
+    return [value, copy] if is_same_statement else [copy]
 
 
 def _operation(scheduled: Any) -> Operation:

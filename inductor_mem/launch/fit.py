@@ -58,7 +58,7 @@ def fit(request: Request, budget: int, output: str, seconds: int) -> int:
             f"Plan: {wording.describe_plan(best.plan)}.",
             f"With it the peak is {peak}. {before}. A step takes {expected.slowdown:.2f}x its time, {basis}.",
             *lines,
-            f"Written to {output}. Next: inductor-mem run --plan {shlex.quote(output)} {_command_of(request)}",
+            f"Written to {output}. Next: {_command_with_plan(request, output)}",
             "",
             "The same in plain PyTorch, before the first step:",
             *(f"    {line}" for line in wording.plain_pytorch(best.plan, facts)),
@@ -86,8 +86,11 @@ def _expected(outcome: Outcome, budget: int, device: str) -> Expected:
     return Expected(device, budget, outcome.best.peak_bytes, round(1 + (outcome.estimated_cost or 0), 2))
 
 
-def _command_of(request: Request) -> str:
-    return shlex.join(["-m"] * request.is_module + request.words)
+def _command_with_plan(request: Request, plan: str) -> str:
+    """Return the command that runs the job where its trials ran."""
+    words = ["run"] if request.gpu is None else ["predict", "--gpu", request.gpu]
+    words += ["--ranks", str(request.ranks)] * (request.ranks is not None) + ["--skip-weights"] * request.skips_weights
+    return shlex.join(["inductor-mem", *words, "--plan", plan, *["-m"] * request.is_module, *request.words])
 
 
 def _print(lines: list[str]) -> None:

@@ -59,6 +59,8 @@ ROWS = {
     "mask assignment": (cases.assigns_by_mask, {}, 1, "replayed", None, None),
     "host scalar": (cases.scales, {}, 1, "replayed", None, None),
     "mutation": (cases.mutates, {}, 0, "disabled", "input_mutation", "aten.add"),
+    "mutation by a mean": (cases.adds_a_fused_mean, {}, 0, "disabled", "input_mutation", "aten.add"),
+    "mutation by a copy": (cases.copies_a_fused_sine, {}, 0, "disabled", "input_mutation", "aten.copy_"),
     "mutation whole": (cases.mutates, WHOLE, 0, "disabled", "input_mutation", "aten.add"),
     "mutation unsupported": (
         cases.mutates,

@@ -83,9 +83,9 @@ def test_a_plan_fits_trains_the_same_and_has_its_twin_in_plain_pytorch(folder):
 def test_a_probe_that_the_job_cuts_short_says_so(folder):
     script = """
         import torch
-        model = torch.nn.Linear(2, 1)
-        model(torch.ones(20000, 2)).sum().backward()  # large enough for the probe to drop it
-        assert model.weight.grad.tolist() == [[20000, 20000]]
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+        model(torch.ones(20000, 2)).sum().backward()  # large enough for the probe to drop what it saves
+        assert model[1].weight.grad.any()
     """
     outcome = cli("fit", "--budget", "1GiB", write_script(folder, script))
     assert "side effects that come later were not looked for" in outcome.stdout + outcome.stderr
