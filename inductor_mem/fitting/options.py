@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inductor_mem.analysis.advice.blocks import Blocks, next_after
-from inductor_mem.analysis.advice.replay import Extents
+from inductor_mem.analysis.advice.replay import Extents, levels_of
 from inductor_mem.analysis.timeline import Rows, Sizes
 from inductor_mem.fitting.facts import ModuleFacts
 from inductor_mem.fitting.plan import Mode
@@ -34,7 +34,7 @@ class Landscape:
     unsafe: list[ModuleFacts]  # those that would have gained something
 
     def live_with(self, chosen: Iterable[Option]) -> Sizes:
-        return self.live - _levels(chosen, len(self.live))
+        return self.live - levels_of((each.freed for each in chosen), len(self.live))
 
 
 def outermost_safe(facts: list[ModuleFacts]) -> list[ModuleFacts]:
@@ -71,7 +71,7 @@ def survey(blocks: Blocks, facts: list[ModuleFacts], recomputed: list[ModuleFact
                 break
             options.append(Option(module, mode, Extents(starts, ends, gains), cost / step_cost))
     return Landscape(
-        live + _levels((each for each in options if each.module in recomputed), len(live)), options, unsafe
+        live + levels_of((each.freed for each in options if each.module in recomputed), len(live)), options, unsafe
     )
 
 
@@ -115,11 +115,3 @@ def _gaps(blocks: Blocks, rows: Rows, size: int) -> Extents:
     is_wait = ~blocks.is_backward[before] & (after > before + 1)
     is_wait &= next_after(blocks.backward_moments, starts[before], blocks.never) <= starts[after]
     return Extents(starts[before[is_wait]] + 1, starts[after[is_wait]], np.full(is_wait.sum(), size))
-
-
-def _levels(options: Iterable[Option], moments: int) -> Sizes:
-    changes = np.zeros(moments + 1, np.int64)
-    for start, end, size in (each.freed for each in options):
-        np.add.at(changes, start, size)
-        np.subtract.at(changes, end, size)
-    return np.cumsum(changes)[:-1]

@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from inductor_mem.compat import patches
+from inductor_mem.compat import fake_group, patches
 from inductor_mem.recording.simulation import Assumption
 from inductor_mem.simulator.machine import MOST_DEVICES
 from inductor_mem.tracking.simulated import simulated
@@ -30,43 +29,21 @@ def faking_process_groups(ranks: int | None) -> Iterator[None]:
         stack.enter_context(patches.RENDEZVOUS.applied(functools.partial(_meet_nobody, ranks or 1)))
         stack.enter_context(patches.NEW_PROCESS_GROUP.applied(_new_fake_group))
         stack.enter_context(patches.DDP_PARAMETER_CHECK.applied(lambda *args, **kwargs: None))
-        stack.enter_context(_all_reduce_with_a_result())
+        stack.enter_context(fake_group.all_reduce_with_a_result())
         if ranks is not None:
             stack.enter_context(patches.START_PROCESSES.applied(_run_rank_0))
         yield
 
 
-@contextlib.contextmanager
-def _all_reduce_with_a_result() -> Iterator[None]:
-    """DDP reads the result from the work's future, which torch's fake group leaves empty."""
-    import torch
-
-    def all_reduce(tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> tuple[list[torch.Tensor], Any]:
-        future: torch.futures.Future[Any] = torch.futures.Future()
-        future.set_result(tensors)
-        work = torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
-        return tensors, work.boxed()
-
-    # The library takes its kernel away when it is dropped. This key comes before those of all devices.
-    library = torch.library.Library("c10d", "IMPL")
-    library.impl("allreduce_", all_reduce, "BackendSelect")
-    yield
-
-
-def _fakes() -> Any:
-    """Importing it registers the backend."""
-    return importlib.import_module("torch.testing._internal.distributed.fake_pg")
-
-
 def _meet_nobody(
     ranks: int, stock: Callable[..., Any], url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
 ) -> Iterator[tuple[Any, int, int]]:
-    yield _fakes().FakeStore(), 0, world_size if world_size > 0 else ranks
+    yield fake_group.backend().FakeStore(), 0, world_size if world_size > 0 else ranks
 
 
 def _new_fake_group(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(stock).bind(*args, **kwargs)
-    _fakes()
+    fake_group.backend()
     call.arguments.update(backend="fake", backend_options=None, device_id=None)
     simulated.assume(Assumption("communication", _COMMUNICATION))
     return stock(*call.args, **call.kwargs)

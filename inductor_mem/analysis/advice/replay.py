@@ -1,6 +1,7 @@
 """Works out the peak that a run would have had with some of its blocks changed."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,15 @@ class Extents(NamedTuple):
     size: Sizes
 
 
+def levels_of(extents: Iterable[Extents], moments: int) -> Sizes:
+    """Return the bytes that the extents add up to at each moment."""
+    changes = np.zeros(moments + 1, np.int64)
+    for start, end, size in extents:
+        np.add.at(changes, start, size)
+        np.subtract.at(changes, end, size)
+    return np.cumsum(changes, out=changes)[:-1]
+
+
 @dataclass(frozen=True)
 class Proposal:
     code: Code
@@ -35,14 +45,15 @@ class Replay:
         self._live = blocks.timeline.live
         # Graph trees allocate a whole pool for a moment, to restore it. Those blocks hold nothing.
         if len(restored := np.flatnonzero(blocks.with_role("graph_pool"))):
-            self._live = self._live + self._levels([self.without(restored)])
+            self._live = self._live + levels_of([self.without(restored)], len(self._live))
         self.peak_moment = len(self._live) - 1 - int(np.where(self._counts, self._live, -1)[::-1].argmax())
         self.peak_bytes = int(self._live[self.peak_moment])
         self.reported_peak_bytes = int(blocks.timeline.live.max(where=self._counts, initial=0))
 
     def saving(self, edits: list[Extents]) -> int:
         """Return how much lower the peak would be. It may then be at another moment."""
-        return self.peak_bytes - int((self._live + self._levels(edits)).max(where=self._counts, initial=0))
+        live = self._live + levels_of(edits, len(self._live))
+        return self.peak_bytes - int(live.max(where=self._counts, initial=0))
 
     def at_peak(self, which: Mask) -> Rows:
         """Return the rows of those spans that are alive at the peak."""
@@ -87,10 +98,3 @@ class Replay:
         for start, end in zip(starts.tolist(), next_after(spans.start, starts, len(found)).tolist(), strict=True):
             found[start:end] = True
         return found
-
-    def _levels(self, edits: list[Extents]) -> Sizes:
-        changes = np.zeros(len(self._live) + 1, np.int64)
-        for start, end, size in edits:
-            np.add.at(changes, start, size)
-            np.subtract.at(changes, end, size)
-        return np.cumsum(changes, out=changes)[:-1]
