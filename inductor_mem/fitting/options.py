@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inductor_mem.analysis.advice.blocks import Blocks, next_after
-from inductor_mem.analysis.advice.replay import Extents, levels_of
+from inductor_mem.analysis.extents import Extents, levels_of
 from inductor_mem.analysis.timeline import Rows, Sizes
 from inductor_mem.fitting.facts import ModuleFacts
 from inductor_mem.fitting.plan import Mode

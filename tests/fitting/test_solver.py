@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from inductor_mem.analysis.advice.replay import Extents
+from inductor_mem.analysis.extents import Extents
 from inductor_mem.fitting.facts import ModuleFacts
 from inductor_mem.fitting.options import Landscape, Option
 from inductor_mem.fitting.solver import Solver

@@ -8,8 +8,9 @@ import numpy as np
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis.advice.blocks import Blocks, next_after
 from inductor_mem.analysis.advice.no_grad import never_used
-from inductor_mem.analysis.advice.replay import Extents, Proposal, Replay
+from inductor_mem.analysis.advice.replay import Proposal, Replay
 from inductor_mem.analysis.distinct import distinct_rows
+from inductor_mem.analysis.extents import Extents
 from inductor_mem.analysis.owners import LAYER_NUMBER, any_layer
 from inductor_mem.analysis.timeline import Rows
 from inductor_mem.recording.labels import Label

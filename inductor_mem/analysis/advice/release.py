@@ -12,7 +12,8 @@ import numpy as np
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis import garbage
 from inductor_mem.analysis.advice.blocks import Blocks, next_after
-from inductor_mem.analysis.advice.replay import Extents, Proposal, Replay
+from inductor_mem.analysis.advice.replay import Proposal, Replay
+from inductor_mem.analysis.extents import Extents
 from inductor_mem.analysis.kept import Keeper, Kept, keepers_of
 from inductor_mem.analysis.owners import describe_owner
 from inductor_mem.analysis.sightings import series_of

@@ -1,33 +1,15 @@
 """Works out the peak that a run would have had with some of its blocks changed."""
 
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from inductor_mem.analysis.advice.blocks import Blocks, next_after
 from inductor_mem.analysis.advice.result import LEAST_SAVING, Code
-from inductor_mem.analysis.timeline import Mask, Rows, Sizes
+from inductor_mem.analysis.extents import Extents, levels_of
+from inductor_mem.analysis.timeline import Mask, Rows
 from inductor_mem.recording.labels import is_compiling
-
-
-class Extents(NamedTuple):
-    """Bytes that are alive from each start until just before each end. Negative sizes take bytes away."""
-
-    start: Rows
-    end: Rows
-    size: Sizes
-
-
-def levels_of(extents: Iterable[Extents], moments: int) -> Sizes:
-    """Return the bytes that the extents add up to at each moment."""
-    changes = np.zeros(moments + 1, np.int64)
-    for start, end, size in extents:
-        np.add.at(changes, start, size)
-        np.subtract.at(changes, end, size)
-    return np.cumsum(changes, out=changes)[:-1]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from inductor_mem.analysis.distinct import labels_of
+from inductor_mem.analysis.extents import Extents, levels_of
 from inductor_mem.analysis.samples import sample
 from inductor_mem.analysis.timeline import Rows
 from inductor_mem.analysis.views import View
@@ -43,10 +44,9 @@ def _counters(view: View) -> Iterator[_Event]:
     curves = {"live": view.timeline.live[samples.moments], "reserved": view.whole.reserved.at(samples.moments)}
     roles = np.array([label.role for label in samples.kinds], object)[samples.kind]
     for role in sorted(set(roles)):
-        changes, rows = np.zeros(len(samples.moments) + 1, np.int64), roles == role
-        np.add.at(changes, samples.first[rows], samples.size[rows])
-        np.add.at(changes, samples.end[rows], -samples.size[rows])
-        curves[f"role {role}"] = np.cumsum(changes[:-1])
+        rows = roles == role
+        extents = Extents(samples.first[rows], samples.end[rows], samples.size[rows])
+        curves[f"role {role}"] = levels_of([extents], len(samples.moments))
     times = _microseconds(view, samples.moments)
     for name, curve in curves.items():
         for index in np.flatnonzero(np.diff(curve, prepend=-1)).tolist():
