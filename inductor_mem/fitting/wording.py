@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis.owners import any_layer, describe_owner, sum_by_owner
+from inductor_mem.compat.setting_lines import setting_lines
 from inductor_mem.fitting.facts import ModuleFacts
 from inductor_mem.fitting.plan import PRODUCT_WORDS, Plan, matches
 from inductor_mem.fitting.search import Outcome, Trial
@@ -85,14 +86,9 @@ def _state_or_owner(label: Label) -> str:
 def plain_pytorch(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
     """Yield the lines of a program that does what the plan does, to a model in the variable `model`."""
     entries = [(title, name, mode) for title, part in plan.models.items() for name, mode in part.entries()]
-    yield "import torch._dynamo"
-    if plan.expandable_segments:
-        yield "torch.cuda.memory._set_allocator_settings('expandable_segments:True')  # or in PYTORCH_ALLOC_CONF"
-    if plan.activation_memory_budget is not None:
-        yield f"torch._functorch.config.activation_memory_budget = {plan.activation_memory_budget}"
+    yield from setting_lines(plan.expandable_segments, plan.activation_memory_budget, recomputes=bool(entries))
     if not entries:
         return
-    yield "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True"
     yield "from functools import partial"
     yield "from torch.utils import checkpoint as ckpt"
     yield "def recompute(forward, options, *args, **named):"
