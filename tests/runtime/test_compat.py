@@ -199,9 +199,10 @@ def test_a_newer_torch_with_a_name_gone_is_two_warnings_and_stock_results(tmp_pa
     assert outcome.stderr.count("torch 2.99.0 is newer than 2.16") == outcome.stderr.count("The job goes on") == 1
 
 
-def test_the_printed_settings_take_effect(tmp_path):
+def test_the_printed_settings_take_effect_without_a_warning(tmp_path):
     script = "\n".join(setting_lines(expandable_segments=True, activation_memory_budget=0.25, recomputes=True))
     script += "\nprint(torch._functorch.config.activation_memory_budget)"
     script += "\nprint(torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint)"
     outcome = run_script(tmp_path, script)
     assert outcome.stdout == "0.25\nTrue\n"
+    assert "deprecated" not in outcome.stderr
