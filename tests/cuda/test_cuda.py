@@ -1,5 +1,6 @@
 """What only a GPU shows. Tests that take the `device` fixture run on one too."""
 
+import gc
 import json
 
 import pytest
@@ -113,6 +114,7 @@ def test_cuda_graphs_still_replay_and_their_pool_is_labelled(recording, middle):
         model.zero_grad()
         launches = graph_launches(lambda: compiled(x).sum().backward())
         made = labels_made("cuda")
+        gc.collect()  # what earlier tests left would otherwise go as the recording closes
     at_end = torch.cuda.memory_stats()["requested_bytes.all.current"]
     assert launches >= 2
     torch.testing.assert_close(model[0].weight.grad, torch.autograd.grad(model(x).sum(), model[0].weight)[0])
