@@ -2,7 +2,7 @@
 //
 // The thread's position is set and put back here, so that no exception and no Ctrl-C can leave one in force.
 #include "python/binding.h"
-#include "python/stack_reader.h"
+#include "python/callers.h"
 #include "python/tensor_objects.h"
 #include "torch/attribution.h"
 #include "torch/autograd_observer.h"

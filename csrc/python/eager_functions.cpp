@@ -1,4 +1,5 @@
 // Starts the attribution of eager code, and exchanges names with it, for Python.
+#include "python/all_threads.h"
 #include "python/binding.h"
 #include "python/news.h"
 #include "python/stack_reader.h"

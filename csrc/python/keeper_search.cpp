@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "python/all_threads.h"
 #include "python/object_references.h"
 #include "python/stack_reader.h"
 #include "python/tensor_objects.h"

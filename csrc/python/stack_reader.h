@@ -1,7 +1,7 @@
 // Says where a thread is in eager code: on which line, in which module, and in which call of a model. It needs no
 // torch: Python tells it which classes, folders and functions matter.
 //
-// Locking: read() and the five functions after it read the calling thread's frames. They need no GIL, run no
+// Locking: read() and the two functions after it read the calling thread's frames. They need no GIL, run no
 // Python, and may be called under an allocator's lock. All other functions need the GIL.
 #pragma once
 
@@ -67,22 +67,6 @@ struct Reading {
   uint32_t function_op = 0;         // the name of the autograd.Function node whose backward is running
 };
 
-// The job's own frames that have led to a call.
-struct Caller {
-  uint64_t path = 0;   // a hash of all their lines, or 0 if frames cannot be read
-  uint32_t place = 0;  // of the innermost
-};
-
-// A call of a model or of a compiled function that is within no other.
-struct OutermostCall {
-  uint64_t id = 0;
-  bool is_model = false;
-  bool is_bare_forward = false;  // whose id is the same in each round of a loop
-  uint64_t callee = 0;           // tells one model or function from another
-  uint32_t context = 0;          // of the model
-  Caller caller;
-};
-
 // A module or an optimizer that was met before Python had named it. Its blocks have `context` meanwhile.
 struct Stranger {
   uintptr_t address;
@@ -101,11 +85,6 @@ Reading read(bool is_in_backward, bool needs_gradients);
 // For a call that has just been noticed. Returns the context of its module.
 uint32_t begin(const Call& call);
 bool is_running(const Call& call);
-// That of the innermost module whose __call__ is running, or 0. Nothing if Python has yet to name that module.
-std::optional<uint32_t> calling_context();
-// Nothing if the thread is in no such call, or in the one with `known_id`.
-std::optional<OutermostCall> outermost_call(uint64_t known_id);
-Caller innermost_caller();
 
 // The object must be forgotten before its address can be used again.
 void name_object(_object* object, uint32_t context, uint32_t op);
@@ -119,11 +98,6 @@ std::vector<Stranger> take_strangers();
 bool has_moved_state();
 std::unordered_set<uint32_t> take_moved_contexts();
 
-// For each thread, the modules and optimizers whose methods are running, outermost first. The references are borrowed.
-std::vector<std::vector<_object*>> running_objects();
-std::unordered_set<uint64_t> running_calls();
-std::vector<_object*> frozen_objects();
-bool is_any_backward_running();
 // Whether the path, a str, is neither torch's, ours, Python's own nor an installed library's.
 bool is_users_file(_object* path);
 

@@ -1,8 +1,8 @@
 // Claims on model state, and finding the job's objects, for Python.
 #include <algorithm>
 
+#include "python/all_threads.h"
 #include "python/binding.h"
-#include "python/stack_reader.h"
 #include "python/tensor_objects.h"
 #include "torch/attribution.h"
 #include "torch/process.h"

@@ -7,6 +7,8 @@
 
 #include <cstring>
 
+#include "core/labels.h"
+
 // engine.h would add seconds to the build. The linker checks these three declarations.
 namespace torch::autograd {
 struct Engine {
@@ -72,11 +74,12 @@ bool is_accumulating() {
 }
 
 void note_leaf(const at::TensorBase& leaf) {
+  if (!is_accumulating()) return;  // first, since most leaves are asked as they are saved or unpacked
   const int pass = torch::autograd::get_current_graph_task_id();
   if (pass == -1 || !leaf.requires_grad()) return;
   std::shared_ptr<LatestLeaf> latest = latest_leaf.lock();
   const bool is_same_pass = latest != nullptr && latest->pass == pass;
-  if ((is_same_pass && latest->tensor.is_same(leaf)) || !is_accumulating()) return;
+  if (is_same_pass && latest->tensor.is_same(leaf)) return;
   if (!is_same_pass) {
     latest_leaf = latest = std::make_shared<LatestLeaf>(LatestLeaf{pass, {}});
     torch::autograd::Engine::get_default_engine().queue_callback([latest] { latest->replace({}); });
@@ -103,7 +106,8 @@ bool observed_is_leaf(const Hooks*, const at::TensorBase& tensor) {
   const bool is_leaf = stock->is_leaf(tensor);
   const void* const caller = __builtin_return_address(0);
   if (caller == saving_addresses[0] || caller == saving_addresses[1]) {
-    if (!is_observing.load(std::memory_order_relaxed)) return is_leaf;
+    // A compiled graph's sites have said what it saves.
+    if (!is_observing.load(std::memory_order_relaxed) || current_position.running_context != 0) return is_leaf;
     const bool is_computed = !is_leaf && !(stock->is_view(tensor) && stock->is_leaf(stock->base(tensor)));
     const bool is_packed = !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
     listeners.on_saved(*tensor.unsafeGetTensorImpl(), is_computed, is_packed);

@@ -6,7 +6,7 @@
 
 #include "core/resident_memory.h"
 #include "core/sample_schedule.h"
-#include "python/stack_reader.h"
+#include "python/callers.h"
 #include "torch/attribution.h"
 #include "torch/process.h"
 

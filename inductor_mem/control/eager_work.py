@@ -48,21 +48,28 @@ _thread = _Thread()
 
 
 class _Call:
-    """One call of a compiled function. It is paused within a graph, a compile, or another such call."""
+    """One call of a compiled function. It is paused within a graph, a compile, or another such call.
+
+    A replayed step is short enough for each Python call to show. So while there is nothing to watch, only `pauses` moves.
+    """
 
     __slots__ = ("graphs_compiled", "has_run_graph", "native", "outer", "pauses", "stacks")
 
     def __init__(self) -> None:
-        self.has_run_graph, self.graphs_compiled, self.pauses = False, 0, 1
+        self.has_run_graph, self.graphs_compiled, self.pauses = False, 0, 0
         self.native: Native | None = None
         self.stacks: list[_Stack] = []
         self.outer, _thread.call = _thread.call, self
         if self.outer is not None:
             self.outer.pause()
-        self.resume()
+        if expected.is_eager_code_possible:
+            self.watch()
 
     def resume(self) -> None:
         self.pauses -= 1
+        self.watch()
+
+    def watch(self) -> None:
         if expected.is_eager_code_possible and self.pauses == 0:
             self.native = switch.load("eager work between CUDA graphs is not watched")
             if self.native is not None:
@@ -70,12 +77,17 @@ class _Call:
 
     def pause(self) -> None:
         self.pauses += 1
+        self.stop_watching()
+
+    def stop_watching(self) -> None:
         if self.native is not None and (stack := self.native.stop_watching_operators()) is not None:
             self.stacks.append(stack)
 
     def end(self) -> None:
-        self.pause()
         _thread.call = self.outer
+        if self.has_run_graph and self.native is None and self.outer is None and not expected.is_eager_code_possible:
+            return
+        self.pause()
         try:
             # A call that compiles a graph is that graph's warm-up, and may set up what later calls only use.
             if not self.graphs_compiled and (reasons := self._reasons()):
@@ -145,11 +157,15 @@ def as_graph(compiled: Callable[..., Any]) -> Callable[..., Any]:
         if (call := _thread.call) is None:
             return compiled(*args)
         call.has_run_graph = True
-        call.pause()
+        call.pauses += 1
+        if call.native is not None:
+            call.stop_watching()
         try:
             return compiled(*args)
         finally:
-            call.resume()
+            call.pauses -= 1
+            if expected.is_eager_code_possible:
+                call.watch()
 
     vars(run_graph).update(getattr(compiled, "__dict__", {}))
     return run_graph

@@ -25,7 +25,7 @@ _FOLDERS = ("core", "python", "torch")
 # These are compiled beside the rest, which is one translation unit so that torch's headers are parsed once.
 _OWN_UNITS = (
     (Path("python/tensor_references.cpp"), Path("torch/autograd_observer.cpp"), Path("torch/operator_watch.cpp")),
-    (Path("python/stack_reader.cpp"), Path("python/interpreter.cpp")),
+    tuple(Path(f"python/{name}.cpp") for name in ("stack_reader", "callers", "all_threads", "interpreter")),
 )
 
 

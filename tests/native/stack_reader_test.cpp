@@ -1,5 +1,8 @@
 // The stack reader as a Python module of its own, without torch. test_stack_reader.py builds it for each Python.
 #include "python/stack_reader.cpp"
+// Its headers come first.
+#include "python/all_threads.cpp"
+#include "python/callers.cpp"
 // That file asks to come first.
 #include "core/label_ids.cpp"
 #include "python/interpreter.cpp"
