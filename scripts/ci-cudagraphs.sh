@@ -3,7 +3,7 @@
 #
 #   ci-cudagraphs.sh [check's flags --] (script.py | -m module) [args]
 #
-# On a runner with no GPU, set INDUCTOR_MEM_GPU to the card to simulate, such as h100.
+# On a runner with no GPU, set INDUCTOR_MEM_GPU to the card to simulate, such as h100. The script still runs to its end.
 # Leaves the recording, report.txt and junit.xml in $INDUCTOR_MEM_RESULTS (default: inductor-mem-results).
 set -uo pipefail
 
@@ -23,7 +23,7 @@ mkdir -p -- "$results" && rm -f -- "$results/junit.xml" "$results/report.txt" ||
 recording=$(mktemp -d -- "$results/run-XXXXXX.imem") || exit 2
 
 inductor_mem() { "${PYTHON:-python}" -m inductor_mem "$@"; }
-if [[ -n ${INDUCTOR_MEM_GPU-} ]]; then how=(predict --gpu="$INDUCTOR_MEM_GPU"); else how=(run); fi
+if [[ -n ${INDUCTOR_MEM_GPU-} ]]; then how=(predict --gpu="$INDUCTOR_MEM_GPU" --steps=0); else how=(run); fi
 inductor_mem "${how[@]}" --output="$recording" "$@"
 job_status=$?
 inductor_mem report --cudagraphs -- "$recording" | tee -- "$results/report.txt"

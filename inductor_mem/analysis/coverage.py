@@ -19,14 +19,14 @@ class Concerns:
     host_work: bool  # a verdict without such a limit is at stake: on leaks, a baseline, or Dynamo's events
     device: str | None  # the one that was chosen
     ignores_children: bool
-    allowed_lines: Sequence[str]  # that may read made-up values
+    allowances: Sequence[str]  # for the assumptions of a prediction
 
 
 def uncovered(found: Findings, concerns: Concerns, prefix: str = "") -> Iterator[Outcome]:
     for process in found.processes:
         subject = f"{prefix}rank {process.rank}"
         if process.simulated is not None:
-            yield from evaluate_assumptions(subject, process.simulated, concerns.allowed_lines)
+            yield from evaluate_assumptions(subject, process.simulated, concerns.allowances)
         if process.lacks_memory and concerns.memory_limits is not None:
             yield Outcome("observed", subject, False, " ".join(process.notes))
         if children := [each for each in process.children if _matters(each, process, concerns)]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from inductor_mem._problems import InductorMemError
 from inductor_mem.recording.decisions import Decision, Reason, title_of
 from inductor_mem.recording.reasons import listed, reason, require_known
-from inductor_mem.recording.simulation import is_line
+from inductor_mem.recording.simulation import is_about_prediction
 
 _CAUSES = {
     "size": "a new value of",
@@ -32,7 +32,7 @@ class Requirements:
     max_graph_breaks: int | None = None
 
     def __post_init__(self) -> None:
-        for code in (*itertools.filterfalse(is_line, self.allow), *self.expect):
+        for code in (*itertools.filterfalse(is_about_prediction, self.allow), *self.expect):
             require_known(code)
         if "not_observed" in self.allow:
             raise ValueError("not_observed cannot be allowed: a check never passes on what was not observed")

@@ -44,7 +44,8 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--allow",
         **codes,
-        help="a reason that does not fail --require-cudagraphs, or a FILE:LINE that may read made-up values",
+        help="a reason that does not fail --require-cudagraphs; for a prediction, also stopped_early, or a FILE:LINE "
+        "that may read made-up values",
     )
     parser.add_argument("--expect", **codes, help="a reason that some graph must have, and that is allowed")
     parser.add_argument(
@@ -148,7 +149,7 @@ def _concerns(settings: dict[str, Any]) -> "Concerns":
         host_work=any(name in settings for name in ("max_leak", "baseline", "max_recompiles", "max_graph_breaks")),
         device=settings.get("device"),
         ignores_children=settings.get("ignore_children", False),
-        allowed_lines=settings.get("allow", ()),
+        allowances=settings.get("allow", ()),
     )
 
 

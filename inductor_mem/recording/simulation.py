@@ -4,6 +4,8 @@ import fnmatch
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+STOPPED_EARLY = "stopped_early"  # the one assumption that is allowed by its code, since it has no line
+
 
 @dataclass(frozen=True)
 class SimulatedGpu:
@@ -21,15 +23,17 @@ class Assumption:
     message: str
     source: str | None = None
     user_source: str | None = None  # the nearest line of the user's own code, if `source` is a library's
-    needs_allowance: bool = False  # the job's sizes or branches may depend on it
+    needs_allowance: bool = False  # the real job may do what the prediction did not see
 
     def describe(self) -> str:
         caller = f", called from {self.user_source}" if self.user_source else ""
         return f"{self.source}{caller}: {self.message}" if self.source else self.message
 
     def is_allowed_by(self, allowances: Iterable[str]) -> bool:
+        if self.code == STOPPED_EARLY:
+            return STOPPED_EARLY in allowances
         return any(
-            fnmatch.fnmatchcase(self.source or "", each.rpartition("/")[2]) for each in filter(is_line, allowances)
+            fnmatch.fnmatchcase(self.source or "", each.rpartition("/")[2]) for each in filter(_is_line, allowances)
         )
 
 
@@ -42,6 +46,10 @@ def with_assumptions(gpu: SimulatedGpu | None, assumptions: Iterable[Assumption]
     return None if gpu is None else Simulation(**vars(gpu), assumptions=list(assumptions))
 
 
-def is_line(allowance: str) -> bool:
-    """Return whether this value of --allow is FILE:LINE, and not the code of a reason."""
+def is_about_prediction(allowance: str) -> bool:
+    """Return whether this value of --allow names an assumption, and not a reason for running without CUDA graphs."""
+    return _is_line(allowance) or allowance == STOPPED_EARLY
+
+
+def _is_line(allowance: str) -> bool:
     return ":" in allowance

@@ -2,6 +2,7 @@
 
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
+from inductor_mem.recording.simulation import STOPPED_EARLY
 
 _MOST_ASSUMPTIONS = 8
 _MINOR = ("made_up_value", "hollow_weights")
@@ -12,7 +13,7 @@ def verdict(process: ProcessReport) -> str:
     card, gpus = process.simulated, [each for each in process.devices if each.device != "cpu"]
     where = f"a simulated {card.name}"
     has_ended_badly = process.failure is not None or not process.complete
-    doubts = sum(each.needs_allowance for each in card.assumptions)
+    doubts = sum(each.needs_allowance and each.code != STOPPED_EARLY for each in card.assumptions)
     if has_ended_badly and not ("OutOfMemory" in (process.failure or "") and any(each.ooms for each in gpus)):
         ending = f"ended with {process.failure.rstrip(':.')}" if process.failure else "died, or still runs"
         so_far = f"; the peak until then was {format_size(_fullest(gpus).peak_bytes or 0)}" if gpus else ""
@@ -38,7 +39,7 @@ def verdict(process: ProcessReport) -> str:
     room = format_size(max(card.total_bytes - card.context_bytes - reserved, 0))
     if leaking := sum(each.bytes_per_step for each in gpu.leaks or () if not each.is_cleared):
         caveat += f"; but it leaks {format_size(leaking)} a step"
-    if any(each.code == "stopped_early" for each in card.assumptions):
+    if any(each.code == STOPPED_EARLY for each in card.assumptions):
         caveat += f"; only the first {gpu.steps} steps ran"
     peak = format_size(gpu.peak_bytes or 0) + " while compiling" * (gpu.peak is not gpu.running)
     return (

@@ -12,7 +12,7 @@ from typing import Any
 
 from inductor_mem._sizes import format_size
 from inductor_mem.compat.untraced import never_compiled
-from inductor_mem.recording.simulation import Assumption
+from inductor_mem.recording.simulation import STOPPED_EARLY, Assumption
 from inductor_mem.tracking.simulated import simulated
 
 TIMED_OUT = 124  # the status that timeout(1) gives
@@ -74,7 +74,7 @@ class SteadySteps:
                 f"The job was stopped after {series.steps} steps, of which the last {series.repeats} {state}. What it "
                 "does later, such as an evaluation, was not seen. --steps 0 runs it to its end."
             )
-            simulated.assume(Assumption("stopped_early", message))
+            simulated.assume(Assumption(STOPPED_EARLY, message, needs_allowance=True))
             raise Stopped(0)
 
 

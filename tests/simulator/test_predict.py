@@ -86,7 +86,9 @@ def test_a_training_is_stopped_when_steady_and_every_command_says_that_it_is_sim
         command("report", "predicted.imem", "--cudagraphs", status=0),
         command("report", "snapshot", status=0),
         command("diff", "predicted.imem", FIXTURES / "gpu.imem", status=0),
-        command("check", "predicted.imem", "--require-cudagraphs", "--max-peak", "1GiB", status=0),
+        command(
+            "check", "predicted.imem", "--require-cudagraphs", "--max-peak", "1GiB", "--allow=stopped_early", status=0
+        ),
         *((tmp_path / name).read_text() for name in ("page.html", "perfetto")),
     ]
     assert ["simulated NVIDIA L4" in each for each in shown] == [True] * len(shown)
@@ -103,7 +105,19 @@ def test_a_branch_on_a_made_up_value_passes_only_if_its_line_is_allowed(predict,
 
 def test_a_leak_runs_long_enough_to_be_found(predict, command):
     assert "it leaks 4.0 MiB a step" in last_line(predict(TRAINING, 10**6, "leak"))
-    command("check", "predicted.imem", "--max-leak", "1MiB", "--device", "cuda", status=1)
+    check = ("check", "predicted.imem", "--max-leak", "1MiB", "--device", "cuda", "--allow=stopped_early")
+    assert "FAIL max-leak" in command(*check, status=1)
+
+
+def test_a_check_does_not_pass_on_an_evaluation_that_the_early_stop_left_out(predict, command):
+    script = TRAINING + "    torch.empty(2**30, device='cuda')\n"
+    check = ("check", "predicted.imem", "--max-peak", "1GiB")
+    assert "made-up" not in last_line(predict(script, 12))
+    assert "FAIL simulated rank 0: The job was stopped after" in command(*check, status=1)
+    command(*check, "--allow", "*:*", status=1)
+    command(*check, "--allow", "stopped_early", status=0)
+    predict(script, 12, flags=["--steps", "0"])
+    assert "FAIL max-peak" in command(*check, status=1)
 
 
 def test_fast_says_what_it_leaves_out_and_steps_0_runs_to_the_end(predict, tmp_path, command):
@@ -256,7 +270,7 @@ def test_peaks_are_those_of_a_real_h100(tmp_path, job):
 def test_the_ci_script_gates_without_a_gpu(tmp_path):
     script = write_script(tmp_path, TRAINING)
     environment = {**os.environ, "INDUCTOR_MEM_GPU": "a100-40gb", "PYTHON": sys.executable}
-    command = [PROJECT / "scripts" / "ci-cudagraphs.sh", "--max-peak=100MiB", "--", script, "99", "graphs"]
+    command = [PROJECT / "scripts" / "ci-cudagraphs.sh", "--max-peak=100MiB", "--", script, "9", "graphs"]
     outcome = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
     verdicts = [line.split()[:2] for line in outcome.stdout.splitlines() if line.startswith(("ok  ", "FAIL"))]
     assert verdicts == [*[["ok", "require-cudagraphs"]] * 2, ["ok", "simulated"], ["FAIL", "max-peak"]]
