@@ -50,7 +50,7 @@ _thread = _Thread()
 class _Call:
     """One call of a compiled function. It is paused within a graph, a compile, or another such call.
 
-    A replayed step is short enough for each Python call to show. So while there is nothing to watch, only `pauses` moves.
+    Each Python call shows in the time of a replayed step. So with nothing to watch, a graph only moves `pauses`.
     """
 
     __slots__ = ("graphs_compiled", "has_run_graph", "native", "outer", "pauses", "stacks")
