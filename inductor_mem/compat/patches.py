@@ -139,6 +139,7 @@ MODULE_CALL = Patch("torch.nn", "Module._call_impl")
 RUN_INDUCTOR_KERNEL = Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run", awaits_import=True)
 RUN_TRITON_KERNEL = Patch("triton.runtime.jit", "JITFunction.run", awaits_import=True, is_optional=True)
 COMPILE_TRITON = Patch("torch._inductor.async_compile", "AsyncCompile.triton", awaits_import=True)
+READ_CLOCK_RATE = Patch("torch._utils_internal", "max_clock_rate")
 
 # Under `predict`, to do without a model's weights.
 _MODELING = "transformers.modeling_utils"

@@ -72,7 +72,7 @@ class Machine:
     def _attach_to_torch(self) -> None:
         import torch
 
-        from inductor_mem.compat import runtime
+        from inductor_mem.compat import patches, runtime
         from inductor_mem.simulator import kernels, values
         from inductor_mem.simulator.notices import Notices
 
@@ -80,6 +80,8 @@ class Machine:
         self.values = values.load(self.library.folder)
         self.values.simulator_watch_operators()
         self._stack.enter_context(kernels.watching(self.library, self._is_fast))
+        # Inductor works out from this which products are worth padding. Torch's own function runs nvidia-smi.
+        self._stack.enter_context(patches.READ_CLOCK_RATE.applied(lambda _: self.profile.clock_khz // 1000))
         self.notices = Notices(self.library)
         self.library.observe(self.notices.observe)
 

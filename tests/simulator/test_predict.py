@@ -252,6 +252,21 @@ def test_choices_by_timing_are_stated(predict, tmp_path):
     assert timed == ["cudnn.benchmark", "Inductor"]
 
 
+def test_inductor_asks_no_real_card_for_its_speed(predict, tmp_path):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text(f"#!/bin/sh\ntouch {tmp_path}/asked\necho 1\n")
+    tool.chmod(0o755)
+    script = """
+        import torch
+        a, b = (torch.ones(4096, size, device="cuda", dtype=torch.bfloat16) for size in (4096, 4097))
+        torch.compile(torch.mm, options={"shape_padding": True})(a, b)
+        print(torch._utils_internal.max_clock_rate())
+    """
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    assert predict(script, flags=["--fast", "--gpu", "l40s"], PATH=path).stdout.split() == ["2520"]
+    assert not (tmp_path / "asked").exists()
+
+
 REAL = json.loads((FIXTURES / "real_peaks.json").read_text())
 
 
