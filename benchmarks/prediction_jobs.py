@@ -47,9 +47,9 @@ def on_images(model: Callable[..., Any], batch: int) -> Callable[[], torch.Tenso
     return loss_of
 
 
-def llama(dtype: torch.dtype = torch.bfloat16, use_cache: bool = False) -> Any:
-    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_key_value_heads": 4}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=3, vocab_size=32000, use_cache=use_cache)
+def llama(dtype: torch.dtype = torch.bfloat16, use_cache: bool = False, inner: int = 2816, words: int = 32000) -> Any:
+    sizes = {"hidden_size": 1024, "intermediate_size": inner, "num_attention_heads": 16, "num_key_value_heads": 4}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=3, vocab_size=words, use_cache=use_cache)
     return transformers.LlamaForCausalLM(config).to("cuda", dtype)
 
 
@@ -167,6 +167,34 @@ def generate_dynamic_cache(batch: int) -> None:
 @job(batch=32)
 def generate_static_cache(batch: int) -> None:
     generate(batch, cache_implementation="static")
+
+
+# The simulator's clock was fitted before these four were written. Inductor may pad products in each of them.
+@job(batch=8)
+def llama_odd_sizes(batch: int) -> None:
+    model = llama(inner=2730, words=32001)
+    train(model, on_text(torch.compile(model), batch, 1024, 32001), fused=True)
+
+
+@job(batch=16)
+def bert_compiled(batch: int) -> None:
+    model = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=3)).cuda()
+    train(model, on_text(torch.compile(model), batch, 384, model.config.vocab_size))
+
+
+@job(batch=8)
+def whisper_compiled(batch: int) -> None:
+    config = transformers.WhisperConfig(encoder_layers=2, decoder_layers=2, use_cache=False)
+    model = transformers.WhisperForConditionalGeneration(config).cuda()
+    call, sound = torch.compile(model), torch.randn(batch, 80, 3000, device="cuda")
+    train(model, lambda: call(input_features=sound, labels=torch.randint(50000, (batch, 200)).cuda()).loss)
+
+
+@job(batch=32)
+def vit_many_classes(batch: int) -> None:
+    config = transformers.ViTConfig(num_hidden_layers=2, patch_size=14, num_labels=21843)
+    model = transformers.ViTForImageClassification(config).cuda()
+    train(model, on_images(torch.compile(model), batch))
 
 
 def main() -> None:

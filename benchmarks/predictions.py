@@ -24,13 +24,13 @@ def versions() -> dict[str, str]:
     return {each: importlib.metadata.version(each) for each in ("torch", "transformers", "peft")}
 
 
-def peaks_of(job: str, *launcher: str) -> dict[str, int]:
+def peaks_of(job: str, *launcher: str, batch: int | None = None) -> dict[str, int]:
     with tempfile.TemporaryDirectory() as folder:
         caches = {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": f"{folder}/triton", "USE_HUB_KERNELS": "NO"}
-        command = [sys.executable, *launcher, prediction_jobs.__file__, job]
+        command = [sys.executable, *launcher, prediction_jobs.__file__, job, *([f"--batch={batch}"] if batch else [])]
         outcome = subprocess.run(command, cwd=folder, env=os.environ | caches, capture_output=True, text=True)
     if outcome.returncode != 0:
-        raise RuntimeError(f"{job} failed:\n{outcome.stderr[-3000:]}")
+        raise RuntimeError(f"{job} failed:\n{outcome.stderr[-6000:]}")
     return json.loads(outcome.stdout.rpartition("\n=")[2].removeprefix("="))
 
 

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "simulator/clock.h"
 #include "simulator/machine.h"
 #include "simulator/work.h"
 
@@ -14,6 +15,10 @@ struct BlasHandle {
   cudaStream_t stream = nullptr;
   int math = 0;
   int pointers = 0;
+};
+
+struct ProductDescription {
+  int compute;
 };
 
 struct MatrixLayout {
@@ -29,19 +34,22 @@ constexpr int kSuccess = 0;
 constexpr int kExecutionFailed = 13;
 constexpr int kNotSupported = 15;
 constexpr int kResultsOnDevice = 1;
+constexpr int kTf32Math = 3;
+constexpr int kTf32Compute = 77;
 constexpr size_t kHeuristicResultBytes = 96;
 
 int launch_on(cudaStream_t stream, const char* name) {
   return launch_kernel(stream, name) == cudaSuccess ? kSuccess : kExecutionFailed;
 }
 
-// The fast kernels for 16-bit types need rows of whole 16 bytes, and a large product without them takes several times
-// as long. Inductor times that to decide whether to pad a matrix, and padding makes copies.
-void charge_for_misalignment(cudaDataType type, double multiplications, int64_t leading_sizes) {
-  constexpr double kMultiplicationsPerMillisecond = 1e9;
-  if ((type == CUDA_R_16F || type == CUDA_R_16BF) && leading_sizes % 8 != 0) {
-    pass_time(multiplications / kMultiplicationsPerMillisecond);
-  }
+// Other products are as fast whatever their alignment, so their time decides nothing.
+void charge(cudaDataType type, bool allows_tf32, double multiplications, int64_t leading_sizes) {
+  if (type == CUDA_R_16F || type == CUDA_R_16BF) charge_for_product(Product::k16Bit, multiplications, leading_sizes);
+  if (type == CUDA_R_32F && allows_tf32) charge_for_product(Product::kTensorFloat32, multiplications, leading_sizes);
+}
+
+void charge(BlasHandle* handle, cudaDataType type, double multiplications, int64_t leading_sizes) {
+  charge(type, handle->math == kTf32Math, multiplications, leading_sizes);
 }
 
 }  // namespace
@@ -90,13 +98,26 @@ int cublasSetSmCountTarget(BlasHandle*, int) { return kSuccess; }
 int cublasGemmStridedBatchedEx(BlasHandle* handle, int, int, int m, int n, int k, const void*, const void*,
                                cudaDataType type, int lda, long long, const void*, cudaDataType, int ldb, long long,
                                const void*, void*, cudaDataType, int ldc, long long, int batch, int, int) {
-  charge_for_misalignment(type, 1.0 * m * n * k * batch, lda | ldb | ldc);
+  charge(handle, type, 1.0 * m * n * k * batch, lda | ldb | ldc);
   return launch_on(handle->stream, __func__);
 }
 
 int cublasGemmEx(BlasHandle* handle, int, int, int m, int n, int k, const void*, const void*, cudaDataType type,
                  int lda, const void*, cudaDataType, int ldb, const void*, void*, cudaDataType, int ldc, int, int) {
-  charge_for_misalignment(type, 1.0 * m * n * k, lda | ldb | ldc);
+  charge(handle, type, 1.0 * m * n * k, lda | ldb | ldc);
+  return launch_on(handle->stream, __func__);
+}
+
+int cublasSgemm_v2(BlasHandle* handle, int, int, int m, int n, int k, const float*, const float*, int lda, const float*,
+                   int ldb, const float*, float*, int ldc) {
+  charge(handle, CUDA_R_32F, 1.0 * m * n * k, lda | ldb | ldc);
+  return launch_on(handle->stream, __func__);
+}
+
+int cublasSgemmStridedBatched(BlasHandle* handle, int, int, int m, int n, int k, const float*, const float*, int lda,
+                              long long, const float*, int ldb, long long, const float*, float*, int ldc, long long,
+                              int batch) {
+  charge(handle, CUDA_R_32F, 1.0 * m * n * k * batch, lda | ldb | ldc);
   return launch_on(handle->stream, __func__);
 }
 
@@ -104,12 +125,12 @@ int cublasGemmEx(BlasHandle* handle, int, int, int m, int n, int k, const void*,
 #define LAUNCH_ONLY(name)                                    \
   int launch_##name(BlasHandle* handle) asm("cublas" #name); \
   int launch_##name(BlasHandle* handle) { return launch_on(handle->stream, "cublas" #name); }
-#define LAUNCH_ONLY_FOR_EACH_TYPE(name) \
-  LAUNCH_ONLY(S##name) LAUNCH_ONLY(D##name) LAUNCH_ONLY(C##name) LAUNCH_ONLY(Z##name)
+#define LAUNCH_ONLY_FOR_WIDE_TYPES(name) LAUNCH_ONLY(D##name) LAUNCH_ONLY(C##name) LAUNCH_ONLY(Z##name)
+#define LAUNCH_ONLY_FOR_EACH_TYPE(name) LAUNCH_ONLY(S##name) LAUNCH_ONLY_FOR_WIDE_TYPES(name)
 
-LAUNCH_ONLY_FOR_EACH_TYPE(gemm_v2)
+LAUNCH_ONLY_FOR_WIDE_TYPES(gemm_v2)
+LAUNCH_ONLY_FOR_WIDE_TYPES(gemmStridedBatched)
 LAUNCH_ONLY_FOR_EACH_TYPE(gemv_v2)
-LAUNCH_ONLY_FOR_EACH_TYPE(gemmStridedBatched)
 LAUNCH_ONLY_FOR_EACH_TYPE(trsm_v2)
 LAUNCH_ONLY_FOR_EACH_TYPE(trsmBatched)
 LAUNCH_ONLY(SgemmEx)
@@ -134,6 +155,18 @@ int cublasLtCreate(BlasHandle** handle) { return cublasCreate_v2(handle); }
 
 int cublasLtDestroy(BlasHandle* handle) { return cublasDestroy_v2(handle); }
 
+int cublasLtMatmulDescCreate(ProductDescription** description, int compute, cudaDataType) {
+  *description = new ProductDescription{compute};
+  return kSuccess;
+}
+
+int cublasLtMatmulDescDestroy(ProductDescription* description) {
+  delete description;
+  return kSuccess;
+}
+
+int cublasLtMatmulDescSetAttribute(ProductDescription*, int, const void*, size_t) { return kSuccess; }
+
 int cublasLtMatrixLayoutCreate(MatrixLayout** layout, cudaDataType type, uint64_t rows, uint64_t columns,
                                int64_t leading) {
   *layout = new MatrixLayout{type, rows, columns, leading};
@@ -154,11 +187,11 @@ int cublasLtMatmulAlgoGetHeuristic(BlasHandle*, void*, MatrixLayout*, MatrixLayo
   return kSuccess;
 }
 
-int cublasLtMatmul(BlasHandle*, void*, const void*, const void*, MatrixLayout* a, const void*, MatrixLayout* b,
-                   const void*, const void*, MatrixLayout*, void*, MatrixLayout* result, const void*, void*, size_t,
-                   cudaStream_t stream) {
-  charge_for_misalignment(a->type, 1.0 * a->rows * a->columns * result->columns,
-                          a->leading | b->leading | result->leading);
+int cublasLtMatmul(BlasHandle*, ProductDescription* description, const void*, const void*, MatrixLayout* a, const void*,
+                   MatrixLayout* b, const void*, const void*, MatrixLayout*, void*, MatrixLayout* result, const void*,
+                   void*, size_t, cudaStream_t stream) {
+  charge(a->type, description->compute == kTf32Compute, 1.0 * a->rows * a->columns * result->columns,
+         a->leading | b->leading | result->leading);
   return launch_on(stream, __func__);
 }
 

@@ -14,7 +14,6 @@ namespace {
 Card the_card{};
 std::atomic<Observer> the_observer = nullptr;
 std::atomic<bool> contexts[kInstalledCards];
-std::atomic<double> clock_ms = 0;
 thread_local int scopes_without_driver = 0;
 
 // As in CUDA, the list ends at its first entry that names no card.
@@ -126,9 +125,5 @@ WithoutDriver::WithoutDriver() { ++scopes_without_driver; }
 WithoutDriver::~WithoutDriver() { --scopes_without_driver; }
 
 bool WithoutDriver::is_in_force() { return scopes_without_driver > 0; }
-
-double now_ms() { return clock_ms; }
-
-void pass_time(double milliseconds) { clock_ms += milliseconds; }
 
 }  // namespace inductor_mem::simulator

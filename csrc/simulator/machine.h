@@ -1,4 +1,4 @@
-// The simulated machine: its cards, its clock, and the one callback through which Python hears of what is made up.
+// The simulated machine: its cards, and the one callback through which Python hears of what is made up.
 //
 // The files of this folder build one library that is loaded before torch under the name libcuda.so.1. Its functions
 // then come first in symbol lookup, and stand in for those of the driver, the runtime, NVML, cuBLAS and cuDNN. Nothing
@@ -77,9 +77,5 @@ class WithoutDriver {
   ~WithoutDriver();
   static bool is_in_force();
 };
-
-// Made-up milliseconds. They only serve to rank the choices that torch makes by timing.
-double now_ms();
-void pass_time(double milliseconds);
 
 }  // namespace inductor_mem::simulator

@@ -4,13 +4,11 @@
 #include <atomic>
 #include <set>
 
+#include "simulator/clock.h"
 #include "simulator/machine.h"
 
 namespace inductor_mem::simulator {
 namespace {
-
-// Slow, so that benchmarks which run for a given time make few launches.
-constexpr double kMillisecondsForWork = 0.5;
 
 std::atomic<uint32_t> graph_ids = 0;
 std::atomic<uint64_t> launches = 0;
@@ -70,7 +68,7 @@ cudaError_t submit(cudaStream_t handle, Node node, Effect effect) {
       return cudaSuccess;
     }
   }
-  pass_time(kMillisecondsForWork);
+  charge_for_launch();
   if (effect) effect();
   return cudaSuccess;
 }

@@ -19,7 +19,7 @@ _CUDA_FUNCTION = re.compile(r"cuda[A-Z]|cu[A-Z]|cu(blas|dnn|fft|solver|sparse|ra
 # These need no device, so the real libraries go on answering them.
 _LEFT_REAL = re.compile(
     r"\w+Get(Version|Property|CudartVersion|(Last)?ErrorString|ErrorName|ResultString|StatusString|LastError)"
-    r"|cublasLtMatmul(Desc|Preference)\w+"
+    r"|cublasLtMatmulPreference\w+"
     r"|cudnn(Create|Destroy|Set|Get)(Tensor|Filter|Convolution|Activation|SpatialTransformer)(Nd)?Descriptor"
 )
 # Each library's own status for "not supported", so that torch's message is right as well.

@@ -16,8 +16,8 @@ from inductor_mem.tracking.simulated import simulated
 # A read in these files only makes text, or a file that `predict` keeps away from the user's.
 _ONLY_SHOWING = ("torch/_tensor_str.py", "torch/serialization.py", "safetensors/torch.py")
 _TIMED_CHOICES = {
-    "fx_passes/pad_mm.py": "Inductor times whether to pad a matrix product, and padding makes copies. Products of "
-    "16-bit matrices with misaligned rows were taken to be slow. TORCHINDUCTOR_SHAPE_PADDING=0 removes the choice.",
+    "fx_passes/pad_mm.py": "Inductor times whether to pad a matrix product, and padding makes copies. The times were "
+    "modelled on an H100, and a close choice can go either way. TORCHINDUCTOR_SHAPE_PADDING=0 removes the choice.",
     "_inductor/select_algorithm.py": "max-autotune chooses kernels by timing, so a real card may choose others.",
 }
 # These time how best to launch a kernel, and set its arguments aside meanwhile. Neither changes the job.

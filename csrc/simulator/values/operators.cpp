@@ -15,6 +15,7 @@
 
 #include <string_view>
 
+#include "simulator/clock.h"
 #include "simulator/streams.h"
 #include "simulator/values/mirror.h"
 #include "simulator/work.h"
@@ -82,6 +83,7 @@ class Call : public at::ObserverContext {
     if (!operation_.has_launched && !is_validation) return;
     const PlainCpu scope;
     const Tensors results = results_among(stack, arguments_);
+    if (!results.empty() && has_device_memory(results[0])) charge_for_writing(results[0].nbytes());
     try {
       if (is_validation) return pass_validation(results);
       if (compute(results) || guess_condition(results)) return;

@@ -1,0 +1,42 @@
+#include "simulator/clock.h"
+
+#include <atomic>
+#include <cmath>
+#include <cstdint>
+
+namespace inductor_mem::simulator {
+namespace {
+
+// These are an H100's. benchmarks/padding_choices.py compares the choices that follow from them with a real card's.
+constexpr double kMicrosecondsForLaunch = 5;
+constexpr double kBytesPerMicrosecond = 1.5e6;
+
+struct MultiplicationsPerMicrosecond {
+  double aligned;
+  double misaligned;
+};
+constexpr MultiplicationsPerMicrosecond k16BitRate{390e6, 65e6}, kTensorFloat32Rate{135e6, 55e6};
+
+// All is shown this much slower, so that benchmarks which run for a given time make few launches.
+constexpr double kSlowdown = 100;
+
+// Whole numbers, so that equal work takes exactly equal time however long the job has run.
+std::atomic<int64_t> microseconds = 0;
+
+void pass_time(double real_microseconds) { microseconds += std::llround(real_microseconds * kSlowdown); }
+
+}  // namespace
+
+double now_ms() { return microseconds / 1e3; }
+
+void charge_for_launch() { pass_time(kMicrosecondsForLaunch); }
+
+void charge_for_writing(size_t bytes) { pass_time(bytes / kBytesPerMicrosecond); }
+
+void charge_for_product(Product kind, double multiplications, long long leading_sizes) {
+  const MultiplicationsPerMicrosecond rate = kind == Product::k16Bit ? k16BitRate : kTensorFloat32Rate;
+  const int elements_in_16_bytes = kind == Product::k16Bit ? 8 : 4;
+  pass_time(multiplications / (leading_sizes % elements_in_16_bytes == 0 ? rate.aligned : rate.misaligned));
+}
+
+}  // namespace inductor_mem::simulator
