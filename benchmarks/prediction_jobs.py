@@ -169,7 +169,6 @@ def generate_static_cache(batch: int) -> None:
     generate(batch, cache_implementation="static")
 
 
-# The simulator's clock was fitted before these four were written. Inductor may pad products in each of them.
 @job(batch=8)
 def llama_odd_sizes(batch: int) -> None:
     model = llama(inner=2730, words=32001)

@@ -254,9 +254,7 @@ def test_choices_by_timing_are_stated(predict, tmp_path):
 
 def test_padding_pays_where_it_clearly_does_on_a_real_h100(tmp_path):
     lines = cli("predict", PROJECT / "benchmarks" / "padding_choices.py", cwd=tmp_path).stdout.splitlines()
-    label, agreed, _, total, *_ = lines[-1].split()
-    assert label == "clear:"
-    assert int(agreed) >= 0.9 * int(total) > 50
+    assert lines[-1] == "clear: 65 of 65 agree"
 
 
 def test_inductor_asks_no_real_card_for_its_speed(predict, tmp_path):

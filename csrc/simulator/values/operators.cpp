@@ -83,7 +83,7 @@ class Call : public at::ObserverContext {
     if (!operation_.has_launched && !is_validation) return;
     const PlainCpu scope;
     const Tensors results = results_among(stack, arguments_);
-    if (!results.empty() && has_device_memory(results[0])) charge_for_writing(results[0].nbytes());
+    if (!results.empty() && has_device_memory(results[0])) charge_for(results[0]);
     try {
       if (is_validation) return pass_validation(results);
       if (compute(results) || guess_condition(results)) return;
@@ -94,6 +94,13 @@ class Call : public at::ObserverContext {
 
  private:
   std::string_view name() const { return op_.schema().name(); }
+
+  void charge_for(const at::Tensor& result) const {
+    if (name() != "aten::copy_") return charge_for_writing(result.nbytes());
+    const at::Tensor& source = arguments_[1].toTensor();
+    const bool is_matrix = has_device_memory(source) && source.dim() > 1 && source.dim() == result.dim();
+    charge_for_copy(result.numel(), is_matrix && (source.stride(-1) > 1) != (result.stride(-1) > 1));
+  }
 
   // Batch norm's schemas do not own up to changing their statistics.
   bool writes(size_t index) const {
