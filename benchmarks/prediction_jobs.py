@@ -196,6 +196,38 @@ def vit_many_classes(batch: int) -> None:
     train(model, on_images(torch.compile(model), batch))
 
 
+@job(batch=8)
+def bart_compiled(batch: int) -> None:
+    config = transformers.BartConfig(encoder_layers=1, decoder_layers=2, use_cache=False)
+    model = transformers.BartForConditionalGeneration(config).cuda()
+    train(model, on_text(torch.compile(model), batch, 300, config.vocab_size))
+
+
+@job(batch=4)
+def neox_tf32(batch: int) -> None:
+    torch.set_float32_matmul_precision("high")
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 2}
+    model = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**sizes, vocab_size=50277, use_cache=False))
+    loss_of = on_text(torch.compile(model.cuda()), batch, 1024, 50277)
+    train(model, torch.autocast("cuda", enabled=False)(loss_of))
+
+
+@job(batch=2)
+def qwen_large_vocabulary(batch: int) -> None:
+    sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
+    config = transformers.Qwen2Config(**sizes, num_hidden_layers=2, vocab_size=151665, use_cache=False)
+    model = transformers.Qwen2ForCausalLM(config).to("cuda", torch.bfloat16)
+    train(model, on_text(torch.compile(model), batch, 1023, config.vocab_size), fused=True)
+
+
+@job(batch=100)
+def clip_compiled(batch: int) -> None:
+    layers = {"num_hidden_layers": 2}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=layers, vision_config=layers)).cuda()
+    call, images = torch.compile(model), torch.randn(batch, 3, 224, 224, device="cuda")
+    train(model, lambda: call(torch.randint(49408, (batch, 77)).cuda(), images, return_loss=True).loss)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=JOBS)

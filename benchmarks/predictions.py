@@ -45,13 +45,17 @@ def measure(jobs: list[str], path: Path, processes: int) -> None:
                 path.write_text(json.dumps(record, indent=1, sort_keys=True) + "\n")
 
 
+def cells_for(predicted: int, real: int | None) -> str:
+    if real is None:
+        return f"{predicted:,} bytes | |"
+    error = "exact" if predicted == real else f"{predicted / real - 1:+.2%}"
+    return f"{predicted / 2**20:,.1f} | {real / 2**20:,.1f} | {error}"
+
+
 def compare(job: str, real: dict[str, int]) -> str:
     started = time.monotonic()
     predicted = peaks_of(job, "-m", "inductor_mem", "predict", "--gpu", "h100", "--steps", "0")
-    cells = [
-        f"{size / 2**20:,.1f} | {real[kind] / 2**20:,.1f} | {size / real[kind] - 1:+.2%}" if real else f"{size} | |"
-        for kind, size in predicted.items()
-    ]
+    cells = [cells_for(size, real.get(kind)) for kind, size in predicted.items()]
     return f"| {job} | {' | '.join(cells)} | {time.monotonic() - started:.0f} s |"
 
 

@@ -150,14 +150,18 @@ void open_call(Thread& thread, const Location& location) {
   tell_news(Urgency::kAfterOperator, /*at_call_start=*/true);
 }
 
+void note_node(autograd::NodeId node, const Location& location) {
+  shared().forwards.put(key_of(node), uint64_t{location.place} << 32 | location.context);
+  if (location.checkpoint_context != 0) shared().checkpoints.put(key_of(node), location.checkpoint_context);
+}
+
 // A node is noted at the first sign of life after it was made, which its own operator gives.
 void note_latest_node(Thread& thread, const Location& location) {
   autograd::NodeId node = autograd::next_node();
   if (std::exchange(thread.noted_up_to, node.sequence) == node.sequence) return;
   thread.made_count = 0;
   --node.sequence;
-  shared().forwards.put(key_of(node), uint64_t{location.place} << 32 | location.context);
-  if (location.checkpoint_context != 0) shared().checkpoints.put(key_of(node), location.checkpoint_context);
+  note_node(node, location);
 }
 
 bool is_in_eager_code() { return current_position.running_context == 0 && stack_reader::is_started(); }
@@ -170,6 +174,18 @@ void on_operator() noexcept try {
   const Location location = locate();
   open_call(thread, location);
   note_latest_node(thread, location);
+  tell_news(urgency_of(location.is_in_backward));
+} catch (const std::bad_alloc&) {
+}
+
+// An autograd.Function's forward may give no sign of life, or give it in another module. Its node is its caller's.
+void on_result(autograd::NodeId node) noexcept try {
+  if (!is_in_eager_code() || stack_reader::innermost_mark() != stack_reader::Mark::kFunctionApply) return;
+  const Location location = locate();
+  Thread& thread = this_thread();
+  open_call(thread, location);
+  note_latest_node(thread, location);
+  note_node(node, location);
   tell_news(urgency_of(location.is_in_backward));
 } catch (const std::bad_alloc&) {
 }
@@ -218,7 +234,7 @@ void label_within_graph(Label& label) {
 bool start(const Owners& owners) {
   shared().owners = owners;
   ++shared().run;
-  return autograd::start_observing({on_operator, on_saved, on_gradient});
+  return autograd::start_observing({on_operator, on_result, on_saved, on_gradient});
 }
 
 void stop() { autograd::stop_observing(); }

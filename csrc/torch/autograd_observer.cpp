@@ -25,7 +25,7 @@ using Hooks = at::impl::VariableHooksInterface;
 using GradFn = decltype(std::declval<Hooks>().grad_fn(std::declval<at::TensorBase>()));
 
 // The interface gains methods from release to release. So rather than deriving from it, we copy the virtual table of
-// torch's object, which has no other members, and replace two entries. The layout is the Itanium C++ ABI's.
+// torch's object, which has no other members, and replace three entries. The layout is the Itanium C++ ABI's.
 struct CopiedHooks {
   static constexpr size_t kHeader = 2, kMethods = 48;
 
@@ -117,6 +117,16 @@ bool observed_is_leaf(const Hooks*, const at::TensorBase& tensor) {
   return is_leaf;
 }
 
+bool observed_is_view(const Hooks*, const at::TensorBase& tensor) {
+  if (is_observing.load(std::memory_order_relaxed) && current_position.running_context == 0) {
+    const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+    if (meta != nullptr && meta->grad_fn_ && !tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
+      listeners.on_result({meta->grad_fn_->thread_id(), meta->grad_fn_->sequence_nr()});
+    }
+  }
+  return stock->is_view(tensor);
+}
+
 // Saves a tensor in both ways, and checks that a plain call of is_leaf() can be told from them.
 bool learn_saving_addresses() {
   const c10::InferenceMode normal_tensors(false);
@@ -149,6 +159,7 @@ bool start_observing(const Listeners& given) {
       ours.copy(*stock);
       ours.replace(&Hooks::grad_fn, observed_grad_fn);
       ours.replace(&Hooks::is_leaf, observed_is_leaf);
+      ours.replace(&Hooks::is_view, observed_is_view);
       at::impl::SetVariableHooks(ours.as_hooks());
       learn_saving_addresses();
       at::impl::SetVariableHooks(stock);

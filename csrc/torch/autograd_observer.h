@@ -1,11 +1,12 @@
 // Tells what eager autograd is doing, without a hook on any node, tensor or module.
 //
 // torch reaches a tensor's autograd methods through one replaceable object, its VariableHooks. While we observe, that
-// is a copy whose grad_fn() and is_leaf() tell us, and then do just what torch's do:
+// is a copy whose grad_fn(), is_leaf() and is_view() tell us, and then do just what torch's do:
 //
 // - Each operator asks its inputs for their grad_fn right after it has made its node.
 // - AccumulateGrad asks its leaf for its grad_fn, before it stores the gradient.
 // - The constructor of SavedVariable asks each tensor that autograd saves whether it is a leaf.
+// - An autograd.Function asks each result whether it is a view, once its forward has returned.
 #pragma once
 
 #include <cstdint>
@@ -33,6 +34,8 @@ struct RunningNode {
 struct Listeners {
   // This thread may have made a node just now.
   void (*on_operator)() noexcept;
+  // This may be the node of an autograd.Function whose forward has just returned.
+  void (*on_result)(NodeId node) noexcept;
   // `is_computed`: autograd made the tensor, or the one that it is a view of. `is_packed`: a saved-tensor hook decides
   // whether it is really kept.
   void (*on_saved)(const c10::TensorImpl& tensor, bool is_computed, bool is_packed) noexcept;

@@ -15,6 +15,12 @@ from inductor_mem._import_hook import after_import
 
 __all__ = ["StorageWeakRef", "TorchDispatchMode", "tree_leaves"]
 
+# Torch has no formula for the CPU's attention, and that of 2.11 refuses heads which share their keys.
+_ATTENTION = {
+    getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}")
+    for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+}
+
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
@@ -67,8 +73,12 @@ def changes_only_shape(op: Any) -> bool:
 
 
 def flops_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
+    """Return 0 where there is no formula, or torch's does not take these shapes."""
     packet = getattr(op, "overloadpacket", None)
-    if packet is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:  # which torch has no formula for
+    if packet in _ATTENTION:
         queries, keys = args[:2]
         return int(4 * queries.numel() * keys.size(-2))
-    return int(flop_registry[packet](*args, **kwargs, out_val=result)) if packet in flop_registry else 0
+    try:
+        return int(flop_registry[packet](*args, **kwargs, out_val=result))
+    except Exception:
+        return 0

@@ -152,7 +152,35 @@ def test_backward_of_a_view_and_of_a_custom_function_have_their_forwards_line(de
         pick(each, *keys) for each in made_with(device, 1013 * 4)
     ]
     assert [pick(each, *keys) for each in made_with(device, 7 * 401 * 4)] == [
-        ("0", "DoublesBackward", line_with("x * 2", Doubles.forward))
+        ("0", "DoublesBackward", line_with("Doubles.apply", Slices.forward))
+    ]
+
+
+class Runs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, work):
+        return work(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.repeat(409)[:7].clone(), None
+
+
+@pytest.mark.parametrize("work", ["same", "view", "child", "nested"])
+def test_custom_functions_backward_is_its_callers_whatever_its_forward_does(device, tagging, work):
+    class Caller(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.before, self.child, self.after = nn.Linear(3, 7), nn.LayerNorm(7), nn.Linear(7, 1)
+
+        def forward(self, x):
+            works = {"same": lambda y: y, "view": lambda y: y.view_as(y), "child": self.child}
+            result = Runs.apply(self.before(x), works.get(work, lambda y: Runs.apply(y, self.child)))
+            return self.after(result)
+
+    nn.Sequential(Caller()).to(device)(torch.ones(3, device=device)).sum().backward()
+    assert [pick(each, "module", "op", "source") for each in made_with(device, 7 * 409 * 4)] == [
+        ("0", "RunsBackward", line_with("Runs.apply", Caller.forward))
     ]
 
 
