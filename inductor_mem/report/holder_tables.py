@@ -99,7 +99,8 @@ def buffers_table(holders: Sequence[Holder], width: int) -> Table:
     # Wrappers such as peft's begin every name alike. The heading then has that part, once.
     modules = [each.label.module for each in shown if each.label.module is not None]
     parent = shared_start(modules, ".") if len(set(modules)) > 1 and max(map(len, modules)) > _LONG_NAME else ""
-    rows = [_buffer_row(holder, parent) for holder in shown]
+    names_model = len({each.label.model for each in shown} - {None}) > 1
+    rows = [_buffer_row(holder, parent, names_model) for holder in shown]
     headings = [
         "Largest",
         "role",
@@ -130,11 +131,13 @@ def buffers_table(holders: Sequence[Holder], width: int) -> Table:
     return table
 
 
-def _buffer_row(holder: Holder, parent: str) -> list[str]:
+def _buffer_row(holder: Holder, parent: str, names_model: bool) -> list[str]:
     label, size = holder.label, format_size(holder.bytes // holder.blocks)
     module = "-" if label.module is None else label.module or "(root)"
     if parent and label.module is not None:
         module = label.module.removeprefix(parent).removeprefix(".") or "(itself)"
+    if names_model and label.model is not None:
+        module = f"{module} of {label.model}" if label.module else label.model
     role = _ROLE_HEADINGS.get(label.role, label.role)
     cells = [
         size,

@@ -21,6 +21,7 @@ _ADVICE: dict[Concern, str] = {
     "left_on_model": "Calls from an earlier part of the job left it on the model. Delete it if it is no longer needed.",
     "failure": "It was alive when memory ran out.",
 }
+_ON_CONTEXT = " If an autograd.Function sets it on ctx, backward cannot free it: use ctx.save_for_backward."
 
 
 def kept_lines(device: DeviceReport, most: int) -> list[str]:
@@ -64,4 +65,5 @@ def _line(kept: Kept) -> str:
     if 0 < kept.bytes_at_peak < kept.bytes:
         size = f"{format_size(kept.bytes_at_peak)} of the peak, and up to {size},"
     views = f", through views that cover only {format_size(kept.view_bytes)} of it" if kept.view_bytes else ""
-    return f"{size} by {kept.kept_by}{views}. {_ADVICE[kept.concern]}"
+    is_unsaved = kept.concern == "graph" and kept.label.role in ("output", "temporary")
+    return f"{size} by {kept.kept_by}{views}. {_ADVICE[kept.concern]}{_ON_CONTEXT * is_unsaved}"

@@ -143,3 +143,20 @@ def test_the_probe_holds_no_activations():
     with Probe().watching():
         held = held_after_forward(layers(), x)
     assert held < 0.1 * held_after_forward(layers(), x)
+
+
+def test_attention_with_shared_keys_costs_what_it_does_with_copies_of_them(device):
+    class Attends(nn.Linear):
+        def forward(self, x):
+            queries, keys = super().forward(x), x[:, :2].detach()
+            if not self.shares:
+                keys = x.detach()
+            return F.scaled_dot_product_attention(queries, keys, keys, enable_gqa=self.shares)
+
+    def cost(shares):
+        layer = Attends(64, 64, device=device, dtype=torch.bfloat16)
+        layer.shares = shares
+        x = torch.ones(2, 8, 256, 64, device=device, dtype=torch.bfloat16)
+        return probed(nn.Sequential(layer), x)["0"].product_cost
+
+    assert cost(shares=True) == pytest.approx(cost(shares=False))

@@ -130,6 +130,16 @@ def test_smaller_batch_where_one_graph_serves_several_sizes(follow):
     follow("smaller_batch", job, parts=2)
 
 
+def test_smaller_batch_counts_what_the_job_makes_of_the_models_output(follow):
+    @torch.no_grad()
+    def job(parts=1):
+        model = nn.Linear(16, 4096)
+        for _ in range(4):
+            model(torch.ones(512 // parts, 16)).softmax(-1).max().item()
+
+    follow("smaller_batch", job, parts=2)
+
+
 def test_smaller_batch_for_a_model_that_is_checkpointed_already(follow):
     follow("smaller_batch", functools.partial(train_stack, checkpointed=True), eager, 4096, 256, parts=2)
 

@@ -84,6 +84,7 @@ def test_sum_of_losses_keeps_the_graphs(recording, device, prepare):
     (line,) = lines_of(recording, "Kept:", device)
     assert cause in line
     assert "torch.no_grad()" in line
+    assert "ctx" not in line
     assert warned_of(recording, device)["graph"]["bytes"] == 8 * 2 * MIB
 
 
@@ -95,6 +96,42 @@ def test_last_result_keeps_its_graph_through_the_next_call(recording):
     del picture
     (line,) = lines_of(recording, "Kept:")
     assert line.startswith("Kept: 2.0 MiB by the autograd graph behind picture in test_last_result")
+
+
+def test_tensor_set_on_ctx_outlasts_backward(recording):
+    class Gate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.gate = x.sigmoid()
+            return x * ctx.gate
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.gate
+
+    class Gated(nn.Linear):
+        def forward(self, x):
+            return Gate.apply(super().forward(x)).sum()
+
+    with inductor_mem.record(recording):
+        model = Gated(16, 2048)
+        for _ in range(6):
+            loss = model(torch.ones(256, 16))
+            loss.backward()
+    (line,) = lines_of(recording, "Kept:")
+    assert line.startswith("Kept: 2.0 MiB by the autograd graph behind loss")
+    assert "use ctx.save_for_backward" in line
+
+
+def test_largest_blocks_name_their_model_if_there_are_several(recording):
+    with inductor_mem.record(recording):
+        models = [widening(), nn.ModuleDict({"0": nn.Linear(16, 4096)})]
+        list(map(inductor_mem.name_modules, models))
+        results = [models[0](torch.ones(256, 16)), models[1]["0"](torch.ones(256, 16))]
+    del results
+    table = repr(inductor_mem.analyze(recording)).partition("Largest")[2]
+    assert "0 of ModuleDict" in table
+    assert "1 of Sequential" in table
 
 
 class Request:

@@ -29,6 +29,7 @@ def propose(replay: Replay) -> Iterator[Proposal]:
     grows = is_activation & is_brief & ~_is_like_a_weight(replay)
     grows &= ~blocks.where(is_of_optimizer)
     grows &= blocks.where(lambda label: _may_hold(label, count)) | blocks.varies_in_size
+    grows |= is_brief & _is_like_an_output(replay, grows)
     rows = np.flatnonzero(grows)
     edits = [Extents(spans.start[rows], spans.end[rows], -(spans.size[rows] * (count // 2) // count))]
     fix, cost = "Halve the batch.", "Twice as many calls, with less work in each, are usually slower."
@@ -69,6 +70,16 @@ def _may_be_batch(label: Label) -> bool:
 def _may_hold(label: Label, count: int) -> bool:
     """Return whether a block's shape has room for the batch."""
     return not label.shape or any(isinstance(size, str) or size >= count for size in label.shape)
+
+
+def _is_like_an_output(replay: Replay, grows: Mask) -> Mask:
+    """Return which of the job's own tensors have the size of a model's output or of its cast, as its softmax has."""
+    blocks, sizes = replay.blocks, replay.blocks.spans.size
+    outputs = np.unique(sizes[grows & blocks.with_role("output")])
+    weights = sizes[replay.at_peak(blocks.with_role(*_WEIGHTS))]
+    like = np.setdiff1d(np.concatenate([outputs, 2 * outputs, outputs // 2]), weights)
+    found: Mask = blocks.with_role("user_tensor") & blocks.was_seen_made & np.isin(sizes, like)
+    return found
 
 
 def _is_like_a_weight(replay: Replay) -> Mask:
