@@ -1,7 +1,7 @@
 """Tries, on a real card, the largest batch that `predict` says fits.
 
-With `--gpu NAME`, it searches for that batch on the simulator, and prints it as JOB=BATCH. Given those pairs on a machine
-with that card, it runs each job without this package, at that batch and at one 10% larger.
+With `--gpu NAME`, it searches for that batch on the simulator, and prints it as JOB=BATCH. Given those pairs on a
+machine with that card, it runs each job without this package, at that batch and at one 10% larger.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Times matrix products with and without Inductor's padding, and compares the choices with an H100's.
 
 Run it under `inductor-mem predict` to test the simulator's clock. With `--measure FILE` on a real card, it writes the
-speed-up from padding for each product. A product's name is its type, batch x M x K x N, and which operand is transposed.
+speed-up from padding for each product. A product's name is its type, batch x M x K x N, and T for a transposed operand.
 """
 
 import argparse

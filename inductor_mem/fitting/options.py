@@ -70,18 +70,24 @@ def survey(blocks: Blocks, facts: list[ModuleFacts], recomputed: list[ModuleFact
                 unsafe.append(module)
                 break
             options.append(Option(module, mode, Extents(starts, ends, gains), cost / step_cost))
-    return Landscape(
-        live + levels_of((each.freed for each in options if each.module in recomputed), len(live)), options, unsafe
-    )
+    undone = levels_of((each.freed for each in taken_from(options, recomputed)), len(live))
+    return Landscape(live + undone, options, unsafe)
+
+
+def taken_from(options: list[Option], recomputed: list[ModuleFacts]) -> list[Option]:
+    return [each for each in options if each.module in recomputed and each.mode == "recompute"]
 
 
 def _ways(
     module: ModuleFacts, saved: Sizes, is_compiled: bool, may_keep_products: bool
 ) -> Iterator[tuple[Mode, Sizes, float]]:
     elementwise = module.elementwise_cost * (_FUSED_SHARE if is_compiled else 1)
-    yield "recompute", np.maximum(saved - module.boundary_bytes, 0), module.product_cost + elementwise
+    gains, cost = saved - module.boundary_bytes, module.product_cost + elementwise
+    yield "recompute", np.maximum(gains, 0), cost
+    if is_compiled and module.attention_bytes:
+        yield "recompute_except_attention", np.maximum(gains - module.attention_bytes, 0), cost - module.attention_cost
     if is_compiled and may_keep_products and module.product_bytes:
-        yield "recompute_elementwise", np.maximum(saved - module.boundary_bytes - module.product_bytes, 0), elementwise
+        yield "recompute_elementwise", np.maximum(gains - module.product_bytes, 0), elementwise
 
 
 def _forward_cost(facts: list[ModuleFacts], compiled_share: float) -> float:

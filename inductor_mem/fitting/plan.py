@@ -15,10 +15,14 @@ from inductor_mem.recording.records import build
 
 VERSION = 1
 
-Mode = Literal["recompute", "recompute_elementwise"]
+Mode = Literal["recompute", "recompute_except_attention", "recompute_elementwise"]
 
-PRODUCT_WORDS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "attention")
-"""recompute_elementwise keeps the results of the operators whose names have one of these."""
+KEPT_WORDS: dict[Mode, tuple[str, ...]] = {
+    "recompute": (),
+    "recompute_except_attention": ("attention",),
+    "recompute_elementwise": ("mm", "addmm", "bmm", "baddbmm", "convolution", "attention"),
+}
+"""Each mode keeps the results of the operators whose names have one of its words."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,10 @@ class ModelPlan:
 
     recompute: list[str] = field(default_factory=list)
     recompute_elementwise: list[str] = field(default_factory=list)
+    recompute_except_attention: list[str] = field(default_factory=list)
 
     def entries(self) -> Iterator[tuple[str, Mode]]:
-        yield from ((name, "recompute") for name in self.recompute)
-        yield from ((name, "recompute_elementwise") for name in self.recompute_elementwise)
+        return ((name, mode) for mode in KEPT_WORDS for name in getattr(self, mode))
 
 
 @dataclass(frozen=True)

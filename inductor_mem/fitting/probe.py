@@ -6,11 +6,14 @@ for a job that does not fit, and its gradients are meaningless.
 
 import contextlib
 import functools
+import operator
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,7 +22,7 @@ from inductor_mem.attribution.models import models
 from inductor_mem.compat import patches, recomputation, runtime
 from inductor_mem.compat.recomputation import StorageWeakRef, TorchDispatchMode, tree_leaves
 from inductor_mem.fitting.facts import ModuleFacts
-from inductor_mem.fitting.recomputing import is_product
+from inductor_mem.fitting.recomputing import keeps_results
 from inductor_mem.fitting.side_effects import CallState, random_state
 
 _LEAST_DROPPED_BYTES = 64 << 10  # smaller ones are means and the like, which backward may divide by
@@ -34,10 +37,17 @@ class _Storage:
     size: int
     made_at: int  # the number of the operator, or -1 if none that was watched made it
     is_weight: bool = False  # or autocast's copy of one, which autocast keeps
-    is_product: bool = False
+    is_product: bool = False  # the result of a matrix product, a convolution or attention
+    is_attention: bool = False
     is_kept_by_probe: bool = False
     latest_save: int = 0  # saves are numbered from 1
     read_by: list["_Call"] = field(default_factory=list)  # the calls that it was an argument of
+
+
+class _Cost(NamedTuple):
+    products: float = 0
+    attention: float = 0  # a part of the products
+    others: float = 0
 
 
 @dataclass(eq=False)
@@ -51,6 +61,7 @@ class _Call:
     made: list[_Storage] = field(default_factory=list)
     inner: list["_Call"] = field(default_factory=list)  # at any depth
     state: CallState | None = None
+    code: set[CodeType] = field(default_factory=set)  # that ran in it, outside its inner calls
     has_ended: bool = False
     is_checked: bool = False
     hazard: str | None = None
@@ -68,7 +79,7 @@ class Probe(TorchDispatchMode):
         self._made: list[_Storage] = []
         self._calls: list[_Call] = []
         self._running: list[_Call] = []
-        self._costs = [(0.0, 0.0)]  # of products and of the rest, summed up to each operator
+        self._costs = [_Cost()]  # summed up to each operator
         self._saves = 0
         self._watched: set[nn.Module] = set()
 
@@ -85,26 +96,34 @@ class Probe(TorchDispatchMode):
         return [self._sum_up(model, name, own) for (model, name), own in calls.items()]
 
     def _sum_up(self, model: str, name: str, calls: list[_Call]) -> ModuleFacts:
-        saved = boundary = products = 0
-        product_cost = elementwise_cost = whole_cost = 0.0
+        saved = boundary = 0
         for call in calls:
             saved += sum(each.size for each in call.made if each.latest_save)
             boundary += sum(each.size for each in call.made if each.latest_save > call.saves_until_end)
             # A mask that every layer takes is kept once, so it counts for the first.
             unsaved = (each for each in call.inputs if not each.latest_save and not each.is_weight)
             boundary += sum(each.size for each in unsaved if self._is_first_of_its_class(call, each))
-            products += sum(each.size for each in call.made if each.is_product and each.made_at <= call.last_saving_op)
-            start, needed, end = (self._costs[each] for each in (call.first_op, call.last_saving_op, call.last_op))
-            product_cost, elementwise_cost = (
-                product_cost + needed[0] - start[0],
-                elementwise_cost + needed[1] - start[1],
-            )
-            whole_cost += sum(end) - sum(start)
-        sizes = (saved // len(calls), boundary // len(calls), products // len(calls))
-        hazard = next(filter(None, (call.hazard for call in calls)), None)
-        has_statistics = any(map(recomputation.keeps_statistics, calls[0].module.modules()))
-        costs = (product_cost, elementwise_cost, whole_cost)
-        return ModuleFacts(model, name, *sizes, *costs, has_statistics, hazard)
+        remade = [each for call in calls for each in call.made if each.made_at <= call.last_saving_op]
+        needed = self._cost_of([(call.first_op, call.last_saving_op) for call in calls])
+        whole = self._cost_of([(call.first_op, call.last_op) for call in calls])
+        return ModuleFacts(
+            model,
+            name,
+            saved_bytes=saved // len(calls),
+            boundary_bytes=boundary // len(calls),
+            product_bytes=sum(each.size for each in remade if each.is_product) // len(calls),
+            product_cost=needed.products,
+            elementwise_cost=needed.others,
+            whole_cost=whole.products + whole.others,
+            has_statistics=any(map(recomputation.keeps_statistics, calls[0].module.modules())),
+            hazard=next(filter(None, (call.hazard for call in calls)), None),
+            attention_bytes=sum(each.size for each in remade if each.is_attention) // len(calls),
+            attention_cost=needed.attention,
+        )
+
+    def _cost_of(self, operator_ranges: list[tuple[int, int]]) -> _Cost:
+        parts = [map(operator.sub, self._costs[end], self._costs[start]) for start, end in operator_ranges]
+        return _Cost(*map(sum, zip(*parts, strict=True)))
 
     @staticmethod
     def _is_first_of_its_class(call: _Call, storage: _Storage) -> bool:
@@ -137,6 +156,8 @@ class Probe(TorchDispatchMode):
             if not self._running:
                 stack.enter_context(self)
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
+                stack.callback(sys.setprofile, sys.getprofile())
+                sys.setprofile(self._note_code)
             self._running.append(call)
             stack.callback(self._running.pop)
             result = stock(*args, **kwargs)
@@ -148,6 +169,10 @@ class Probe(TorchDispatchMode):
         call.has_ended = True
         self._calls += [call] * is_training
         return result
+
+    def _note_code(self, frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and self._running:
+            self._running[-1].code.add(frame.f_code)
 
     def _hazard_in_result(self, call: _Call, given: object, result: object) -> str | None:
         returned = set(self._storages_in(result))
@@ -173,17 +198,19 @@ class Probe(TorchDispatchMode):
         result = op(*args, **kwargs)
         results = list(_tensors_in(result))
         made = [each for each in dict.fromkeys(self._storages_in(results, self._op_count + 1)) if each not in read]
+        is_attention = keeps_results("recompute_except_attention", op)
         for each in made:
-            each.is_product = is_product(op)
+            each.is_product, each.is_attention = keeps_results("recompute_elementwise", op), is_attention
             each.is_weight = op is torch.ops.aten._to_copy.default and all(source.is_weight for source in read)
         self._made += made
-        products, others = self._costs[-1]
+        products, attention, others = self._costs[-1]
         if results and (flops := recomputation.flops_of(op, args, kwargs, result)):
             kind = (results[0].device.type, results[0].element_size())
-            products += flops / _FLOPS_PER_BYTE.get(kind, _FLOPS_PER_BYTE_ELSEWHERE)
+            cost = flops / _FLOPS_PER_BYTE.get(kind, _FLOPS_PER_BYTE_ELSEWHERE)
+            products, attention = products + cost, attention + cost * is_attention
         else:
             others += 2 * sum(each.size for each in made)  # about as much is read as is written
-        self._costs.append((products, others))
+        self._costs.append(_Cost(products, attention, others))
         return result
 
     def _note_write(self, tensor: torch.Tensor) -> None:
@@ -215,7 +242,8 @@ class Probe(TorchDispatchMode):
         remake, calls = packed
         for call in (each for each in calls if each.has_ended and not each.is_checked):
             call.is_checked = True
-            what = next(filter(None, (each.state.change() for each in (call, *call.inner) if each.state)), None)
+            code = call.code.union(*(each.code for each in call.inner))
+            what = next(filter(None, (each.state.change(code) for each in (call, *call.inner) if each.state)), None)
             self._blame(what and f"has {what} changed before backward", [call])
         return remake()
 

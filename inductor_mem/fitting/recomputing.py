@@ -11,14 +11,13 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from inductor_mem.compat import recomputation, runtime
-from inductor_mem.fitting.plan import PRODUCT_WORDS, Mode
+from inductor_mem.fitting.plan import KEPT_WORDS, Mode
 
 _MODE = "_inductor_mem_mode"  # an attribute of each forward that is made here
 
 
-def is_product(op: object) -> bool:
-    """Return whether an operator is a matrix product, a convolution or attention, and so costly to run again."""
-    return any(word in PRODUCT_WORDS for word in str(op).replace(".", "_").split("_"))
+def keeps_results(mode: Mode, op: object) -> bool:
+    return any(word in KEPT_WORDS[mode] for word in str(op).replace(".", "_").split("_"))
 
 
 def mode_of(module: nn.Module) -> Mode | None:
@@ -63,17 +62,22 @@ def _call(mode: Mode, module: nn.Module, stock: Callable[..., Any], /, *args: An
 
     # checkpoint finds the GPU whose random state to keep among its positional arguments alone.
     values = (*args, *kwargs.values())
-    if mode == "recompute":
+    if mode == "recompute" or not torch.compiler.is_compiling():  # in eager code a policy runs Python for each operator
         return checkpoint(run, *values, use_reentrant=False)
-    return checkpoint(run, *values, use_reentrant=False, context_fn=_keeping_products)
+    contexts = _keeping_products if mode == "recompute_elementwise" else _keeping_attention
+    return checkpoint(run, *values, use_reentrant=False, context_fn=contexts)
 
 
-def _policy(context: object, op: object, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.PREFER_SAVE if is_product(op) else CheckpointPolicy.PREFER_RECOMPUTE
+def _policy(mode: Mode, context: object, op: object, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.PREFER_SAVE if keeps_results(mode, op) else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def _keeping_products() -> Any:
-    return create_selective_checkpoint_contexts(_policy)
+    return create_selective_checkpoint_contexts(functools.partial(_policy, "recompute_elementwise"))
+
+
+def _keeping_attention() -> Any:
+    return create_selective_checkpoint_contexts(functools.partial(_policy, "recompute_except_attention"))
 
 
 @contextlib.contextmanager

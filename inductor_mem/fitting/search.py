@@ -12,7 +12,7 @@ from inductor_mem.analysis.advice.blocks import Blocks
 from inductor_mem.analysis.owners import any_layer
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.fitting.facts import ModuleFacts
-from inductor_mem.fitting.options import Option, outermost_safe, survey
+from inductor_mem.fitting.options import Option, outermost_safe, survey, taken_from
 from inductor_mem.fitting.plan import Mode, ModelPlan, Plan, matches
 from inductor_mem.fitting.solver import Solver
 from inductor_mem.recording.schema import Action
@@ -92,7 +92,7 @@ class Search:
             return Outcome(first, reference, None, unsafe)
         landscape = survey(reference.blocks, self._facts, recomputed)
         solver = Solver(landscape)
-        taken = [each for each in landscape.options if each.module in recomputed]
+        taken = taken_from(landscape.options, recomputed)
         if recomputed:
             self._trials[-1] = (reference, _cost_of(taken))
         self._peaks.append((solver.peak_of(taken), reference.peak_bytes))

@@ -7,18 +7,23 @@ from inductor_mem._sizes import format_size
 from inductor_mem.analysis.owners import any_layer, describe_owner, sum_by_owner
 from inductor_mem.compat.setting_lines import setting_lines
 from inductor_mem.fitting.facts import ModuleFacts
-from inductor_mem.fitting.plan import PRODUCT_WORDS, Plan, matches
+from inductor_mem.fitting.plan import KEPT_WORDS, Mode, Plan, matches
 from inductor_mem.fitting.search import Outcome, Trial
 from inductor_mem.recording.labels import Label
 from inductor_mem.recording.reasons import listed
 from inductor_mem.report.advice import advice_line
 
 _HOLDERS_SHOWN = 5
+_WHAT_MODES_DO: dict[Mode, str] = {
+    "recompute": "recompute",
+    "recompute_except_attention": "recompute all but the attention kernels of",
+    "recompute_elementwise": "recompute the elementwise operators of",
+}
 
 
 def describe_plan(plan: Plan) -> str:
     parts = []
-    for what, mode in (("recompute", "recompute"), ("recompute the elementwise operators of", "recompute_elementwise")):
+    for mode, what in _WHAT_MODES_DO.items():
         if names := [name for each in plan.models.values() for name in getattr(each, mode)]:
             parts.append(f"{what} {_counted(names)}")
     if plan.activation_memory_budget is not None:
@@ -94,16 +99,17 @@ def plain_pytorch(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
     yield "def recompute(forward, options, *args, **named):"
     yield "    run = lambda *given: forward(*given[:len(args)], **dict(zip(named, given[len(args):])))"
     yield "    return ckpt.checkpoint(run, *args, *named.values(), use_reentrant=False, **options)"
-    if any(mode == "recompute_elementwise" for _, _, mode in entries):
-        yield "def policy(ctx, op, *args, **named):"
-        yield f"    is_product = set(str(op).replace('.', '_').split('_')) & {{{', '.join(map(repr, PRODUCT_WORDS))}}}"
-        yield "    return ckpt.CheckpointPolicy['PREFER_SAVE' if is_product else 'PREFER_RECOMPUTE']"
-    selective = "{'context_fn': partial(ckpt.create_selective_checkpoint_contexts, policy)}"
+    if any(KEPT_WORDS[mode] for _, _, mode in entries):
+        yield "def policy(words, ctx, op, *args, **named):"
+        yield "    is_kept = set(words) & set(str(op).replace('.', '_').split('_'))"
+        yield "    return ckpt.CheckpointPolicy['PREFER_SAVE' if is_kept else 'PREFER_RECOMPUTE']"
     for title, mode in dict.fromkeys((title, mode) for title, _, mode in entries):
         patterns = getattr(plan.models[title], mode)
         names = [each.name for each in facts if each.model == title and any(matches(p, each.name) for p in patterns)]
         yield f"for module in map(model.get_submodule, {names!r}):  # model is the {title}"
-        yield f"    module.forward = partial(recompute, module.forward, {'{}' if mode == 'recompute' else selective})"
+        contexts = f"partial(ckpt.create_selective_checkpoint_contexts, partial(policy, {KEPT_WORDS[mode]!r}))"
+        options = f"dict(context_fn={contexts})" if KEPT_WORDS[mode] else "{}"
+        yield f"    module.forward = partial(recompute, module.forward, {options})"
 
 
 def statistics_lines(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:

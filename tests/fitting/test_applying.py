@@ -7,12 +7,16 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from helpers import compile_graphed, compile_ours, full_name
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import inductor_mem
+from inductor_mem.fitting.facts import ModuleFacts
 from inductor_mem.fitting.plan import ModelPlan, Plan
+from inductor_mem.fitting.wording import plain_pytorch
 
 
 class Mlp(nn.Module):
@@ -88,6 +92,46 @@ def test_twenty_steps_give_the_same_loss_weights_and_buffers(device, tagging, pl
     assert list(planned.state_dict()) == list(stock.state_dict())
     assert planned.blocks[0].norm.num_batches_tracked == 20
     assert saved < (0.3 if wrap is compile_ours else 0.45) * stock_saved
+
+
+@pytest.mark.parametrize("how", ["plan", "printed lines"])
+def test_kept_attention_runs_once_and_costs_only_its_results(device, tagging, tmp_path, how):
+    class Attends(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv, self.out = nn.Linear(32, 96), nn.Linear(32, 32)
+
+        def forward(self, x):
+            return self.out(F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1)))
+
+    def run(mode):
+        torch.compiler.reset()
+        model, operators = nn.Sequential(Attends()).to(device), []
+        planned = Plan({"Sequential": ModelPlan(**{mode: ["0"]})})
+        if how == "plan":
+            (tmp_path / "plan.toml").write_text(planned.as_toml())
+            inductor_mem.apply_plan(model, tmp_path / "plan.toml")
+        else:
+            facts = [ModuleFacts("Sequential", "0", 0, 0, 0, 0, 0, 0, False, None)]
+            exec("\n".join(plain_pytorch(planned, facts)), {"model": model})
+
+        def note(graph, _):
+            # An operator that may draw random numbers is an argument of the one that restores them.
+            called = (each for node in graph.graph.nodes for each in (node.target, *node.args))
+            operators.extend(str(each) for each in called if isinstance(each, torch._ops.OpOverload))
+            return make_boxed_func(graph)
+
+        backend = aot_autograd(fw_compiler=note, partition_fn=min_cut_rematerialization_partition)
+        call, x = torch.compile(model, backend=backend, fullgraph=True), torch.ones(2, 4, 256, 32, device=device)
+        call(x).sum().backward()
+        forwards = sum("attention" in each and "backward" not in each for each in operators)
+        before = inductor_mem.memory_stats(device)["requested_bytes.all.current"]
+        result = call(x)
+        return forwards, inductor_mem.memory_stats(device)["requested_bytes.all.current"] - before - result.nbytes
+
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False):
+        assert run("recompute") == (2, pytest.approx(0, abs=8192))
+        assert run("recompute_except_attention") == (1, pytest.approx(2 * 4 * 256 * 33 * 4, abs=8192))
 
 
 def test_batch_norm_counts_once_when_a_graph_break_leaves_the_module_uncompiled(plan):

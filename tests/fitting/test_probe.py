@@ -2,6 +2,7 @@
 
 import gc
 import random
+import types
 
 import pytest
 import torch
@@ -98,6 +99,19 @@ def test_state_that_the_caller_changes_before_backward(change, what):
     model = Outer(lambda *_: None, lambda _: change(model.inner[0]))
     facts = probed(model, torch.randn(512, 64))
     assert (facts["inner.0"].hazard, facts["first"].hazard) == (f"has {what} changed before backward", None)
+
+
+@pytest.mark.parametrize(("name", "is_hazard"), [("problem_type", False), ("temperature", True), ("if_any", True)])
+def test_a_shared_config_that_the_caller_changes_counts_where_it_is_read(name, is_hazard):
+    config = types.SimpleNamespace(problem_type=None, temperature=1.0)
+
+    def read(held):
+        return held.temperature, getattr(held, "if_any", None)
+
+    model = Outer(lambda self, *_: read(self.config), lambda _: setattr(config, name, 2.0))
+    model.inner[0].config = config
+    hazard = probed(model, torch.randn(512, 64))["inner.0"].hazard
+    assert hazard == ("has the attribute config of Planted changed before backward" if is_hazard else None)
 
 
 def test_a_hook_counts_against_the_modules_around_its_own():
