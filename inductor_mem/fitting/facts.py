@@ -21,7 +21,7 @@ class ModuleFacts:
     has_statistics: bool  # of batch norm
     hazard: str | None  # why running it a second time would change the job
     attention_bytes: int = 0  # these two are a part of the products'
-    attention_cost: float = 0
+    attention_cost: float = 0.0
 
     def is_within(self, other: "ModuleFacts") -> bool:
         return self.model == other.model and f"{self.name}.".startswith(f"{other.name}." if other.name else "")

@@ -45,9 +45,9 @@ class _Storage:
 
 
 class _Cost(NamedTuple):
-    products: float = 0
-    attention: float = 0  # a part of the products
-    others: float = 0
+    products: float = 0.0
+    attention: float = 0.0  # a part of the products
+    others: float = 0.0
 
 
 @dataclass(eq=False)
