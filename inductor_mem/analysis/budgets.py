@@ -79,6 +79,7 @@ class Auditor:
         if budgets.max_leak is not None:
             self._saw_loop |= report.steps_searched > 0
             outcomes.append(leaks_within(subject, view, report, budgets.max_leak))
+        outcomes[:] = [_unless_out_of_memory(each, report) for each in outcomes]
 
     def outcomes(self, order: list[tuple[int, str]]) -> list[Outcome]:
         if not self._saw_peak:
@@ -166,12 +167,28 @@ def against_baseline(
         details = [f"Cause: {cause.explanation}" for cause in diff.causes]
         details += [f"Where: {describe_change(each)}" for each in diff.changes[:_DETAILS]]
         passed = diff.change_bytes <= allowed
-        yield Outcome("baseline", subject, passed, summary + aside, details=[] if passed else details)
+        outcome = Outcome("baseline", subject, passed, summary + aside, details=[] if passed else details)
+        yield _unless_out_of_memory(outcome, after)
     for side, index, absence in ((reports, 1, "not in the baseline"), (baseline, 0, "only in the baseline")):
         for report in side:
             if not any(report is pair[index] for pair in pairs):
                 flag = "--device" if any(pair[index].rank == report.rank for pair in pairs) else "--rank"
                 yield Outcome("baseline", _subject_of(report, has_ranks), False, f"{absence}; {flag} leaves it out")
+
+
+def _unless_out_of_memory(outcome: Outcome, report: DeviceReport) -> Outcome:
+    """The work that a failed request belonged to never ran, so no one knows how much more it would have taken."""
+    if not outcome.passed or not report.ooms:
+        return outcome
+    wanted = format_size(max(each.live_bytes + each.requested_bytes for each in report.ooms))
+    summary = f"cannot tell: {outcome.summary}, but a request failed that would have made the peak at least {wanted}"
+    last, details = report.ooms[-1].step, []
+    if last is not None and last + 1 < (report.steps or 0):
+        details.append(
+            "If that was on purpose, as in a search for a batch size or for cuDNN's algorithm, "
+            f"--step {last + 1}.. checks the steps after it."
+        )
+    return dataclasses.replace(outcome, passed=False, summary=summary, details=details)
 
 
 def _within(requirement: str, subject: str, view: View, peak: int | None, limit: int) -> Outcome:
@@ -225,10 +242,6 @@ def _unless_over(outcome: Outcome, part: _Part, most: int) -> Outcome:
 
 def _peak_within(subject: str, view: View, report: DeviceReport, limit: int) -> Outcome:
     outcome = _within("max-peak", subject, view, report.peak_bytes, limit)
-    wanted = max((each.live_bytes + each.requested_bytes for each in report.ooms), default=0)
-    if outcome.passed and wanted > limit:
-        summary = f"{outcome.summary}, but only because a request failed that would have made it {format_size(wanted)}"
-        return Outcome("max-peak", subject, False, summary)
     if (peak := report.peak) is not None and peak.bytes > limit:
         if peak is report.compiling and report.running is not None:
             outcome.details.append(f"That is while compiling; while running it is {format_size(report.running.bytes)}")

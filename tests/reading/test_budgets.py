@@ -93,6 +93,17 @@ def test_baseline(size, tolerance, status, command, tmp_path):
     assert ("at a.py:2" in text) == bool(status)
 
 
+@pytest.mark.parametrize("flags", ["--max-peak 40GiB", "--max-tag eval=40GiB", "--baseline whole.pickle"])
+def test_no_budget_passes_after_a_failed_request(flags, command, tmp_path):
+    device = Device()
+    device.alloc(MIB, user_metadata="eval")
+    dump(snapshot_of(device), tmp_path / "whole.pickle")
+    command("check", "whole.pickle", *flags.split(), status=0)
+    device.log("oom", size=MIB, device_free=0)
+    dump(snapshot_of(device), tmp_path / "failed.pickle")
+    assert "the peak at least 2.0 MiB" in command("check", "failed.pickle", *flags.split(), status=1)
+
+
 def test_a_bare_number_is_no_tolerance(capsys):
     with pytest.raises(SystemExit):
         main(["check", str(RUN), "--baseline", str(RUN), "--tolerance", "0.05"])
