@@ -1,13 +1,18 @@
 """inductor-mem predict"""
 
 import argparse
+import contextlib
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from inductor_mem.cli.help import add_command
-from inductor_mem.cli.run import add_job_arguments, job_from
+from inductor_mem.cli.run import add_job_arguments, job_from, script_from
+from inductor_mem.report.text import say
 from inductor_mem.simulator import profiles
+
+_OWN_FLAGS = ("--gpu", "--ranks", "--devices", "--fast", "--skip-weights", "--steps", "--time-limit", "--plan")
 
 
 def add_parser(commands: Any) -> None:
@@ -56,4 +61,17 @@ def _predict(arguments: argparse.Namespace) -> int:
     from inductor_mem.launch.prediction import Options, Prediction
 
     options = Options(**{each.name: getattr(arguments, each.name) for each in dataclasses.fields(Options)})
-    return Prediction(job_from(arguments, "predict"), options).run()
+    prediction = Prediction(job_from(arguments, "predict"), options)
+    for flag in _misplaced_flags(*script_from(arguments, "predict")):
+        say(f"{flag} comes after the script, so it goes to the script. If it is meant for predict, put it before")
+    return prediction.run()
+
+
+def _misplaced_flags(words: list[str], is_module: bool) -> list[str]:
+    """Return those of our flags that are among the script's arguments, unless its source has a flag of that name."""
+    given = {each.partition("=")[0] for each in words[1:]}
+    source = b""
+    if not is_module:
+        with contextlib.suppress(OSError):
+            source = Path(words[0]).read_bytes()
+    return [each for each in _OWN_FLAGS if each in given and each.encode() not in source]
