@@ -1,7 +1,8 @@
 // Leaves the large weights of a large model unwritten on the host, where memory that is never written takes no RAM.
 //
 // Python says which storages are hollow. Initializing one does nothing, and a copy of one is hollow too.
-#include <ATen/core/Tensor.h>
+#include "simulator/values/hollow.h"
+
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
@@ -21,12 +22,17 @@ void make_hollow(c10::StorageImpl* storage) {
   hollow_storages.try_emplace(storage, c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
 }
 
+bool is_plain_on_host(const at::Tensor& tensor) {
+  return !tensor.key_set().has(c10::DispatchKey::Python) && !tensor.key_set().has(c10::DispatchKey::Functionalize) &&
+         tensor.is_cpu() && tensor.has_storage();
+}
+
 // Null unless it is on the host, and too large for the simulated GPU to keep its values.
 c10::StorageImpl* storage_if_large(const c10::IValue& value) {
   if (!value.isTensor()) return nullptr;
   const at::Tensor& tensor = value.toTensor();
-  const bool is_plain = !tensor.key_set().has(c10::DispatchKey::Python) && tensor.is_cpu() && tensor.has_storage();
-  const bool is_large = is_plain && tensor.is_floating_point() && tensor.nbytes() > contents::kMostFloatBytes;
+  const bool is_large =
+      is_plain_on_host(tensor) && tensor.is_floating_point() && tensor.nbytes() > contents::kMostFloatBytes;
   return is_large ? tensor.storage().unsafeGetStorageImpl() : nullptr;
 }
 
@@ -59,6 +65,20 @@ torch::Library* intercept_writes() {
 }
 
 }  // namespace
+
+bool has_hollow_memory(const at::Tensor& tensor) {
+  if (!is_plain_on_host(tensor)) return false;
+  // A small parameter is initialized as usual, even if Python has named it.
+  const c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  return is_hollow(storage) && storage->nbytes() > contents::kMostFloatBytes;
+}
+
+bool pass_on_hollowness(const at::Tensor& result) {
+  if (has_hollow_memory(result)) return true;
+  c10::StorageImpl* storage = storage_if_large(result);
+  if (storage != nullptr) make_hollow(storage);
+  return storage != nullptr;
+}
 
 extern "C" void simulator_make_hollow(c10::StorageImpl* storage) {
   [[maybe_unused]] static torch::Library* const library = intercept_writes();

@@ -7,6 +7,7 @@
 // - Integers and booleans are also worked out from made-up inputs, so that `done = token == end` is a sensible guess.
 // - A condition on a large tensor is guessed from its first element.
 // - All other results become made-up zeros.
+// - On the host, a large floating-point result of hollow weights is hollow too, and any other is a made-up read.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -16,7 +17,10 @@
 #include <string_view>
 
 #include "simulator/clock.h"
+#include "simulator/contents.h"
+#include "simulator/machine.h"
 #include "simulator/streams.h"
+#include "simulator/values/hollow.h"
 #include "simulator/values/mirror.h"
 #include "simulator/work.h"
 
@@ -79,6 +83,14 @@ class Call : public at::ObserverContext {
 
   void finish(c10::ArrayRef<c10::IValue> stack) {
     if (name().starts_with("c10d::")) return doubt_what_other_ranks_send();
+    keep_values(stack);
+    if (reads_hollow_memory()) follow_hollow_values(stack);
+  }
+
+ private:
+  std::string_view name() const { return op_.schema().name(); }
+
+  void keep_values(c10::ArrayRef<c10::IValue> stack) {
     const bool is_validation = name() == "aten::_is_all_true" && !(is_runnable_ && are_inputs_true());
     if (!operation_.has_launched && !is_validation) return;
     const PlainCpu scope;
@@ -92,8 +104,27 @@ class Call : public at::ObserverContext {
     for (const at::Tensor& each : results) forget_tensor(each);
   }
 
- private:
-  std::string_view name() const { return op_.schema().name(); }
+  bool reads_hollow_memory() const {
+    Tensors tensors;
+    for (const c10::IValue& each : arguments_) collect(each, tensors);
+    const bool takes_only_shape = name().ends_with("_like") || name().starts_with("aten::new_");
+    return !takes_only_shape && std::ranges::any_of(tensors, has_hollow_memory);
+  }
+
+  void follow_hollow_values(c10::ArrayRef<c10::IValue> stack) const {
+    // numpy() and tolist() are not operators, but each calls resolve_conj before it takes the values.
+    bool is_read = name() == "aten::resolve_conj" || op_.hasTag(at::Tag::data_dependent_output);
+    if (!op_.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
+      for (const at::Tensor& each : results_among(stack, arguments_)) {
+        if (has_device_memory(each) && each.numel() > 0) {
+          contents::doubt(reinterpret_cast<uintptr_t>(each.const_data_ptr()), span_of(each));
+        } else if (each.is_cpu() && !pass_on_hollowness(each) && each.numel() > 0) {
+          is_read = true;
+        }
+      }
+    }
+    if (is_read) notify(Notice::kMadeUpRead, "hollow");
+  }
 
   void charge_for(const at::Tensor& result) const {
     if (name() != "aten::copy_") return charge_for_writing(result.nbytes());
