@@ -3,11 +3,27 @@
 from collections.abc import Iterator, Sequence
 
 from inductor_mem.analysis.requirements import Outcome
-from inductor_mem.recording.simulation import STOPPED_EARLY, Assumption, Simulation
+from inductor_mem.recording.simulation import (
+    GPU_IN_CHILD,
+    STALE_FILE,
+    STOPPED_EARLY,
+    UNMODELLED_CALL,
+    Assumption,
+    Simulation,
+)
+
+_CONDITIONS = {
+    UNMODELLED_CALL: "the job would need no more memory where the call succeeds",
+    GPU_IN_CHILD: "the child would use no GPU memory that matters",
+    STALE_FILE: "the old contents would not change the job's memory or graphs",
+}
 
 
-def evaluate_assumptions(subject: str, simulation: Simulation, allowed: Sequence[str]) -> Iterator[Outcome]:
+def evaluate_assumptions(
+    subject: str, simulation: Simulation, allowed: Sequence[str], ignores_children: bool = False
+) -> Iterator[Outcome]:
     doubts = [each for each in simulation.assumptions if each.needs_allowance and not each.is_allowed_by(allowed)]
+    doubts = [each for each in doubts if not (ignores_children and each.code == GPU_IN_CHILD)]
     for each in doubts:
         yield Outcome("simulated", subject, False, each.describe(), details=[_way_out(each)])
     if not doubts:
@@ -18,4 +34,6 @@ def evaluate_assumptions(subject: str, simulation: Simulation, allowed: Sequence
 def _way_out(assumption: Assumption) -> str:
     if assumption.code == STOPPED_EARLY:
         return f"If the job only goes on repeating these steps, allow {STOPPED_EARLY}."
-    return f"If the real value would not change the job's memory or graphs, allow {assumption.source}."
+    condition = _CONDITIONS.get(assumption.code, "the real value would not change the job's memory or graphs")
+    wider = f", or {assumption.user_source} for everything that this line calls" if assumption.user_source else ""
+    return f"If {condition}, allow {assumption.source}{wider}."

@@ -26,7 +26,7 @@ def uncovered(found: Findings, concerns: Concerns, prefix: str = "") -> Iterator
     for process in found.processes:
         subject = f"{prefix}rank {process.rank}"
         if process.simulated is not None:
-            yield from evaluate_assumptions(subject, process.simulated, concerns.allowances)
+            yield from evaluate_assumptions(subject, process.simulated, concerns.allowances, concerns.ignores_children)
         if process.lacks_memory and concerns.memory_limits is not None:
             yield Outcome("observed", subject, False, " ".join(process.notes))
         if children := [each for each in process.children if _matters(each, process, concerns)]:

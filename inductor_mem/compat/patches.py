@@ -141,6 +141,14 @@ RUN_TRITON_KERNEL = Patch("triton.runtime.jit", "JITFunction.run", awaits_import
 COMPILE_TRITON = Patch("torch._inductor.async_compile", "AsyncCompile.triton", awaits_import=True)
 READ_CLOCK_RATE = Patch("torch._utils_internal", "max_clock_rate")
 
+# In the child processes of a job on the simulated GPU, which see no GPU. A CPU build of torch lacks the first two.
+START_CUDA = Patch("torch", "_C._cuda_init", is_optional=True)
+COUNT_GPUS = Patch("torch", "_C._cuda_getDeviceCount", is_optional=True)
+COUNT_GPUS_BY_NVML = Patch("torch.cuda", "_device_count_nvml")
+
+# Under `predict`, to notice that made-up values are loaded again.
+OPEN_FOR_TORCH_LOAD = Patch("torch.serialization", "_open_file_like", awaits_import=True)
+
 # Under `predict`, to do without a model's weights.
 _MODELING = "transformers.modeling_utils"
 FIND_CHECKPOINT = Patch(_MODELING, "_get_resolved_checkpoint_files", awaits_import=True, is_optional=True)
@@ -175,3 +183,10 @@ TORCH_SAVE = Patch("torch.serialization", "_open_zipfile_writer", awaits_import=
 ARCHIVE_WRITER = Patch("torch", "_C.PyTorchFileWriter.__init__", awaits_import=True)
 TORCHSCRIPT_SAVE = Patch("torch.jit._script", "RecursiveScriptModule.save", awaits_import=True)
 SAFETENSORS_SAVE = Patch("safetensors", "serialize_file", awaits_import=True, is_optional=True)
+PARQUET_SAVE = Patch("pyarrow.parquet.core", "ParquetWriter.__init__", awaits_import=True, is_optional=True)
+ARCHIVE_READER = Patch("torch", "_C.PyTorchFileReader.__init__", awaits_import=True)
+TORCHSCRIPT_LOAD = Patch("torch", "_C.import_ir_module", awaits_import=True)
+SAFETENSORS_LOAD = Patch("safetensors", "safe_open", awaits_import=True, is_optional=True)
+PARQUET_LOAD = Patch("pyarrow.parquet.core", "_resolve_filesystem_and_path", awaits_import=True, is_optional=True)
+MAP_TENSOR = Patch("torch", "from_file", awaits_import=True)
+MAP_STORAGE = Patch("torch", "UntypedStorage.from_file", awaits_import=True)

@@ -2,6 +2,8 @@
 
 A recording process names a log in the environment. Each of its descendants that has torch adds a line when it starts,
 when it first uses a GPU, and when it ends. The recording process reads the log as it finishes.
+
+The children of a job on the simulated GPU see no GPU, so they also add the first line at which they asked for one.
 """
 
 import atexit
@@ -16,8 +18,12 @@ from typing import Any
 
 from inductor_mem.compat import patches
 from inductor_mem.recording.children import Child
+from inductor_mem.recording.simulation import GPU_IN_CHILD, Assumption
+from inductor_mem.simulator import gpu_requests
+from inductor_mem.tracking.simulated import simulated
 
 _VARIABLE = "INDUCTOR_MEM_RUN_CHILDREN"
+_ASKED_FOR_GPU = "A child process asked for a GPU and got none, so what it would do there is not predicted."
 
 
 class ChildLog:
@@ -26,6 +32,7 @@ class ChildLog:
     def __init__(self) -> None:
         self._own: tuple[int, Path] | None = None  # the pid of the process that reads the log, and its path
         self._announced: tuple[int, int] | None = None  # this child's pid, and its anonymous memory at its start
+        self._asked_at: gpu_requests.Place | None = None  # where this process, or one that forked it, asked for a GPU
         # A fork server only imports the script, and then lives for as long as the job.
         self._fork_server = os.getpid() if "multiprocessing.forkserver" in " ".join(sys.orig_argv) else None
 
@@ -46,7 +53,11 @@ class ChildLog:
                 pid, new_facts = json.loads(line)
                 facts.setdefault(pid, {}).update(new_facts)
             self._own[1].unlink()
-        return [Child(pid, **each) for pid, each in facts.items() if not each.pop("is_exempt", False)]
+        facts = {pid: each for pid, each in facts.items() if not each.pop("is_exempt", False)}
+        for each in facts.values():
+            if (place := each.pop("asked_at", None)) is not None:
+                simulated.assume(Assumption(GPU_IN_CHILD, _ASKED_FOR_GPU, place[0], place[1], needs_allowance=True))
+        return [Child(pid, **each) for pid, each in facts.items()]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -58,8 +69,14 @@ class ChildLog:
         os.register_at_fork(after_in_child=self._announce)
         atexit.register(self._say_end)
         runtime.when_cuda_starts(lambda: self._add(os.getpid(), used_gpu=True))
-        with patches.LOADER_WORKERS.applied(self._exempt_workers):
+        with patches.LOADER_WORKERS.applied(self._exempt_workers), gpu_requests.watching(self._note_request):
             yield
+
+    def _note_request(self, place: gpu_requests.Place) -> None:
+        if self._asked_at is None:
+            self._asked_at = place
+            if os.getpid() != self._fork_server:
+                self._add(os.getpid(), asked_at=place)
 
     def _exempt_workers(self, stock: Callable[..., None], loader: int, pids: Sequence[int]) -> None:
         """A data loader's workers make batches, and are not what a budget is about."""
@@ -69,7 +86,7 @@ class ChildLog:
 
     def _announce(self) -> None:
         self._announced = os.getpid(), _memory().get("RssAnon", 0)
-        self._add(os.getpid())
+        self._add(os.getpid(), asked_at=self._asked_at)
         if (util := sys.modules.get("multiprocessing.util")) is not None:
             # A forked process runs no exit handlers, and drops the finalizers that it has when it starts.
             def at_end(log: ChildLog) -> None:

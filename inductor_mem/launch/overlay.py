@@ -8,7 +8,7 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ class Overlay:
         self._new: set[str] = set()  # files and folders, with all that is in them
         self._copies: dict[str, str] = {}
         self._hidden: set[str] = set()
+        self.on_copy: Callable[[str], None] | None = None  # hears of each of the user's files that gets a copy
 
     def collect(self) -> list[str]:
         """Move the new files to the store, and return the paths at which the job meant to write."""
@@ -55,9 +56,17 @@ class Overlay:
         given = os.path.join("" if folder is None else f"/proc/self/fd/{folder}", os.fsdecode(path))
         parent, name = os.path.split(given.rstrip("/"))
         whole = os.path.realpath(given) if follows_link else os.path.normpath(f"{os.path.realpath(parent)}/{name}")
-        is_free = f"{whole}/".startswith(self._unprotected) or "/__pycache__" in whole
+        is_free = self.is_unprotected(whole)
         whole = _AS_RENAMED + whole if self._is_in_hidden(whole) else whole
         return None if is_free or not self._new.isdisjoint(_with_parents(whole)) else whole
+
+    def overlaps_unprotected(self, whole: str) -> bool:
+        """Whether it is within a folder that the job may change, or on the way to one."""
+        path = os.path.join(whole, "")
+        return any(path.startswith(each) or each.startswith(path) for each in self._unprotected)
+
+    def is_unprotected(self, whole: str) -> bool:
+        return f"{whole}/".startswith(self._unprotected) or "/__pycache__" in whole
 
     def note_new(self, whole: str | None) -> None:
         if whole is not None and not any(each.startswith(f"{whole}/") for each in self._unprotected):
@@ -85,6 +94,8 @@ class Overlay:
             self._copies[whole] = self._place_for(whole)
             if not is_hidden:
                 shutil.copyfile(whole if keeps_contents else os.devnull, self._copies[whole])
+            if self.on_copy is not None and os.path.isfile(whole):
+                self.on_copy(whole)
         return self._copies.get(whole, path)
 
     def for_creating(self, path: Any, folder: int | None = None) -> Any:

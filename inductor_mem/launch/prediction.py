@@ -6,18 +6,23 @@ import os
 import sys
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inductor_mem._import_hook import after_import
 from inductor_mem._problems import InductorMemError, JobFailed
 from inductor_mem._settings import settings
 from inductor_mem.launch import scratch
+from inductor_mem.launch.folder_census import FolderCensus
 from inductor_mem.launch.job import Job
 from inductor_mem.launch.shelter import Shelter
+from inductor_mem.launch.stale_files import StaleFiles
 from inductor_mem.report.text import say
 from inductor_mem.simulator import pretrained, ranks, stopping
 from inductor_mem.simulator.machine import MOST_DEVICES, Machine
 from inductor_mem.tracking.simulated import simulated
+
+if TYPE_CHECKING:
+    from inductor_mem.simulator.notices import Refusal
 
 _LISTED_FILES = 3
 
@@ -40,7 +45,7 @@ class Prediction:
         self._job, self._options, self._pid = job, options, os.getpid()
         self._machine = Machine(options.gpu, options.devices or min(options.ranks or 1, MOST_DEVICES), options.is_fast)
         self._stack = contextlib.ExitStack()
-        self._refusal: str | None = None
+        self._refusal: Refusal | None = None
         self._files = scratch.overlay_for(job.output, self._machine.scratch)
 
     def run(self, is_eager: bool = False) -> int:
@@ -49,8 +54,12 @@ class Prediction:
         settings.cpu_allocator = "never"  # the host's memory is not that of a real run
         job.clear_output()
         say(f"simulating one {self._machine.profile.name}. Weights and losses will be made up.")
+        self._census = FolderCensus(os.getcwd(), self._files)
         atexit.register(self._finish)  # first, so that it runs after the recording has been finished
-        self._stack.enter_context(Shelter(self._files).protecting())
+        saved, stale = self._machine.saved_values, StaleFiles()
+        self._files.on_copy = stale.watch
+        self._stack.enter_context(saved.watching(scratch.not_the_jobs(job.output), self._files.store))
+        self._stack.enter_context(Shelter(self._files, saved).protecting())
         self._stack.enter_context(pretrained.without_weights(self._machine.scratch, options.skips_weights))
         after_import("torch", self._attach_to_torch)
         self._stock_hook, sys.excepthook = sys.excepthook, self._show_error
@@ -60,12 +69,13 @@ class Prediction:
         finally:
             if limit is not None:
                 limit.cancel()
+            stale.assume()
         if limit is not None and limit.has_passed:
             job.takeover.error = JobFailed(f"{limit.description}. Raise --time-limit, or try --fast")
             return stopping.TIMED_OUT
         if status != 0 and (refusals := self._refusals()):
             self._refusal = refusals[0]
-            job.takeover.error = JobFailed(f"a call that the simulated GPU does not model: {self._refusal}")
+            job.takeover.error = JobFailed(f"a call that the simulated GPU does not model: {self._refusal.call}")
             job.takeover.is_silent = True
             return 2
         return status
@@ -74,7 +84,7 @@ class Prediction:
         from inductor_mem.compat import runtime
         from inductor_mem.simulator.hollow import HollowWeights
 
-        self._stack.enter_context(HollowWeights(self._machine.values).watching())
+        self._stack.enter_context(HollowWeights(self._machine.values, self._machine.saved_values).watching())
         if torch.distributed.is_available():
             self._stack.enter_context(ranks.faking_process_groups(self._options.ranks))
         if self._options.steady_steps:
@@ -83,7 +93,7 @@ class Prediction:
             runtime.when_cuda_starts(lambda: runtime.call_after_optimizer_steps(steady.after_optimizer_step))
             simulated.after_step = steady.after_step
 
-    def _refusals(self) -> list[str]:
+    def _refusals(self) -> list["Refusal"]:
         return self._machine.notices.refusals if self._machine.notices else []
 
     def _show_error(self, kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
@@ -95,10 +105,15 @@ class Prediction:
             return
         self._stack.close()
         self._move_written_files()
+        if changed := self._census.changed():
+            say(
+                f"warning: {_listed(changed)} changed on disk while the script ran. What a child process or a native "
+                "library writes is not kept from your files, and may hold made-up values"
+            )
         if self._refusal is not None:
             say(
-                f"the simulated GPU does not model {self._refusal}. Use `run` on a real GPU, or have the script leave "
-                "that part out when INDUCTOR_MEM_SIMULATED_GPU is set"
+                f"the simulated GPU does not model {self._refusal.call}. Use `run` on a real GPU, or have the script "
+                f"leave that part out when INDUCTOR_MEM_SIMULATED_GPU is set{self._refusal.way_out}"
             )
         elif self._job.has_recorded():
             from inductor_mem.report import api, prediction
@@ -111,11 +126,14 @@ class Prediction:
                 say(line)
 
     def _move_written_files(self) -> None:
-        if not (paths := [os.path.relpath(each) for each in self._files.collect()]):
+        if not (paths := self._files.collect()):
             return
         folder = self._files.store
         with contextlib.suppress(OSError):  # beside its recording, so that the two are kept together
             folder = folder.rename(self._job.output / "rank-0" / "written")
-        more = f" and {len(paths) - _LISTED_FILES} more" * (len(paths) > _LISTED_FILES)
-        listed = ", ".join(paths[:_LISTED_FILES]) + more
-        say(f"your files are unchanged. What the script wrote to {listed} is under {os.path.relpath(folder)}")
+        say(f"what the script wrote to {_listed(paths)} is under {os.path.relpath(folder)} instead")
+
+
+def _listed(paths: list[str]) -> str:
+    more = f" and {len(paths) - _LISTED_FILES} more" * (len(paths) > _LISTED_FILES)
+    return ", ".join(map(os.path.relpath, paths[:_LISTED_FILES])) + more

@@ -14,8 +14,13 @@ def overlay_for(output: Path, scratch: Path, caches: Iterable[Path] = ()) -> Ove
     """What the job writes goes under `output`. Its temporary files go into `scratch` from now on."""
     os.environ.update(TMPDIR=str(scratch), WANDB_MODE="disabled")
     tempfile.tempdir = None
-    unprotected = [output, scratch, cache.cache_folder(), *_download_folders(), *caches]
+    unprotected = [scratch, *not_the_jobs(output), *caches]
     return Overlay(output / f".written-{os.getpid()}-{time.time_ns()}", unprotected)
+
+
+def not_the_jobs(output: Path) -> list[Path]:
+    """The folders whose files we write, or that are downloaded."""
+    return [output, cache.cache_folder(), *_download_folders()]
 
 
 def _download_folders() -> list[Path]:

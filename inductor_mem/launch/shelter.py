@@ -1,6 +1,7 @@
 """Keeps what a predicted job writes, with its made-up weights and losses, away from the user's files.
 
-It sends Python's own file functions, SQLite, torch's writers and safetensors through an overlay. Imports no torch.
+It sends Python's own file functions, SQLite, and the native readers and writers of torch, safetensors and Parquet
+through an overlay. Imports no torch.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from inductor_mem.compat import patches
 from inductor_mem.compat.untraced import never_compiled
@@ -20,7 +21,17 @@ from inductor_mem.launch.overlay import Overlay
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHANGING_EVENTS = {"open", "os.rename", "os.remove", "os.truncate"}
 
+_PATH_KEYWORDS = ("f", "filename", "path", "where")
+
 _Stock = Callable[..., Any]
+
+
+class Observer(Protocol):
+    """Hears of each file whose contents the job opens. A path is where the file really is."""
+
+    def before_reading(self, path: str) -> None: ...
+
+    def before_writing(self, path: str) -> None: ...
 
 
 class _Entries:
@@ -44,8 +55,8 @@ class _Entries:
 
 
 class Shelter:
-    def __init__(self, files: Overlay) -> None:
-        self._files = files
+    def __init__(self, files: Overlay, observer: Observer | None = None) -> None:
+        self._files, self._observer = files, observer
         self._thread = threading.local()
         self._is_active = False
 
@@ -68,7 +79,12 @@ class Shelter:
                 patches.ARCHIVE_WRITER,
                 patches.TORCHSCRIPT_SAVE,
                 patches.SAFETENSORS_SAVE,
+                patches.PARQUET_SAVE,
             ),
+            functools.partial(self._load, 0): (patches.SAFETENSORS_LOAD,),
+            functools.partial(self._load, 1): (patches.ARCHIVE_READER, patches.TORCHSCRIPT_LOAD),
+            self._find_parquet: (patches.PARQUET_LOAD,),
+            self._map: (patches.MAP_TENSOR, patches.MAP_STORAGE),
         }
         with contextlib.ExitStack() as stack:
             for replacement, targets in replacements.items():
@@ -107,6 +123,24 @@ class Shelter:
                 if whole is not None and not os.path.lexists(whole):
                     self._files.note_new(whole)
 
+    def _to_read(self, path: Any, folder: int | None = None) -> Any:
+        place = self._files.for_reading(path, folder)
+        if self._observer is not None and (whole := _real_path(place, folder)):
+            self._observer.before_reading(whole)
+        return place
+
+    def _to_write(self, path: Any, keeps_contents: bool = False, folder: int | None = None) -> Any:
+        place = self._files.for_writing(path, keeps_contents, folder)
+        if self._observer is not None and (whole := _real_path(place, folder)):
+            self._observer.before_writing(whole)
+        return place
+
+    def _to_update(self, path: Any) -> Any:
+        """For a file whose contents are both read and changed."""
+        if not self._files.is_hidden(path):
+            self._to_read(path)
+        return self._to_write(path, True)
+
     def _open(self, stock: _Stock, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if (opener := kwargs.get("opener")) is not None:  # it gets to choose the file, through os.open
 
@@ -115,23 +149,35 @@ class Shelter:
                 return opener(*given)
 
             kwargs["opener"] = opening
-        elif set(mode) & set("wax+"):
-            file = self._files.for_writing(file, "w" not in mode)
+        elif "+" in mode and "w" not in mode:
+            file = self._to_update(file)
+        elif set(mode) & set("wax"):
+            file = self._to_write(file, "w" not in mode)
         else:
-            file = self._files.for_reading(file)
+            file = self._to_read(file)
         return stock(file, mode, *args, **kwargs)
 
     def _open_descriptor(self, stock: _Stock, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         folder = kwargs.get("dir_fd")
         if flags & _WRITING:
-            return stock(self._files.for_writing(path, not flags & os.O_TRUNC, folder), flags, *args, **kwargs)
-        return stock(self._files.for_reading(path, folder), flags, *args, **kwargs)
+            return stock(self._to_write(path, not flags & os.O_TRUNC, folder), flags, *args, **kwargs)
+        return stock(self._to_read(path, folder), flags, *args, **kwargs)
 
     def _save(self, place: int, stock: _Stock, *args: Any, **kwargs: Any) -> Any:
-        if len(args) <= place:
-            name = next(each for each in ("f", "filename") if each in kwargs)
-            return stock(*args, **{**kwargs, name: self._files.for_writing(kwargs[name], False)})
-        return stock(*args[:place], self._files.for_writing(args[place], False), *args[place + 1 :], **kwargs)
+        if not _is_local(kwargs.get("filesystem")):
+            return stock(*args, **kwargs)
+        return _call_with_path(self._to_write, place, stock, args, kwargs)
+
+    def _load(self, place: int, stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+        return _call_with_path(self._to_read, place, stock, args, kwargs)
+
+    def _map(self, stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+        is_shared = args[1] if len(args) > 1 else kwargs.get("shared")  # then changes reach the file
+        return _call_with_path(self._to_update if is_shared else self._to_read, 0, stock, args, kwargs)
+
+    def _find_parquet(self, stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+        filesystem, path = stock(*args, **kwargs)
+        return filesystem, self._to_read(path) if _is_local(filesystem) else path
 
     def _connect(self, stock: _Stock, database: Any, *args: Any, **kwargs: Any) -> Any:
         if os.fsdecode(database).startswith("file:"):  # an address with options
@@ -193,3 +239,22 @@ class Shelter:
         else:
             shutil.copyfile(source, place)
         return None
+
+
+def _call_with_path(
+    redirect: Callable[[Any], Any], place: int, stock: _Stock, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call `stock` with its path redirected. The path is the argument at `place`, unless it was given by name."""
+    if len(args) > place:
+        return stock(*args[:place], redirect(args[place]), *args[place + 1 :], **kwargs)
+    return stock(*args, **{name: redirect(each) if name in _PATH_KEYWORDS else each for name, each in kwargs.items()})
+
+
+def _is_local(arrow_filesystem: Any) -> bool:
+    return arrow_filesystem is None or getattr(arrow_filesystem, "type_name", None) == "local"
+
+
+def _real_path(path: Any, folder: int | None) -> str | None:
+    if not isinstance(path, str | bytes | os.PathLike):
+        return None
+    return os.path.realpath(os.path.join("" if folder is None else f"/proc/self/fd/{folder}", os.fsdecode(path)))

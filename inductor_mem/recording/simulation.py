@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 STOPPED_EARLY = "stopped_early"  # the one assumption that is allowed by its code, since it has no line
+UNMODELLED_CALL = "unmodelled_call"
+STALE_FILE = "stale_file"
+GPU_IN_CHILD = "gpu_in_child"
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,9 @@ class Assumption:
     def is_allowed_by(self, allowances: Iterable[str]) -> bool:
         if self.code == STOPPED_EARLY:
             return STOPPED_EARLY in allowances
-        return any(
-            fnmatch.fnmatchcase(self.source or "", each.rpartition("/")[2]) for each in filter(_is_line, allowances)
-        )
+        lines = [each.rpartition("/")[2] for each in filter(_is_line, allowances)]
+        # A caller must be named exactly. A pattern for the user's own file would otherwise allow every library's lines.
+        return self.user_source in lines or any(fnmatch.fnmatchcase(self.source or "", each) for each in lines)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from inductor_mem.native import cache
 from inductor_mem.recording.simulation import Assumption, SimulatedGpu
 from inductor_mem.simulator import build, profiles
 from inductor_mem.simulator.library import Library
+from inductor_mem.simulator.saved_values import SavedValues
 from inductor_mem.tracking.simulated import simulated
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Machine:
         self._stack = contextlib.ExitStack()
         self.library = Library(build.build(), self.profile)
         self.notices: Notices | None = None  # once torch is imported
+        self.saved_values = SavedValues()
         self.scratch = Path(tempfile.mkdtemp(prefix="inductor-mem-"))
         atexit.register(self._close, os.getpid())
         os.environ.update(self._environment(gpu, devices))
@@ -82,7 +84,7 @@ class Machine:
         self._stack.enter_context(kernels.watching(self.library, self._is_fast))
         # Inductor works out from this which products are worth padding. Torch's own function runs nvidia-smi.
         self._stack.enter_context(patches.READ_CLOCK_RATE.applied(lambda _: self.profile.clock_khz // 1000))
-        self.notices = Notices(self.library)
+        self.notices = Notices(self.library, self.saved_values)
         self.library.observe(self.notices.observe)
 
     def _close(self, pid: int) -> None:

@@ -2,15 +2,17 @@
 
 import sys
 import threading
-from collections.abc import Iterator
 from types import FrameType
+from typing import NamedTuple
 
 from inductor_mem._problems import contained
 from inductor_mem.compat import landmarks
 from inductor_mem.compat.untraced import never_compiled
-from inductor_mem.recording.simulation import Assumption
+from inductor_mem.recording.simulation import UNMODELLED_CALL, Assumption
 from inductor_mem.simulator import value_uses
+from inductor_mem.simulator.frames import lines_of, outward
 from inductor_mem.simulator.library import Library, Notice
+from inductor_mem.simulator.saved_values import SavedValues
 from inductor_mem.tracking.simulated import simulated
 
 # A read in these files only makes text, or a file that `predict` keeps away from the user's.
@@ -25,6 +27,11 @@ _KERNEL_TUNERS = ("runtime/triton_heuristics.py", "triton/runtime/autotuner.py")
 _CUDNN_BENCHMARK = (
     "cudnn.benchmark chooses algorithms by timing, so a real card may choose some with larger workspaces."
 )
+_HOLLOW = "hollow"  # the text of a made-up read on the host
+_WITHOUT_CUDNN = (
+    "With torch.backends.cudnn.enabled=False torch uses kernels of its own, which are modelled but need other amounts "
+    "of memory than cuDNN's"
+)
 _LIBRARIES = {
     "cufft": "cuFFT",
     "cusolver": "cuSOLVER",
@@ -36,11 +43,16 @@ _LIBRARIES = {
 }
 
 
+class Refusal(NamedTuple):
+    call: str  # what was called, and where
+    way_out: str  # a sentence to follow another, with the full stop between them; empty if there is none
+
+
 class Notices:
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, library: Library, saved: SavedValues) -> None:
+        self._library, self._saved = library, saved
         self._handled: set[object] = set()
-        self.refusals: list[str] = []  # each says what was called, and where
+        self.refusals: list[Refusal] = []
 
     def clear(self) -> None:
         self._handled.clear()
@@ -49,7 +61,7 @@ class Notices:
     @never_compiled
     def observe(self, notice: int, text: bytes) -> None:
         # Backward's thread has no frames of its own. The main thread is then waiting in the call that started it.
-        frames = list(_outward(sys._getframe().f_back or sys._current_frames().get(threading.main_thread().ident or 0)))
+        frames = list(outward(sys._getframe().f_back or sys._current_frames().get(threading.main_thread().ident or 0)))
         key = (notice, text, *((each.f_code, each.f_lasti) for each in frames))
         if frames and key not in self._handled:
             self._handled.add(key)
@@ -58,7 +70,7 @@ class Notices:
 
     def _handle(self, notice: Notice, text: str, frames: list[FrameType]) -> None:
         files = [each.f_code.co_filename for each in frames]
-        lines = [landmarks.Line(each.f_code.co_filename, each.f_lineno, each.f_code.co_name) for each in frames]
+        lines = [landmarks.Line(*each) for each in lines_of(frames)]
         line, users = landmarks.telling_lines(lines)
 
         def assume(code: str, message: str, needs_allowance: bool = False) -> None:
@@ -73,18 +85,23 @@ class Notices:
             simulated.assume(Assumption("no_profiler", "The profiler sees no work on a simulated GPU."))
         elif notice is Notice.REFUSAL:
             library = next((f" of {name}" for start, name in _LIBRARIES.items() if text.startswith(start)), "")
-            self.refusals.append(f"{text}{library}, used at {(users or line).source()}")
-            assume("unmodelled_call", f"{text}{library} is not modelled, and returned an error.", True)
+            way_out = f". {_WITHOUT_CUDNN}" * text.startswith("cudnn")
+            self.refusals.append(Refusal(f"{text}{library}, used at {(users or line).source()}", way_out))
+            assume(UNMODELLED_CALL, f"{text}{library} is not modelled, and returned an error{way_out}.", True)
         elif notice is Notice.MADE_UP_TIME and (chooser := next(filter(is_within, _TIMED_CHOICES), None)):
             simulated.assume(Assumption("timed_choice", _TIMED_CHOICES[chooser]))
         elif any(map(is_within, _KERNEL_TUNERS)):
             return
+        elif text == _HOLLOW and is_within("torch/nn/init.py"):
+            return  # it looks at weights only to choose other weights
         elif notice is Notice.MADE_UP_TIME and files[0].endswith("torch/nn/parallel/distributed.py"):
             return  # DDP's own statistics
         elif notice is Notice.MADE_UP_TIME and self._library.is_in_operation():
             simulated.assume(Assumption("timed_choice", _CUDNN_BENCHMARK))
         else:
             what = "time" if notice is Notice.MADE_UP_TIME else "value"
+            what += " of a weight that was left uninitialized on the host" * (text == _HOLLOW)
+            self._saved.note_made_up(is_serialized=is_within("torch/serialization.py"))
             if any(map(is_within, _ONLY_SHOWING)) or _is_formatting(frames[0]) or value_uses.is_only_shown(frames[0]):
                 assume("made_up_value", f"A made-up {what} was read, and only printed, logged or saved.")
             else:
@@ -96,12 +113,6 @@ class Notices:
                     f"A made-up {what} was read{inside}, and may have decided a size or a branch.",
                     True,
                 )
-
-
-def _outward(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _is_formatting(frame: FrameType) -> bool:

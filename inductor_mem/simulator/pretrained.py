@@ -16,14 +16,16 @@ _NO_TENSORS = b'{"__metadata__":{"format":"pt"}}'
 
 def without_weights(scratch: Path, is_always: bool) -> contextlib.AbstractContextManager[None]:
     """Unless `is_always`, only for a model whose weights cannot be found."""
-    return patches.FIND_CHECKPOINT.applied(functools.partial(_find_checkpoint, scratch, is_always))
+    empty = scratch / "no-weights.safetensors"  # written now, since a later file might hold made-up values
+    empty.write_bytes(len(_NO_TENSORS).to_bytes(8, "little") + _NO_TENSORS)
+    return patches.FIND_CHECKPOINT.applied(functools.partial(_find_checkpoint, empty, is_always))
 
 
 def _is_no_load_report(record: logging.LogRecord) -> bool:
     return "LOAD REPORT" not in str(record.msg)
 
 
-def _find_checkpoint(scratch: Path, is_always: bool, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _find_checkpoint(empty: Path, is_always: bool, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     name = args[0] if args else kwargs["pretrained_model_name_or_path"]
     if name is None:  # the caller has given a state dict
         return stock(*args, **kwargs)
@@ -33,6 +35,4 @@ def _find_checkpoint(scratch: Path, is_always: bool, stock: Callable[..., Any], 
     simulated.assume(Assumption("no_weights", f"{name} was built from its config, without its weights."))
     # Transformers would list every weight as missing.
     logging.getLogger("transformers.modeling_utils").addFilter(_is_no_load_report)
-    empty = scratch / "no-weights.safetensors"
-    empty.write_bytes(len(_NO_TENSORS).to_bytes(8, "little") + _NO_TENSORS)
     return [str(empty)], None

@@ -11,6 +11,7 @@ import pytest
 from helpers import FIXTURES, PROJECT, cli, pick, python, report_of, write_script
 
 import inductor_mem
+from inductor_mem.recording.simulation import Assumption
 from inductor_mem.simulator import profiles
 
 pytestmark = pytest.mark.cuda_build
@@ -76,7 +77,8 @@ def test_a_training_is_stopped_when_steady_and_every_command_says_that_it_is_sim
     ]
 
     assert (tmp_path / "best.pt").read_text() == "trained"
-    assert "What the script wrote to best.pt is under predicted.imem/rank-0/written" in outcome.stderr
+    assert "what the script wrote to best.pt is under predicted.imem/rank-0/written" in outcome.stderr
+    assert "changed on disk" not in outcome.stderr
     assert sorted(each.name for each in tmp_path.iterdir()) == ["best.pt", "job.py", "predicted.imem"]
 
     for name in ("snapshot", "perfetto"):
@@ -145,7 +147,7 @@ def test_a_job_that_catches_its_failures_does_not_fit(predict, command):
             pair = [torch.empty(50 << 30, dtype=torch.uint8, device="cuda") for _ in range(2)]
     """
     assert last_line(predict(script)).startswith("inductor-mem: does not fit")
-    assert "would have made it 100.0 GiB" in command("check", "predicted.imem", "--max-peak", "70GiB", status=1)
+    assert "the peak at least 100.0 GiB" in command("check", "predicted.imem", "--max-peak", "70GiB", status=1)
 
 
 def test_a_job_that_never_ends_meets_the_time_limit(predict, command):
@@ -172,24 +174,104 @@ def test_what_is_not_modelled_is_named_with_its_line(predict, work, library):
     assert [
         each for each in ("does not model", library, "job.py:3", "real GPU") if each not in last_line(outcome)
     ] == []
+    assert ("torch.backends.cudnn.enabled=False" in last_line(outcome)) == (library == "cuDNN")
 
 
 def test_a_job_that_goes_on_after_a_refusal_does_not_pass(predict, command):
     predict("import torch\ntry: torch.fft.fft(torch.ones(8, device='cuda'))\nexcept RuntimeError: pass")
-    assert "is not modelled" in command("check", "predicted.imem", "--max-peak", "1GiB", status=1)
+    printed = command("check", "predicted.imem", "--max-peak", "1GiB", status=1)
+    assert ("is not modelled" in printed, "real value" in printed) == (True, False)
 
 
-def test_several_devices_and_pinned_memory_but_no_gpu_for_a_child(predict, tmp_path):
+def test_several_devices_and_pinned_memory_but_no_gpu_for_a_child(predict, tmp_path, command):
     script = """
         import subprocess, sys, torch
         x = torch.arange(2**18).pin_memory()
         print(torch.cuda.device_count(), x.is_pinned(), x.to(0, non_blocking=True).to(1).sum().item() == x.sum().item())
-        child = "import torch; print(torch._C._cuda_getDeviceCount())"
-        subprocess.run([sys.executable, "-c", child], check=True)
+        for child in ("on_cpu.py", "asks.py", "uses.py"):
+            subprocess.run([sys.executable, child])
+        list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: torch.cuda.is_available()))
     """
-    assert sorted(predict(script, flags=["--devices", "2"]).stdout.splitlines()) == ["0", "2 True True"]
+    write_script(
+        tmp_path, "import torch; torch.manual_seed(0); torch.utils.data.DataLoader([0]).__iter__()", "on_cpu.py"
+    )
+    write_script(tmp_path, "import torch; print(torch.cuda.is_available())", "asks.py")
+    write_script(tmp_path, "import torch; torch.ones(1, device='cuda')", "uses.py")
+    outcome = predict(script, flags=["--devices", "2"])
+    assert sorted(outcome.stdout.splitlines()) == ["2 True True", "False"]
+    assert "a child process asked for a GPU" in last_line(outcome)
     assert [each["device"] for each in report_of(tmp_path / "predicted.imem")["devices"]] == ["cuda:0", "cuda:1"]
-    assert assumptions_in(tmp_path) == []
+    assert [pick(each, "code", "source") for each in assumptions_in(tmp_path)] == [
+        ("gpu_in_child", "asks.py:1"),
+        ("gpu_in_child", "uses.py:1"),
+    ]
+    check = ("check", "predicted.imem", "--max-peak", "1GiB")
+    command(*check, "--allow", "asks.py:1", status=1)
+    command(*check, "--allow", "asks.py:1,uses.py:1", status=0)
+    command(*check, "--ignore-children", status=0)
+
+
+def doubted_lines(folder, code):
+    doubts = [each for each in assumptions_in(folder) if each["needs_allowance"] and each["code"] == code]
+    return [each["user_source"] or each["source"] for each in doubts]
+
+
+def marked_lines(folder, mark):
+    lines = (folder / "job.py").read_text().splitlines()
+    return [f"job.py:{number}" for number, line in enumerate(lines, 1) if line.endswith(f"# {mark}")]
+
+
+def test_what_goes_through_files_is_not_taken_for_true(predict, tmp_path):
+    script = """
+        import os, pickle, shutil, numpy, torch
+        torch.save(torch.ones(4, device="cuda"), "true.pt")
+        pickle.loads(pickle.dumps(torch.ones(4, device="cuda")))
+        scores = torch.ones(2**20, device="cuda")
+        torch.save(scores, "scores.pt")
+        torch.load("true.pt"), open("job.py").read(), shutil.copy("scores.pt", "copy.pt")
+        torch.load("scores.pt")  # made up
+        torch.load("copy.pt", mmap=True)  # made up
+        numpy.save("scores.npy", scores.cpu().numpy())
+        numpy.load("scores.npy")  # made up
+        pickle.loads(pickle.dumps(scores))  # made up
+        torch.save(1, "last.pt")  # stale
+        torch.save(1, "other.pt")
+        os.system("cp last.pt best.pt; cp last.pt new.pt; rm gone.pt")
+    """
+    for name in ("scores.pt", "last.pt", "other.pt", "best.pt", "gone.pt"):
+        (tmp_path / name).write_text(name)
+    printed = predict(script, "--gpu", "l4").stderr
+    assert doubted_lines(tmp_path, "made_up_value") == marked_lines(tmp_path, "made up")
+    assert doubted_lines(tmp_path, "stale_file") == marked_lines(tmp_path, "stale")
+    assert "warning: best.pt, gone.pt, new.pt changed on disk" in printed
+    assert "--gpu comes after the script" in printed
+
+
+def test_weights_that_were_left_uninitialized_are_made_up_on_the_host_too(predict, tmp_path):
+    script = """
+        import torch  # It has --steps of its own.
+        first, last = torch.nn.Linear(512, 512), torch.nn.Linear(8192, 8192)
+        first.weight.sum().item(), last.bias.sum().item()
+        weight = torch.nn.init.trunc_normal_(last.weight).detach()
+        part = weight[:64]
+        torch.cat([part, part]).div(2).half().cuda(), torch.zeros_like(part[0]), part[0].cuda()
+        torch.ones(8192).view_as(part[0]).tolist()
+        rows = part.abs()
+        rows[rows.sum(1) > 1]  # made up
+        assert part[0, 0].item() < 9  # made up
+        assert part[0].tolist()  # made up
+        assert part.numpy().max() < 9  # made up
+        assert part[0].cuda().sum() < 9  # made up
+    """
+    assert "comes after the script" not in predict(script, "--steps", "1").stderr
+    assert doubted_lines(tmp_path, "made_up_value") == marked_lines(tmp_path, "made up")
+
+
+@pytest.mark.parametrize(
+    ("allowance", "is_allowed"), [("src/job.py:9", True), ("job.py:8", False), ("job.py:*", False)]
+)
+def test_a_line_of_a_library_is_allowed_by_the_very_line_that_called_it(allowance, is_allowed):
+    assert Assumption("made_up_value", "", "amp.py:95", "job.py:9", True).is_allowed_by([allowance]) == is_allowed
 
 
 RANKS = """

@@ -38,12 +38,30 @@ CASES = {
     "set aside": ("os.rename('run', 'old'); os.mkdir('run'); assert read('old/weights') == 'trained'", "old run"),
     "write again": ("os.remove('log'); open('log', 'x').write('a'); assert os.path.getsize('log') == 1", "log"),
     "status": ("os.chmod('log', 0o400); pathlib.Path('log').touch()", ""),
-    "TorchScript": ("import torch; torch.jit.script(torch.nn.ReLU()).save('log')", "log"),
-    "archive": ("import torch; torch._C.PyTorchFileWriter('log').write_end_of_file()", "log"),
+    "TorchScript": ("import torch; torch.jit.script(torch.nn.ReLU()).save('log'); torch.jit.load('log')", "log"),
+    "archive": (
+        "import torch; torch._C.PyTorchFileWriter('log').write_end_of_file(); torch._C.PyTorchFileReader('log')",
+        "log",
+    ),
     "copy": ("shutil.copyfile('log', 'run/weights')", "run/weights"),
     "database": ("sqlite3.connect('empty').execute('create table t (a)').connection.commit()", "empty"),
-    "torch.save": ("import torch; torch.save(1, 'run/weights'); assert torch.load('run/weights') == 1", "run/weights"),
-    "safetensors": ("import numpy, safetensors.numpy as s; s.save_file({'a': numpy.ones(1)}, 'log')", "log"),
+    "torch.save and mapped files": (
+        "import torch; torch.save(torch.tensor(7), 'run/weights')\n"
+        "assert torch.load('run/weights') == torch.load('run/weights', mmap=True) == 7\n"
+        "torch.from_file('log', shared=True, size=4, dtype=torch.uint8)[0] = ord('R')\n"
+        "assert bytes(torch.from_file(filename='log', size=4, dtype=torch.uint8).tolist()) == b'Real'",
+        "log run/weights",
+    ),
+    "safetensors": (
+        "import numpy, safetensors.numpy as s; s.save_file({'a': numpy.ones(1)}, 'log')\n"
+        "assert s.load_file('log') == {'a': 1}",
+        "log",
+    ),
+    "Parquet": (
+        "import pyarrow, pyarrow.parquet as p; p.write_table(table := pyarrow.table({'a': [1]}), 'log')\n"
+        "assert p.read_table('log') == p.ParquetFile('log').read() == table",
+        "log",
+    ),
     "new, around the patches": ("io.FileIO('fresh', 'w').close()", "fresh"),
 }
 
