@@ -33,7 +33,7 @@ def watching(on_request: Callable[[Place], None]) -> Iterator[None]:
 @never_compiled
 def _ask(on_request: Callable[[Place], None], is_question: bool, stock: Callable[[], Any]) -> Any:
     with contained("noting that a child process asked for a GPU"):
-        frames = list(outward(sys._getframe()))
+        frames = list(outward(sys._getframe(1)))  # our own frame would make a cycle, and keep the job's tensors
         asker = next((each for each in map(module_of, frames) if not each.startswith(_PASSING_THE_QUESTION_ON)), "")
         # Torch asks whether there is a GPU for reasons of its own, even in work that stays on the CPU.
         is_routine = is_question and (not asker or asker.startswith("torch."))

@@ -90,7 +90,7 @@ class SavedValues:
 @never_compiled
 def _assume_read_back(what: str) -> None:
     with contained("noting that a saved value was read back"):
-        frames = list(outward(sys._getframe()))
+        frames = list(outward(sys._getframe(1)))  # our own frame would make a cycle, and keep the job's tensors
         for module in map(module_of, frames):
             if module.startswith(_COMPILERS + _COPIERS):
                 return

@@ -223,7 +223,7 @@ def marked_lines(folder, mark):
 
 def test_what_goes_through_files_is_not_taken_for_true(predict, tmp_path):
     script = """
-        import os, pickle, shutil, numpy, torch
+        import gc, os, pickle, shutil, numpy, torch
         torch.save(torch.ones(4, device="cuda"), "true.pt")
         pickle.loads(pickle.dumps(torch.ones(4, device="cuda")))
         scores = torch.ones(2**20, device="cuda")
@@ -237,6 +237,11 @@ def test_what_goes_through_files_is_not_taken_for_true(predict, tmp_path):
         torch.save(1, "last.pt")  # stale
         torch.save(1, "other.pt")
         os.system("cp last.pt best.pt; cp last.pt new.pt; rm gone.pt")
+        def read_back(argument):
+            open("scores.pt").close()  # made up
+        gc.disable()
+        read_back(scores.clone())
+        assert torch.cuda.memory_allocated() == scores.nbytes, "noticing the read has kept the caller's variables"
     """
     for name in ("scores.pt", "last.pt", "other.pt", "best.pt", "gone.pt"):
         (tmp_path / name).write_text(name)
