@@ -87,7 +87,9 @@ def _ways(
     if is_compiled and module.attention_bytes:
         yield "recompute_except_attention", np.maximum(gains - module.attention_bytes, 0), cost - module.attention_cost
     if is_compiled and may_keep_products and module.product_bytes:
-        yield "recompute_elementwise", np.maximum(gains - module.product_bytes, 0), elementwise
+        # Compiled code may save more than the probe saw, as when it takes attention apart. That may be products too.
+        seen = np.minimum(saved, module.saved_bytes) - module.boundary_bytes
+        yield "recompute_elementwise", np.maximum(seen - module.product_bytes, 0), elementwise
 
 
 def _forward_cost(facts: list[ModuleFacts], compiled_share: float) -> float:

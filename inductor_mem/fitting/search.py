@@ -23,6 +23,7 @@ _LEAST_WASTE = 0.01  # of the budget, on a GPU
 _WASTE_WORTH_EXPANDING = 0.02  # of the peak
 _THRASHING_COST = 0.25  # of a step: enough that such a plan is only a last resort
 _MARGIN, _LAST_MARGIN = 0.004, 0.08  # of the budget
+_MARGIN_UNDER_LIMIT = 0.025  # until a plan has run well, since one that runs out of memory does not tell its peak
 _STEP_DOWN = 0.02  # of the budget, below a plan that has run out of memory
 _WORTH_A_TRIAL = 0.002  # of a step's time
 
@@ -130,11 +131,18 @@ class Search:
         is_limited, thrashes_anyway = self._waste > 0, self._trials[0][0].frees_segments_in_last_step
         while self._trials_left:
             best = self._cheapest_that_fits()
-            margin = _LAST_MARGIN if best is None and self._trials_left == 1 else _MARGIN
+            has_run_well = best is not None and (not is_limited or low_enough is not None)
+            is_last_chance = not has_run_well and self._trials_left == 1
+            margin = _MARGIN_UNDER_LIMIT if is_limited and not has_run_well else _MARGIN
+            margin = _LAST_MARGIN if is_last_chance else margin
             target = float(self._estimate_for(int(self._budget * (1 - margin)) - self._waste))
             if is_limited and low_enough is not None:  # no estimate tells what the allocator will waste, so bisect
                 target = (low_enough + min(too_high, self._estimate_for(self._budget))) / 2
-            chosen = solver.cheapest(int(min(target, too_high - (_STEP_DOWN * self._budget if is_limited else 1))))
+            target = min(target, too_high - (_STEP_DOWN * self._budget if is_limited else 1))
+            if is_last_chance and all(trial.ran_out for trial, _ in self._trials[-2:]):
+                chosen = solver.with_whole_modules_only().cheapest(0)  # the estimate is off by an unknown amount
+            else:
+                chosen = solver.cheapest(int(target))
             plan, cost = self._plan_for([(each.module, each.mode) for each in chosen]), _cost_of(chosen)
             estimate = solver.peak_of(chosen)
             # For a hopeless plan, a limit would only hide how low the peak can go.

@@ -4,6 +4,8 @@ A job has far too many moments to give each a constraint. So each solution's hig
 none above the target.
 """
 
+import dataclasses
+
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp  # type: ignore[import-untyped]
 
@@ -27,6 +29,11 @@ class Solver:
         paths = np.array([[each.module.is_within(other.module) for other in options] for each in options], bool)
         self._paths = np.unique(paths, axis=0) if options else paths
         self.least_peak = self.peak_of(self._solve(None))
+
+    def with_whole_modules_only(self) -> "Solver":
+        """Their gains are read from the recording, while the others' also rest on the probe."""
+        whole = [each for each in self._landscape.options if each.mode == "recompute"]
+        return Solver(dataclasses.replace(self._landscape, options=whole))
 
     def peak_of(self, chosen: list[Option]) -> int:
         return int(self._landscape.live_with(chosen).max())

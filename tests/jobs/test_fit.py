@@ -105,6 +105,21 @@ def test_a_budget_out_of_reach_gives_the_least_peak_its_holders_and_advice(folde
 
 
 @pytest.mark.slow
+def test_a_job_that_defies_the_estimate_gets_the_safest_plan_rather_than_none(folder):
+    trap = """
+    def run_out_unless_most_or_nothing_is_recomputed(*_):
+        planned = sum(any("forward" in vars(each) for each in block.modules()) for block in model)
+        if 0 < planned < 5:
+            torch.empty(2**50)
+    model.register_forward_hook(run_out_unless_most_or_nothing_is_recomputed)
+    """
+    write_script(folder, JOB.replace("# PLAIN", trap))
+    outcome = cli("fit", "--budget", "22MiB", "job.py")
+    assert outcome.stderr.count("it ran out of memory") == 2
+    assert read_plan("plan.toml").expected.peak_bytes <= 22 * MIB
+
+
+@pytest.mark.slow
 def test_a_job_that_runs_out_of_memory_without_a_plan(folder):
     limit = "from inductor_mem.tracking import host_memory; import inductor_mem\n"
     limit += "inductor_mem.set_memory_fraction(64 * 2**20 / host_memory.total_bytes(), 'cpu')"
