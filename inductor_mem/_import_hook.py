@@ -12,7 +12,7 @@ from typing import Any
 def after_import(name: str, callback: Callable[[ModuleType], None]) -> Callable[[], None]:
     """Return the function that cancels it."""
     finder = _Finder(name, callback)
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:  # None is how a program forbids an import
         callback(sys.modules[name])
     else:
         sys.meta_path.insert(0, finder)
