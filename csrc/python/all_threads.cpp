@@ -7,14 +7,15 @@
 #ifdef INDUCTOR_MEM_READS_FRAMES
 
 #include "python/reader_state.h"
+#include "python/threads.h"
 
 namespace inductor_mem::stack_reader {
 namespace {
 
 template <typename Visit>
 void for_each_thread(Visit visit) {
-  PyThreadState* thread = is_started() ? PyInterpreterState_ThreadHead(PyInterpreterState_Get()) : nullptr;
-  for (; thread != nullptr; thread = PyThreadState_Next(thread)) visit(thread);
+  if (!is_started()) return;
+  for (PyThreadState* thread : python::all_threads()) visit(thread);
 }
 
 }  // namespace

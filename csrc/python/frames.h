@@ -1,4 +1,4 @@
-// One Python frame, read straight from the interpreter's own structures. This is the only file that knows how they
+// One Python frame, read straight from the interpreter's own structures. Only this file and threads.h know how they
 // differ between Python 3.10 and 3.14.
 //
 // A thread's frames change only while it runs Python code. So a thread that is inside a torch operator can read its

@@ -6,6 +6,10 @@
 
 #include "python/interpreter.h"
 
+#ifdef INDUCTOR_MEM_READS_FRAMES
+#include "python/threads.h"
+#endif
+
 namespace inductor_mem::interpreter {
 
 #ifdef INDUCTOR_MEM_READS_FRAMES
@@ -23,13 +27,11 @@ Scope scope_in(Frame frame) {
   return scope;
 }
 
-PyThreadState* first_thread() { return PyInterpreterState_ThreadHead(PyInterpreterState_Get()); }
-
 }  // namespace
 
 std::vector<Scope> running_scopes() {
   std::vector<Scope> scopes;
-  for (PyThreadState* thread = first_thread(); thread != nullptr; thread = PyThreadState_Next(thread)) {
+  for (PyThreadState* thread : python::all_threads()) {
     for (Frame frame = Frame::innermost(thread); frame; frame = frame.caller()) {
       if (frame.has_begun()) scopes.push_back(scope_in(frame));
     }
@@ -45,7 +47,7 @@ std::optional<Scope> scope_of(PyObject* object) {
 
 std::vector<PyObject*> handled_exceptions() {
   std::vector<PyObject*> exceptions;
-  for (PyThreadState* thread = first_thread(); thread != nullptr; thread = PyThreadState_Next(thread)) {
+  for (PyThreadState* thread : python::all_threads()) {
     for (const _PyErr_StackItem* item = thread->exc_info; item != nullptr; item = item->previous_item) {
       if (item->exc_value != nullptr && item->exc_value != Py_None) exceptions.push_back(item->exc_value);
     }

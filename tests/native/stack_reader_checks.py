@@ -161,6 +161,7 @@ def check_garbage():
 
 check_variables()
 check_garbage()
+assert all(reader.walk_while_threads_join() for _ in range(2000))
 
 gc.freeze()
 assert reader.count_frozen() == gc.get_freeze_count() > 1000

@@ -7,6 +7,8 @@
 #include "core/label_ids.cpp"
 #include "python/interpreter.cpp"
 #include "python/object_references.h"
+// The standard library comes after Python.h.
+#include <thread>
 
 using namespace inductor_mem;
 
@@ -71,7 +73,29 @@ PyObject* is_garbage(PyObject*, PyObject* address) {
   return PyBool_FromLong(std::ranges::count(garbage, PyLong_AsVoidPtr(address)));
 }
 
+// Threads join the interpreter without the GIL, as in PyGILState_Ensure. Returns whether each walk saw the caller.
+PyObject* walk_while_threads_join(PyObject*, PyObject*) {
+  PyInterpreterState* const interpreter = PyInterpreterState_Get();
+  std::atomic<bool> is_done = false;
+  std::thread joiner([&] {
+    std::vector<PyThreadState*> joined;
+    while (joined.size() < 64) joined.push_back(PyThreadState_New(interpreter));
+    is_done = true;
+    PyEval_AcquireThread(joined.front());
+    for (PyThreadState* each : joined) PyThreadState_Clear(each);
+    for (size_t index = 1; index < joined.size(); ++index) PyThreadState_Delete(joined[index]);
+    PyThreadState_DeleteCurrent();
+  });
+  bool sees_caller = true;
+  while (!is_done) sees_caller &= !interpreter::running_scopes().empty();
+  PyThreadState* const own = PyEval_SaveThread();
+  joiner.join();
+  PyEval_RestoreThread(own);
+  return PyBool_FromLong(sees_caller);
+}
+
 PyMethodDef methods[] = {{"start", start, METH_VARARGS},
+                         {"walk_while_threads_join", walk_while_threads_join, METH_NOARGS},
                          {"name", name, METH_VARARGS},
                          {"read", read_here, METH_NOARGS},
                          {"take_sites", take_sites, METH_O},
