@@ -71,12 +71,6 @@ bool is_running(const Call& call) {
   return frame && call_at(frame, reader->codes.find(frame.code())).id == call.id;
 }
 
-Mark innermost_mark() {
-  PyThreadState* thread = this_thread();
-  if (thread == nullptr || !Frame::innermost(thread)) return Mark::kNone;
-  return reader->codes.find(Frame::innermost(thread).code()).mark;
-}
-
 void name_object(PyObject* object, uint32_t context, uint32_t op) {
   if (reader != nullptr) reader->objects.name(address_of(object), {context, op, reader->is_optimizer(object)});
 }
@@ -115,7 +109,6 @@ bool is_started() { return false; }
 Reading read(bool, bool) { return {}; }
 uint32_t begin(const Call&) { return 0; }
 bool is_running(const Call&) { return false; }
-Mark innermost_mark() { return Mark::kNone; }
 void name_object(PyObject*, uint32_t, uint32_t) {}
 void forget_object(uintptr_t) {}
 void pass_over_class(const std::string&) {}

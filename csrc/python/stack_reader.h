@@ -1,7 +1,7 @@
 // Says where a thread is in eager code: on which line, in which module, and in which call of a model. It needs no
 // torch: Python tells it which classes, folders and functions matter.
 //
-// Locking: read() and the three functions after it read the calling thread's frames. They need no GIL, run no
+// Locking: read() and the two functions after it read the calling thread's frames. They need no GIL, run no
 // Python, and may be called under an allocator's lock. All other functions need the GIL.
 #pragma once
 
@@ -20,9 +20,9 @@ namespace inductor_mem::stack_reader {
 // What the frame of a function means. inductor_mem/compat/landmarks.py has the same numbers, and the functions.
 enum class Mark : uint8_t {
   kNone,
-  kModuleCall,     // Module.__call__(self, *args, **kwargs)
-  kBackwardEntry,  // a backward pass starts here; the frames beyond are its caller's
-  kFunctionApply,  // calls the forward or the backward of an autograd.Function; in backward, `self` is its context
+  kModuleCall,        // Module.__call__(self, *args, **kwargs)
+  kBackwardEntry,     // a backward pass starts here; the frames beyond are its caller's
+  kFunctionBackward,  // calls the backward of an autograd.Function, whose context is `self`
   kCheckpoint,
   kMovesState,    // replaces tensors of the module `self`
   kJobEntry,      // the frames beyond are not the job's
@@ -85,7 +85,6 @@ Reading read(bool is_in_backward, bool needs_gradients);
 // For a call that has just been noticed. Returns the context of its module.
 uint32_t begin(const Call& call);
 bool is_running(const Call& call);
-Mark innermost_mark();
 
 // The object must be forgotten before its address can be used again.
 void name_object(_object* object, uint32_t context, uint32_t op);

@@ -41,7 +41,7 @@ class Walk {
         // A module that is being built has no name yet, and neither have its parts.
         if (stranger_ != nullptr && reader->is_module(self_of(frame, code))) stranger_ = nullptr;
         break;
-      case Mark::kFunctionApply: function_context_ = self_of(frame, code); break;
+      case Mark::kFunctionBackward: function_context_ = self_of(frame, code); break;
       case Mark::kCheckpoint: reading_.is_in_checkpoint = true; break;
       case Mark::kGivesRole: reading_.role_giver = &reader->settings.landmarks[code.landmark]; break;
       default: break;

@@ -31,7 +31,9 @@ struct Shared {
   SharedCache<18, true> forwards;
   // By node, for few of them: a compiled graph's binding, or the context of the module that called a checkpoint.
   SharedCache<16> bindings, checkpoints;
-  SharedCache<8> node_names;  // by type
+  SharedCache<16> returned_functions;  // the nodes of autograd.Functions that have been noted as they returned
+  const uint32_t python_node = label_ids().text("");  // the name of those nodes
+  SharedCache<8> node_names;                          // by type
 };
 
 Lasting<Shared> the_shared;
@@ -47,12 +49,20 @@ struct OpenCall {
 
 struct Thread {
   uint32_t run = 0;
+  uint64_t run_began_at = 0;    // the next sequence number when this thread was first seen in that run
   uint64_t noted_up_to = 0;     // the sequence number after that of the last node that was noted
   std::vector<OpenCall> calls;  // more than one only around a closure, or a backward pass within a forward
   bool step_left_blocks = false;
   // An operator's results that need no gradient, such as a dropout mask, are told from constants by being this new.
   std::array<uint64_t, 4> made_for_node{};
   size_t made_count = 0;
+
+  // Returns whether the run is new to this thread.
+  bool enter_run() {
+    if (std::exchange(run, shared().run) == shared().run) return false;
+    run_began_at = autograd::next_sequence_number();
+    return true;
+  }
 
   void end_last_call() {
     const bool has_survivors = ledger().end_call(calls.back().call.id, calls.back().addresses);
@@ -169,7 +179,7 @@ bool is_in_eager_code() { return current_position.running_context == 0 && stack_
 void on_operator() noexcept try {
   if (!is_in_eager_code()) return;
   Thread& thread = this_thread();
-  thread.run = shared().run;
+  thread.enter_run();
   if (thread.noted_up_to == autograd::next_sequence_number()) return;
   const Location location = locate();
   open_call(thread, location);
@@ -179,13 +189,18 @@ void on_operator() noexcept try {
 }
 
 // An autograd.Function's forward may give no sign of life, or give it in another module. Its node is its caller's.
-void on_result(autograd::NodeId node) noexcept try {
-  if (!is_in_eager_code() || stack_reader::innermost_mark() != stack_reader::Mark::kFunctionApply) return;
-  const Location location = locate();
+void on_result(const autograd::RunningNode& node) noexcept try {
+  if (!is_in_eager_code() || name_of(node) != shared().python_node) return;
+  const uint64_t key = key_of(node.id);
+  if (shared().returned_functions.find(key) || shared().bindings.find(key)) return;
   Thread& thread = this_thread();
+  thread.enter_run();
+  if (node.id.thread != autograd::next_node().thread || node.id.sequence + 1 < thread.run_began_at) return;
+  shared().returned_functions.put(key, 1);
+  const Location location = locate();
   open_call(thread, location);
   note_latest_node(thread, location);
-  note_node(node, location);
+  note_node(node.id, location);
   tell_news(urgency_of(location.is_in_backward));
 } catch (const std::bad_alloc&) {
 }
@@ -253,7 +268,7 @@ Origin before_allocation() {
   if (location.place == 0 && !location.is_in_backward) return origin;  // a thread without Python frames
   Thread& thread = this_thread();
   // The thread's latest node may be older than the tagging.
-  if (std::exchange(thread.run, shared().run) != shared().run) thread.noted_up_to = autograd::next_sequence_number();
+  if (thread.enter_run()) thread.noted_up_to = autograd::next_sequence_number();
   open_call(thread, location);
   note_latest_node(thread, location);
 

@@ -121,7 +121,8 @@ bool observed_is_view(const Hooks*, const at::TensorBase& tensor) {
   if (is_observing.load(std::memory_order_relaxed) && current_position.running_context == 0) {
     const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
     if (meta != nullptr && meta->grad_fn_ && !tensor.unsafeGetTensorImpl()->is_python_dispatch()) {
-      listeners.on_result({meta->grad_fn_->thread_id(), meta->grad_fn_->sequence_nr()});
+      const auto& node = *meta->grad_fn_;
+      listeners.on_result({{node.thread_id(), node.sequence_nr()}, &typeid(node)});
     }
   }
   return stock->is_view(tensor);

@@ -34,8 +34,8 @@ struct RunningNode {
 struct Listeners {
   // This thread may have made a node just now.
   void (*on_operator)() noexcept;
-  // This may be the node of an autograd.Function whose forward has just returned.
-  void (*on_result)(NodeId node) noexcept;
+  // A result of this node was asked whether it is a view. For an autograd.Function's, the first time is as it returns.
+  void (*on_result)(const RunningNode& node) noexcept;
   // `is_computed`: autograd made the tensor, or the one that it is a view of. `is_packed`: a saved-tensor hook decides
   // whether it is really kept.
   void (*on_saved)(const c10::TensorImpl& tensor, bool is_computed, bool is_packed) noexcept;

@@ -19,7 +19,7 @@ class Mark(enum.IntEnum):
 
     MODULE_CALL = 1
     BACKWARD_ENTRY = 2
-    FUNCTION_APPLY = 3
+    FUNCTION_BACKWARD = 3
     CHECKPOINT = 4
     MOVES_STATE = 5
     JOB_ENTRY = 6
@@ -50,8 +50,8 @@ LANDMARKS = [
     Landmark(f"{TORCH}/nn/modules/lazy.py", "_infer_parameters", Mark.MOVES_STATE),
     Landmark(f"{TORCH}/_dynamo/eval_frame.py", "compile_wrapper", Mark.COMPILED_CALL),
     Landmark(f"{TORCH}/autograd/graph.py", "_engine_run_backward", Mark.BACKWARD_ENTRY),
-    Landmark(f"{TORCH}/autograd/function.py", "apply", Mark.FUNCTION_APPLY),
-    Landmark(f"{TORCH}/autograd/function.py", "apply_boxed", Mark.FUNCTION_APPLY),  # from torch 2.13
+    Landmark(f"{TORCH}/autograd/function.py", "apply", Mark.FUNCTION_BACKWARD),
+    Landmark(f"{TORCH}/autograd/function.py", "apply_boxed", Mark.FUNCTION_BACKWARD),  # from torch 2.13
     Landmark(f"{TORCH}/utils/checkpoint.py", "", Mark.CHECKPOINT),
     Landmark(f"{TORCH}/_inductor/compile_fx.py", "static_input", Mark.GIVES_ROLE, b"input", b"CUDA graph's copy"),
     Landmark(f"{TORCH}/_inductor/utils.py", "copy_misaligned_inputs", Mark.GIVES_ROLE, b"input", b"aligned copy"),

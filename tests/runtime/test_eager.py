@@ -176,6 +176,7 @@ def test_custom_functions_backward_is_its_callers_whatever_its_forward_does(devi
         def forward(self, x):
             works = {"same": lambda y: y, "view": lambda y: y.view_as(y), "child": self.child}
             result = Runs.apply(self.before(x), works.get(work, lambda y: Runs.apply(y, self.child)))
+            result._is_view()  # as torch asks when the function returns
             return self.after(result)
 
     nn.Sequential(Caller()).to(device)(torch.ones(3, device=device)).sum().backward()
