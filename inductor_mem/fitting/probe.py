@@ -198,9 +198,10 @@ class Probe(TorchDispatchMode):
         result = op(*args, **kwargs)
         results = list(_tensors_in(result))
         made = [each for each in dict.fromkeys(self._storages_in(results, self._op_count + 1)) if each not in read]
+        is_product = keeps_results("recompute_elementwise", op)
         is_attention = keeps_results("recompute_except_attention", op)
         for each in made:
-            each.is_product, each.is_attention = keeps_results("recompute_elementwise", op), is_attention
+            each.is_product, each.is_attention = is_product, is_attention
             each.is_weight = op is torch.ops.aten._to_copy.default and all(source.is_weight for source in read)
         self._made += made
         products, attention, others = self._costs[-1]

@@ -15,6 +15,7 @@ from typing import Any
 
 from inductor_mem._problems import contained
 from inductor_mem.compat import patches
+from inductor_mem.compat.compiler_modules import FILE_READING_COMPILERS
 from inductor_mem.compat.untraced import never_compiled
 from inductor_mem.recording.simulation import Assumption
 from inductor_mem.simulator.frames import lines_of, module_of, outward, sources_of
@@ -23,7 +24,6 @@ from inductor_mem.tracking.simulated import simulated
 _READ_BACK = "{} was read back. It may hold made-up values, and they may have decided a size or a branch."
 _CLOCK_TICK_NS = 10_000_000  # the kernel stamps files with the time of its last tick
 _SYSTEM_FOLDERS = ("/proc/", "/sys/")
-_COMPILERS = ("torch._inductor.", "torch._dynamo.", "torch._functorch.", "torch.utils.cpp_extension.", "triton.")
 # These only pass the contents on to another file, which is then as doubtful, or show them in a traceback.
 _COPIERS = ("shutil.", "linecache.")
 
@@ -92,7 +92,7 @@ def _assume_read_back(what: str) -> None:
     with contained("noting that a saved value was read back"):
         frames = list(outward(sys._getframe(1)))  # our own frame would make a cycle, and keep the job's tensors
         for module in map(module_of, frames):
-            if module.startswith(_COMPILERS + _COPIERS):
+            if module.startswith(FILE_READING_COMPILERS + _COPIERS):
                 return
             if not module.startswith("inductor_mem.") and module.partition(".")[0] not in sys.stdlib_module_names:
                 break
