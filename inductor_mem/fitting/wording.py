@@ -113,7 +113,7 @@ def plain_pytorch(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
 
 
 def statistics_lines(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
-    patterns = [(title, name) for title, part in plan.models.items() for name in part.recompute]
+    patterns = [(title, name) for title, part in plan.models.items() for name, _ in part.entries()]
     chosen = [each for each in facts if any(each.model == title and matches(p, each.name) for title, p in patterns)]
     if any(each.has_statistics for each in chosen):
         yield "Uncompiled, those lines update batch norm's statistics twice in a step. The plan updates them once."

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from inductor_mem._problems import contained
-from inductor_mem.compat import landmarks
+from inductor_mem.compat import landmarks, source_files
 from inductor_mem.compat.untraced import never_compiled
 from inductor_mem.recording.simulation import UNMODELLED_CALL, Assumption
 from inductor_mem.simulator import value_uses
@@ -16,14 +16,14 @@ from inductor_mem.simulator.saved_values import SavedValues
 from inductor_mem.tracking.simulated import simulated
 
 # A read in these files only makes text, or a file that `predict` keeps away from the user's.
-_ONLY_SHOWING = ("torch/_tensor_str.py", "torch/serialization.py", "safetensors/torch.py")
+_ONLY_SHOWING = (source_files.TENSOR_PRINTING, source_files.SERIALIZATION, "safetensors/torch.py")
 _TIMED_CHOICES = {
-    "fx_passes/pad_mm.py": "Inductor times whether to pad a matrix product, and padding makes copies. The times were "
-    "modelled on an H100, and a close choice can go either way. TORCHINDUCTOR_SHAPE_PADDING=0 removes the choice.",
-    "_inductor/select_algorithm.py": "max-autotune chooses kernels by timing, so a real card may choose others.",
+    source_files.PADDING_CHOICE: "Inductor times whether to pad a matrix product, and padding makes copies. The times "
+    "were modelled on an H100, and a close choice can go either way. TORCHINDUCTOR_SHAPE_PADDING=0 removes the choice.",
+    source_files.KERNEL_CHOICE: "max-autotune chooses kernels by timing, so a real card may choose others.",
 }
 # These time how best to launch a kernel, and set its arguments aside meanwhile. Neither changes the job.
-_KERNEL_TUNERS = ("runtime/triton_heuristics.py", "triton/runtime/autotuner.py")
+_KERNEL_TUNERS = (source_files.LAUNCH_TUNING, "triton/runtime/autotuner.py")
 _CUDNN_BENCHMARK = (
     "cudnn.benchmark chooses algorithms by timing, so a real card may choose some with larger workspaces."
 )
@@ -92,16 +92,16 @@ class Notices:
             simulated.assume(Assumption("timed_choice", _TIMED_CHOICES[chooser]))
         elif any(map(is_within, _KERNEL_TUNERS)):
             return
-        elif text == _HOLLOW and is_within("torch/nn/init.py"):
+        elif text == _HOLLOW and is_within(source_files.WEIGHT_INITIALIZATION):
             return  # it looks at weights only to choose other weights
-        elif notice is Notice.MADE_UP_TIME and files[0].endswith("torch/nn/parallel/distributed.py"):
+        elif notice is Notice.MADE_UP_TIME and files[0].endswith(source_files.DATA_PARALLEL):
             return  # DDP's own statistics
         elif notice is Notice.MADE_UP_TIME and self._library.is_in_operation():
             simulated.assume(Assumption("timed_choice", _CUDNN_BENCHMARK))
         else:
             what = "time" if notice is Notice.MADE_UP_TIME else "value"
             what += " of a weight that was left uninitialized on the host" * (text == _HOLLOW)
-            self._saved.note_made_up(is_serialized=is_within("torch/serialization.py"))
+            self._saved.note_made_up(is_serialized=is_within(source_files.SERIALIZATION))
             if any(map(is_within, _ONLY_SHOWING)) or _is_formatting(frames[0]) or value_uses.is_only_shown(frames[0]):
                 assume("made_up_value", f"A made-up {what} was read, and only printed, logged or saved.")
             else:
@@ -116,4 +116,4 @@ class Notices:
 
 
 def _is_formatting(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "__format__" and frame.f_code.co_filename.endswith("torch/_tensor.py")
+    return frame.f_code.co_name == "__format__" and frame.f_code.co_filename.endswith(source_files.TENSOR)

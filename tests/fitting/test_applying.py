@@ -15,8 +15,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import inductor_mem
 from inductor_mem.fitting.facts import ModuleFacts
-from inductor_mem.fitting.plan import ModelPlan, Plan
-from inductor_mem.fitting.wording import plain_pytorch
+from inductor_mem.fitting.plan import KEPT_WORDS, ModelPlan, Plan
+from inductor_mem.fitting.wording import plain_pytorch, statistics_lines
 
 
 class Mlp(nn.Module):
@@ -132,6 +132,16 @@ def test_kept_attention_runs_once_and_costs_only_its_results(device, tagging, tm
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False):
         assert run("recompute") == (2, pytest.approx(0, abs=8192))
         assert run("recompute_except_attention") == (1, pytest.approx(2 * 4 * 256 * 33 * 4, abs=8192))
+
+
+@pytest.mark.parametrize("mode", KEPT_WORDS)
+def test_printed_lines_that_count_a_batch_twice_come_with_a_warning(plan, mode):
+    model, planned = Net(1), Plan({"Net": ModelPlan(**{mode: ["blocks.0"]})})
+    facts = [ModuleFacts("Net", "blocks.0", 0, 0, 0, 0, 0, 0, True, None)]
+    exec("\n".join(plain_pytorch(planned, facts)), {"model": model})
+    model(torch.randn(8, 16)).backward()
+    assert model.blocks[0].norm.num_batches_tracked == 2
+    assert "twice" in "".join(statistics_lines(planned, facts))
 
 
 def test_batch_norm_counts_once_when_a_graph_break_leaves_the_module_uncompiled(plan):

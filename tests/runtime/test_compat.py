@@ -10,6 +10,7 @@ import inspect
 import re
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from inductor_mem.compat import (
     graph_trees,
     inductor,
     runtime,
+    source_files,
     untraced,
 )
 from inductor_mem.compat.compiler_modules import FILE_READING_COMPILERS
@@ -213,3 +215,8 @@ def test_the_printed_settings_take_effect_without_a_warning(tmp_path):
 @pytest.mark.parametrize("start", [each for each in FILE_READING_COMPILERS if each.startswith("torch.")])
 def test_compilers_that_read_their_own_files_are_where_we_look_for_them(start):
     assert importlib.util.find_spec(start.removesuffix(".")) is not None
+
+
+@pytest.mark.parametrize("path", [path for name, path in vars(source_files).items() if name.isupper()])
+def test_the_files_that_explain_a_read_are_where_we_look_for_them(path):
+    assert (Path(torch.__file__).parents[1] / path).is_file()

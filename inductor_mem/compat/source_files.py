@@ -1,0 +1,10 @@
+"""The files of torch whose frames tell why a value or a time is being read. Importing this imports no torch."""
+
+TENSOR = "torch/_tensor.py"
+TENSOR_PRINTING = "torch/_tensor_str.py"
+SERIALIZATION = "torch/serialization.py"
+WEIGHT_INITIALIZATION = "torch/nn/init.py"
+DATA_PARALLEL = "torch/nn/parallel/distributed.py"
+PADDING_CHOICE = "torch/_inductor/fx_passes/pad_mm.py"
+KERNEL_CHOICE = "torch/_inductor/select_algorithm.py"
+LAUNCH_TUNING = "torch/_inductor/runtime/triton_heuristics.py"
