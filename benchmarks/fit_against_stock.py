@@ -1,10 +1,15 @@
-"""Compares the plans of `fit` with the fastest of stock PyTorch's choices that has as low a peak. It needs a GPU.
+"""Compares the plans of `fit` with the fastest of stock PyTorch's choices that also fits. It needs a GPU.
 
 Stock's choices are each ratio in tenths, checkpointing the first k blocks, and checkpointing every MLP. All are
 compiled side by side, and then timed in turn. A budget is a size, or a percentage of the peak with no plan.
+
+A plan has two peers. One is the fastest choice under a real limit of that size, which is what `fit` promises. The other
+is the fastest whose requested peak is within the budget, timed with no limit, as if the allocator wasted nothing.
 """
 
 import argparse
+import math
+import os
 import random
 import statistics
 import subprocess
@@ -17,41 +22,59 @@ from inductor_mem._sizes import parse_share, parse_size
 JOBS = Path(__file__).with_name("fit_jobs.py")
 STOCK = [*(f"0.{tenths}" for tenths in range(10)), *(f"first-{count}" for count in range(1, 9)), "mlp"]
 MIB = 2**20
+NO_LIMIT = 0
 
 
 class Worker:
     def __init__(self, model: str, choice: str) -> None:
-        command = [sys.executable, JOBS, model, choice]
-        self.choice, self.seconds = choice, []
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.peak = int(self._process.stdout.readline())
+        self.name, self.peak = Path(choice).name, 0
+        self.first_timings: dict[int, float] = {}  # by limit; they choose the peers, which are then timed afresh
+        # A plan may turn this on, so stock's choices get it too.
+        environment = os.environ | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+        self._process = subprocess.Popen(
+            [sys.executable, JOBS, model, choice],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=None if choice.endswith(".toml") else environment,
+        )
 
-    def time(self) -> None:
-        print(file=self._process.stdin, flush=True)
-        self.seconds.append(float(self._process.stdout.readline()))
+    def warm_up(self) -> None:
+        self.peak = int(self._ask(""))
 
-    def against(self, other: "Worker") -> float:
-        return statistics.median(own / theirs for own, theirs in zip(self.seconds, other.seconds, strict=True))
+    def seconds_under(self, limit: int) -> float:
+        """Return infinity if it runs out of memory."""
+        return float(self._ask(limit))
+
+    def _ask(self, line: object) -> str:
+        print(line, file=self._process.stdin, flush=True)
+        return self._process.stdout.readline()
 
 
-def planned(model: str, budget: int, options: argparse.Namespace) -> Worker | None:
+def planned(model: str, budget: int, folder: Path) -> Worker | None:
     """A plan that is in the folder already is used as it is, so that one from a simulated GPU can be checked."""
-    path = options.plans / f"{model}-{budget // MIB}.toml"
+    path = folder / f"{model}-{budget // MIB}.toml"
     if not path.exists():
-        command = [
-            sys.executable,
-            "-m",
-            "inductor_mem",
-            "fit",
-            f"--budget={budget}",
-            "--steps=4",
-            "-o",
-            path,
-            JOBS,
-            model,
-        ]
+        command = [sys.executable, "-m", "inductor_mem", "fit", f"--budget={budget}", "-o", path, JOBS, model]
         subprocess.run(command, stdout=sys.stderr, check=False)
     return Worker(model, str(path)) if path.exists() else None
+
+
+def against_fastest(own: Worker | None, peers: list[Worker], limit: int, rounds: int) -> str:
+    peer = min(peers, key=lambda each: each.first_timings[limit], default=None)
+    if peer is None or math.isinf(peer.first_timings[limit]):
+        return "none fits"
+    if own is None:
+        return peer.name
+    ratios = []
+    for _ in range(rounds):
+        seconds = {each: each.seconds_under(limit) for each in random.sample([own, peer], 2)}
+        ratios.append(seconds[own] / seconds[peer])
+    return f"{statistics.median(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f}) of {peer.name}"
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def main() -> None:
@@ -60,37 +83,38 @@ def main() -> None:
     parser.add_argument("budgets", nargs="+")
     parser.add_argument("--plans", type=Path, default=Path("plans"))
     parser.add_argument("--stock", nargs="*", default=STOCK)
-    parser.add_argument("--at-once", type=int, default=8)
+    parser.add_argument("--also", nargs="*", default=[], help="more plan files to time, which are nobody's peer")
+    parser.add_argument("--at-once", type=int, default=3, help="how many jobs the card has room to run")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     options.plans.mkdir(exist_ok=True)
+    plain = Worker(options.model, "none")
+    stock, others = ([Worker(options.model, each) for each in choices] for choices in (options.stock, options.also))
+    plain.warm_up()
+    budgets = [
+        int(share * plain.peak) if (share := parse_share(each)) else parse_size(each) for each in options.budgets
+    ]
     with ThreadPoolExecutor(options.at_once) as pool:
-        plain = pool.submit(Worker, options.model, "none")
-        budgets = [
-            int(share * plain.result().peak) if (share := parse_share(each)) else parse_size(each)
-            for each in options.budgets
-        ]
-        ours = [pool.submit(planned, options.model, each, options) for each in budgets]
-        stock = list(pool.map(lambda choice: Worker(options.model, choice), options.stock))
-    plain, ours = plain.result(), [each.result() for each in ours]
-    workers = [plain, *stock, *filter(None, ours)]
-    for _ in range(options.rounds):
-        for worker in random.sample(workers, len(workers)):
-            worker.time()
+        ours = list(pool.map(lambda budget: planned(options.model, budget, options.plans), budgets))
+        workers = [*stock, *others, *filter(None, ours)]
+        list(pool.map(Worker.warm_up, workers))
 
-    print("| Choice | Peak, MiB | Step time against no plan |\n|---|---|---|")
-    for each in workers:
-        print(f"| {Path(each.choice).name} | {each.peak / MIB:,.0f} | {each.against(plain):.3f}x |")
-    print(
-        "\n| Budget, MiB | The plan's peak | Fastest stock choice that fits | Step time against it |\n|---|---|---|---|"
-    )
+    for worker in random.sample(workers, len(workers)):
+        for limit in (NO_LIMIT, *(each for each in budgets if worker.peak <= each)):
+            worker.first_timings[limit] = worker.seconds_under(limit)
+    plain_seconds = statistics.median(plain.seconds_under(NO_LIMIT) for _ in range(options.rounds))
+    print(f"With no plan, the peak is {plain.peak / MIB:,.0f} MiB and a step takes {plain_seconds * 1000:.1f} ms.\n")
+    row("Choice", "Peak, MiB", "Step time", *(f"Under {each / MIB:,.0f} MiB" for each in budgets))
+    for worker in workers:
+        timings = (worker.first_timings.get(each, math.inf) for each in (NO_LIMIT, *budgets))
+        cells = ("does not fit" if math.isinf(each) else f"{each / plain_seconds:.3f}x" for each in timings)
+        row(worker.name, f"{worker.peak / MIB:,.0f}", *cells)
+    print()
+    row("Budget, MiB", "The plan's peak", "Step time under the limit", "Step time by requested bytes")
     for budget, own in zip(budgets, ours, strict=True):
-        peer = min((each for each in stock if each.peak <= budget), key=lambda each: each.against(plain), default=None)
-        peak, ratio = (
-            f"{own.peak / MIB:,.0f}" if own else "no plan",
-            f"{own.against(peer):.3f}x" if own and peer else "",
-        )
-        print(f"| {budget / MIB:,.0f} | {peak} | {peer.choice if peer else 'none'} | {ratio} |")
+        peers = [each for each in stock if each.peak <= budget]
+        ratios = (against_fastest(own, peers, limit, options.rounds) for limit in (budget, NO_LIMIT))
+        row(f"{budget / MIB:,.0f}", f"{own.peak / MIB:,.0f}" if own else "no plan", *ratios)
 
 
 if __name__ == "__main__":

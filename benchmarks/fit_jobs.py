@@ -1,10 +1,11 @@
 """The training jobs of fit_against_stock.py. Usage: fit_jobs.py MODEL [CHOICE]
 
-A choice is "none", a ratio, "first-K", "mlp" or the path of a plan. With one, the job prints its peak, and then the
-time of a step for each line that it reads.
+A choice is "none", a ratio, "first-K", "mlp" or the path of a plan. With one, the job compiles, waits for a line, and
+prints its peak. Each further line is a memory limit in bytes, or 0 for none, and is answered with the time of a step.
 """
 
 import functools
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-TIMED_STEPS = 10
+TIMED_STEPS = 6
 
 
 class Job(NamedTuple):
@@ -74,9 +75,8 @@ def unet() -> Job:
 
 
 def choose(job: Job, choice: str) -> None:
-    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = (
-        True  # or stock's choices would break the graph
-    )
+    # Without this, stock's choices would break the graph.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     chosen = []
     if choice.endswith(".toml"):
         import inductor_mem
@@ -92,11 +92,19 @@ def choose(job: Job, choice: str) -> None:
         each.forward = functools.partial(checkpoint, each.forward, use_reentrant=False)
 
 
+def wait_once_compiled() -> None:
+    """Many jobs can then compile side by side, on a card that has room for the activations of only a few."""
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    wait = functools.cache(sys.stdin.readline)
+    torch._dynamo.callback.on_compile_end(lambda _: wait())
+
+
 def main(name: str, choice: str | None = None) -> None:
     torch.manual_seed(0)
     job = {"llama": llama, "vit": vit, "unet": unet}[name]()
     if choice is not None:
         choose(job, choice)
+        wait_once_compiled()
     call, optimizer = torch.compile(job.model), torch.optim.AdamW(job.model.parameters(), fused=True)
 
     def seconds_for(steps: int) -> float:
@@ -110,14 +118,20 @@ def main(name: str, choice: str | None = None) -> None:
         return time.perf_counter() - started
 
     seconds_for(6)
-    if choice is not None:
-        torch.cuda.empty_cache()  # many of these processes wait on one card
-        print(torch.cuda.memory_stats()["requested_bytes.all.peak"], flush=True)
-        for _ in sys.stdin:
+    if choice is None:
+        return
+    torch.cuda.empty_cache()  # many of these processes wait on one card
+    print(torch.cuda.memory_stats()["requested_bytes.all.peak"], flush=True)
+    for line in sys.stdin:
+        torch.cuda.set_per_process_memory_fraction(int(line) / torch.cuda.mem_get_info()[1] or 1.0)
+        try:
             seconds_for(2)
             seconds = seconds_for(TIMED_STEPS) / TIMED_STEPS
-            torch.cuda.empty_cache()
-            print(seconds, flush=True)
+        except torch.OutOfMemoryError:
+            seconds = math.inf
+        optimizer.zero_grad()
+        torch.cuda.empty_cache()
+        print(seconds, flush=True)
 
 
 if __name__ == "__main__":
