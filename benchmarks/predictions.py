@@ -1,7 +1,7 @@
 """Sets the peaks that `predict` gives beside those of a real card, for the jobs of prediction_jobs.py.
 
 `--measure FILE`, on a machine with a GPU, runs each job without this package and with a cold compile cache, and writes
-its peaks. Without that flag, each job is predicted, and compared with the committed figures.
+its peaks. Without that flag, each job is predicted for the card that it ran on, and set beside the committed figures.
 """
 
 import argparse
@@ -34,14 +34,14 @@ def peaks_of(job: str, *launcher: str, batch: int | None = None) -> dict[str, in
     return json.loads(outcome.stdout.rpartition("\n=")[2].removeprefix("="))
 
 
-def measure(jobs: list[str], path: Path, processes: int) -> None:
+def measure(jobs: list[str], gpu: str, path: Path, processes: int) -> None:
     record = {"versions": versions(), "peaks": {}}
     with concurrent.futures.ThreadPoolExecutor(processes) as pool:
         running = {pool.submit(peaks_of, job): job for job in jobs}
         for done in concurrent.futures.as_completed(running):
             print(running[done], done.exception() or done.result(), flush=True)
             if done.exception() is None:
-                record["peaks"][running[done]] = done.result()
+                record["peaks"][running[done]] = done.result() | {"gpu": gpu}
                 path.write_text(json.dumps(record, indent=1, sort_keys=True) + "\n")
 
 
@@ -52,9 +52,9 @@ def cells_for(predicted: int, real: int | None) -> str:
     return f"{predicted / 2**20:,.1f} | {real / 2**20:,.1f} | {error}"
 
 
-def compare(job: str, real: dict[str, int]) -> str:
+def compare(job: str, real: dict) -> str:
     started = time.monotonic()
-    predicted = peaks_of(job, "-m", "inductor_mem", "predict", "--gpu", "h100", "--steps", "0")
+    predicted = peaks_of(job, "-m", "inductor_mem", "predict", "--gpu", real["gpu"], "--steps", "0")
     cells = [cells_for(size, real.get(kind)) for kind, size in predicted.items()]
     return f"| {job} | {' | '.join(cells)} | {time.monotonic() - started:.0f} s |"
 
@@ -63,15 +63,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(prediction_jobs.JOBS))
     parser.add_argument("--measure", type=Path, metavar="FILE")
+    parser.add_argument("--gpu", default="h100", help="the card that is measured, or that a new job is predicted for")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
     if arguments.measure:
-        return measure(arguments.jobs, arguments.measure, arguments.processes)
+        return measure(arguments.jobs, arguments.gpu, arguments.measure, arguments.processes)
     real = json.loads(REAL_PEAKS.read_text())
     print(f"Predicted with {versions()}, and measured with {real['versions']}. Sizes are in MiB.")
     print("| Job | Requested | Real | Error | Reserved | Real | Error | Time |")
+    known = [real["peaks"].get(job, {"gpu": arguments.gpu}) for job in arguments.jobs]
     with concurrent.futures.ThreadPoolExecutor(arguments.processes) as pool:
-        for row in pool.map(lambda job: compare(job, real["peaks"].get(job, {})), arguments.jobs):
+        for row in pool.map(compare, arguments.jobs, known):
             print(row, flush=True)
 
 
