@@ -8,8 +8,7 @@ import sys
 import time
 
 import torch
-from common import DEVICE, describe_ratio, machine, shuffled_rounds
-from step_overhead import compare
+from common import DEVICE, compare_in_one_process, describe_ratio, machine, shuffled_rounds
 
 from inductor_mem import annotations, mark_kernels
 
@@ -55,7 +54,7 @@ def main() -> None:
         print(f"capture of {nodes} nodes: {describe_ratio(marked, plain)}, {added * 1e6:.0f} us more for each")
 
     plain_graph, marked_graph = capture(x, 1000, False), capture(x, 1000, True)
-    compare("replay of 1000 nodes", (marked_graph.replay, contextlib.nullcontext), plain_graph.replay, 300, steps=1)
+    print("replay of 1000 nodes:", compare_in_one_process(marked_graph.replay, plain_graph.replay, 300, steps=1))
     # CUPTI cannot be detached again, so this pair cannot be shuffled.
     before = statistics.median(seconds_to_launch(plain_graph) for _ in range(100))
     annotations.get_kernel_annotations()

@@ -1,8 +1,11 @@
 """The step that the benchmarks time, and how they compare timings."""
 
+import contextlib
+import functools
 import platform
 import random
 import statistics
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -67,3 +70,30 @@ def describe_ratio(timings: list[float], peers: list[float]) -> str:
     draw = random.Random(0)
     medians = sorted(statistics.median(draw.choices(ratios, k=len(ratios))) for _ in range(2000))
     return f"{statistics.median(ratios):.3f}x ({medians[50]:.3f} to {medians[1949]:.3f})"
+
+
+def compare_in_one_process(
+    ours: Callable[[], None],
+    stock: Callable[[], None],
+    rounds: int,
+    steps: int,
+    around_ours: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+) -> str:
+    """Each trial warms up for as many steps as it then times."""
+
+    def seconds_for(step: Callable[[], None]) -> float:
+        started = time.perf_counter()
+        step()
+        synchronize()
+        return time.perf_counter() - started
+
+    def trial(step: Callable[[], None], around: Callable[[], contextlib.AbstractContextManager[object]]) -> float:
+        with around():
+            return statistics.median([seconds_for(step) for _ in range(2 * steps)][steps:])
+
+    trials = {
+        "ours": functools.partial(trial, ours, around_ours),
+        "stock": functools.partial(trial, stock, contextlib.nullcontext),
+    }
+    timings, peers = shuffled_rounds(trials, rounds).values()
+    return f"{describe_ratio(timings, peers)} of {statistics.median(peers) * 1e3:.2f} ms"

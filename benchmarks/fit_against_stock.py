@@ -14,6 +14,7 @@ import random
 import statistics
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,6 +24,7 @@ JOBS = Path(__file__).with_name("fit_jobs.py")
 STOCK = [*(f"0.{tenths}" for tenths in range(10)), *(f"first-{count}" for count in range(1, 9)), "mlp"]
 MIB = 2**20
 NO_LIMIT = 0
+STARTED = time.monotonic()
 
 
 class Worker:
@@ -48,7 +50,11 @@ class Worker:
 
     def _ask(self, line: object) -> str:
         print(line, file=self._process.stdin, flush=True)
-        return self._process.stdout.readline()
+        answer = self._process.stdout.readline().strip()
+        # A run takes minutes, and one that is cut short should still leave its figures.
+        question = "peak" if line == "" else f"seconds under a limit of {line}"
+        print(f"[{time.monotonic() - STARTED:.0f} s] {self.name}, {question}: {answer}", file=sys.stderr, flush=True)
+        return answer
 
 
 def planned(model: str, budget: int, folder: Path) -> Worker | None:

@@ -12,8 +12,7 @@ from collections.abc import Callable
 
 import torch
 import transformers
-from common import DEVICE, machine
-from step_overhead import compare
+from common import DEVICE, compare_in_one_process, machine
 
 import inductor_mem
 
@@ -61,7 +60,8 @@ def main() -> None:
         with inductor_mem.record(next(paths)):
             for step in (ours, stock) * 3:
                 step()
-        compare("recording", (ours, lambda: inductor_mem.record(next(paths))), stock, arguments.rounds, steps=3)
+        ratio = compare_in_one_process(ours, stock, arguments.rounds, 3, lambda: inductor_mem.record(next(paths)))
+    print(f"recording: {ratio}")
     if (statuses := {each.status for each in inductor_mem.cudagraph_decisions()}) != {"replayed"}:
         sys.exit(f"the steps were not replays: {statuses}")
     print(f"{len(inductor_mem.annotations.get_kernel_annotations())} nodes are annotated")
