@@ -42,13 +42,13 @@ class Trial:
         return self.device.peak_bytes or 0
 
     @property
-    def frees_segments_in_last_step(self) -> bool:
-        """Near its limit the allocator may give memory back and take it again in every step, which is slow."""
-        ends, frees = (
-            self.blocks.view.steps.ends,
-            self.blocks.timeline.rows_with(Action.SEGMENT_FREE, Action.SEGMENT_UNMAP),
-        )
-        return len(ends) > 2 and bool(((ends[-2] < frees) & (frees < ends[-1])).any())
+    def thrashes(self) -> bool:
+        """Near its limit a GPU's allocator may give memory back and take it again in every step, which is slow."""
+        ends = self.blocks.view.steps.ends
+        if self.device.device == "cpu" or len(ends) < 3:
+            return False
+        frees = self.blocks.timeline.rows_with(Action.SEGMENT_FREE, Action.SEGMENT_UNMAP)
+        return bool(((ends[-2] < frees) & (frees < ends[-1])).any())
 
     def fits(self, budget: int) -> bool:
         taken = self.peak_bytes if self.device.device == "cpu" else self.device.peak_reserved_bytes or 0
@@ -82,7 +82,7 @@ class Search:
         if not first.ran_out and first.peak_bytes <= self._budget * (1 - _LEAST_WASTE):
             # It may have reserved more only because nothing stopped it.
             limited = self._run_trial(Plan(), self._budget)
-            if limited.fits(self._budget) and limited.frees_segments_in_last_step <= first.frees_segments_in_last_step:
+            if limited.fits(self._budget) and limited.thrashes <= first.thrashes:
                 return Outcome(first, limited, 0.0, [])
             self._trials.append((limited, _THRASHING_COST))
         recomputed = outermost_safe(self._facts) if first.ran_out else []
@@ -128,7 +128,7 @@ class Search:
     def _try_modules(self, solver: Solver) -> None:
         too_high, low_enough = math.inf, None  # estimates whose trials have failed, and succeeded
         tried: list[tuple[Plan, int | None]] = [(trial.plan, None) for trial, _ in self._trials]
-        is_limited, thrashes_anyway = self._waste > 0, self._trials[0][0].frees_segments_in_last_step
+        is_limited, thrashes_anyway = self._waste > 0, self._trials[0][0].thrashes
         while self._trials_left:
             best = self._cheapest_that_fits()
             has_run_well = best is not None and (not is_limited or low_enough is not None)
@@ -151,7 +151,7 @@ class Search:
                 return
             tried.append((plan, limit))
             trial = self._run_trial(plan, limit)
-            thrashes = limit is not None and trial.frees_segments_in_last_step and not thrashes_anyway
+            thrashes = limit is not None and trial.thrashes and not thrashes_anyway
             self._trials.append((trial, cost + _THRASHING_COST * thrashes))
             if trial.ran_out:
                 failure = trial.device.ooms[-1]

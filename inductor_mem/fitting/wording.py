@@ -42,8 +42,8 @@ def describe_trial(trial: Trial, budget: int) -> str:
         words += f", {trial.step_seconds * 1000:,.1f} ms a step"
     if not trial.fits(budget):
         return f"{words}, which does not fit"
-    is_slow = trial.device.device != "cpu" and trial.frees_segments_in_last_step
-    return f"{words}, which fits" + ", but the allocator gives memory back in each step, and that is slow" * is_slow
+    slow = ", but the allocator gives memory back in each step, and that is slow"
+    return f"{words}, which fits" + slow * trial.thrashes
 
 
 def left_out_lines(unsafe: list[ModuleFacts]) -> Iterator[str]:
@@ -63,6 +63,14 @@ def lost_graph_lines(outcome: Outcome) -> Iterator[str]:
     ]
     if new and not outcome.first.ran_out:
         yield f"With the plan, Dynamo compiles less of the job: {new[0].headline()}"
+
+
+def thrashing_lines(outcome: Outcome) -> Iterator[str]:
+    if outcome.best.thrashes and not outcome.first.thrashes:
+        yield (
+            "Under a limit of this size the allocator gives memory back in each step, which is slow. A larger budget "
+            "may be much faster."
+        )
 
 
 def failure_lines(outcome: Outcome, budget: int) -> Iterator[str]:
