@@ -1,5 +1,6 @@
 # Sourced by the other scripts: makes .venv if need be, installs the package with the extras in $1, and activates it.
-# Further arguments are more packages. TORCH picks the build to install, for example TORCH=torch==2.11.0; VENV picks the folder.
+# Further arguments are more packages.
+# TORCH picks the build to install, for example TORCH=torch==2.11.0; VENV picks the folder.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 VENV="${VENV:-.venv}"
 [ -x "$VENV/bin/pip" ] || "${PYTHON:-python3}" -m venv "$VENV"

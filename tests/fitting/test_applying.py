@@ -84,6 +84,7 @@ def under_autocast(model):
 @pytest.mark.parametrize(
     "wrap", [lambda model: model, under_autocast, compile_ours], ids=["eager", "autocast", "compiled"]
 )
+@pytest.mark.slow
 def test_twenty_steps_give_the_same_loss_weights_and_buffers(device, tagging, plan, wrap):
     stock, stock_loss, stock_saved = train(device, wrap)
     planned, loss, saved = train(device, wrap, plan("blocks.0", "blocks.1.mlp", elementwise=["blocks.2"]))
@@ -173,6 +174,7 @@ def test_blocks_that_are_compiled_one_by_one_share_a_graph(plan):
     assert counter.frame_count == 2
 
 
+@pytest.mark.exhaustive("cpu")
 def test_blocks_keep_their_own_names_in_a_report(device, host_tracked, plan, tmp_path):
     def by_block(model):
         for block in model.blocks:

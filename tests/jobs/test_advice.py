@@ -110,17 +110,20 @@ def train_stack(wrap, rows=2048, width=64, parts=1, checkpointed=False):
 
 
 @pytest.mark.parametrize("wrap", [eager, compile_ours], ids=["eager", "compiled"])
+@pytest.mark.exhaustive("cpu-compiled")
 def test_checkpoint(follow, wrap):
     advice = follow("checkpoint", train_stack, wrap, checkpointed=True)
     assert "blocks.* of Stack" in advice.explanation
 
 
 @pytest.mark.parametrize("wrap", [eager, compile_ours], ids=["eager", "compiled"])
+@pytest.mark.exhaustive("cpu-compiled")
 def test_smaller_batch_counts_the_gradients_that_accumulating_keeps(follow, wrap):
     advice = follow("smaller_batch", train_stack, wrap, 1536, 256, parts=2)
     assert "float32[1536, 256]" in advice.explanation
 
 
+@pytest.mark.exhaustive("cpu")
 def test_smaller_batch_where_one_graph_serves_several_sizes(follow):
     def job(parts=1):
         model = nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 16))
@@ -221,11 +224,13 @@ def train_classifier(returns_logits=True, uses_them=False):
     train(model, loss_of)
 
 
+@pytest.mark.exhaustive("cpu")
 def test_unused_output(follow):
     advice = follow("unused_output", train_classifier, returns_logits=False)
     assert "16.0 MiB of zeros" in advice.explanation
 
 
+@pytest.mark.exhaustive("cpu")
 def test_an_output_with_a_real_gradient_is_not_unused(run):
     """The gradient of a sum is one expanded element, which the compiled backward copies out in full."""
     assert "unused_output" not in codes_of(run(train_classifier, uses_them=True)[0])

@@ -66,6 +66,7 @@ def test_four_ranks_under_ddp_and_one_has_a_larger_batch(tmp_path, command):
     ("device", "ranks"), [("cpu", 2), *(pytest.param("cuda", ranks, marks=pytest.mark.gpu) for ranks in (1, 2))]
 )
 @pytest.mark.real_gpu("NCCL")
+@pytest.mark.exhaustive("cpu-2-ddp")
 def test_parallel_memory_has_roles_and_results_are_stocks(tmp_path, device, ranks, how):
     job = (*torchrun(ranks), JOB, how, f"--device={device}")
     ours = cli("run", "torchrun", *job, cwd=tmp_path)
@@ -113,6 +114,7 @@ def test_check_names_every_rank_and_takes_the_models_name_and_steps_from_the_end
     assert "only in the baseline; --rank leaves" in command("check", run / "rank-1", "--baseline", run, status=1)
 
 
+@pytest.mark.slow
 def test_a_rank_left_by_an_earlier_torchrun_is_named_without_a_run_id(tmp_path):
     script = """
         import os, sys
@@ -160,6 +162,7 @@ SPAWNING = """
 
 
 @pytest.mark.parametrize("start_method", ["spawn", "fork"])
+@pytest.mark.slow
 def test_ranks_that_the_script_starts_are_recorded_and_their_workers_are_not(tmp_path, start_method):
     script = write_script(tmp_path, SPAWNING)
     outcome = cli(

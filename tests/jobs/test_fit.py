@@ -60,6 +60,7 @@ def peak_of(path="run.imem", device="cpu"):
     return inductor_mem.analyze(path, device=device).devices[0].peak_bytes
 
 
+@pytest.mark.slow
 def test_a_plan_fits_trains_the_same_and_has_its_twin_in_plain_pytorch(folder):
     (folder / "results.txt").write_text("old")
     outcome = cli("fit", "--budget", "16MiB", "job.py")
@@ -80,6 +81,7 @@ def test_a_plan_fits_trains_the_same_and_has_its_twin_in_plain_pytorch(folder):
     assert peak_of("plain.imem") == pytest.approx(peak_of(), rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_probe_that_the_job_cuts_short_says_so(folder):
     script = """
         import torch
@@ -96,6 +98,7 @@ def test_a_job_that_fits_gets_an_empty_plan(folder):
     assert read_plan("plan.toml").is_empty
 
 
+@pytest.mark.slow
 def test_a_budget_out_of_reach_gives_the_least_peak_its_holders_and_advice(folder):
     printed = cli("fit", "--budget", "4MiB", "job.py", "by_hand", status=1).stdout
     assert "No plan reaches 4.0 MiB. The least peak is " in printed
@@ -177,9 +180,23 @@ def test_on_a_simulated_card_the_plan_runs_under_a_limit_of_the_budgets_size(fol
     limit = "torch.cuda.set_per_process_memory_fraction(1400 * 2**20 / torch.cuda.mem_get_info()[1])"
     write_script(folder, textwrap.dedent(JOB).replace("# PLAIN", limit), "limited.py")
     assert "does not fit" in cli("predict", "limited.py", "cuda", status=1).stderr
-    cli("fit", "--budget", "1400MiB", "--gpu", "h100", "--steps", "3", "job.py", "cuda")
+    outcome = cli("fit", "--budget", "1400MiB", "--gpu", "h100", "--steps", "3", "job.py", "cuda")
+    assert "A larger budget" not in outcome.stdout
     cli("predict", "--plan", "plan.toml", "limited.py", "cuda")
     assert 1100 * MIB < peak_of("predicted.imem", "cuda") == read_plan("plan.toml").expected.peak_bytes
+
+
+@pytest.mark.cuda_build
+def test_a_plan_under_which_the_allocator_thrashes_comes_with_a_warning(folder):
+    trap = """
+    def give_memory_back_under_any_plan(*_):
+        if any("forward" in vars(each) for each in model.modules()):
+            torch.cuda.empty_cache()
+    model.register_forward_pre_hook(give_memory_back_under_any_plan)
+    """
+    write_script(folder, JOB.replace("# PLAIN", trap))
+    outcome = cli("fit", "--budget", "1400MiB", "--gpu", "h100", "--steps", "4", "job.py", "cuda")
+    assert "A larger budget may be much faster" in outcome.stdout
 
 
 @pytest.mark.slow

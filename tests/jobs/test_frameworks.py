@@ -31,7 +31,6 @@ PARTS = {
     "vit": ("vit.", None),
 }
 FULL_SIZE = ("distilgpt2", "t5", "vit")
-SLOW_ON_THE_CPU = ("eager_decoder", "generate_dynamic")  # test_eager_against_oracle.py has such models there
 
 
 def has_owner(row):
@@ -42,11 +41,13 @@ def has_owner(row):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PARTS)
+@pytest.mark.exhaustive(
+    "cpu-trainer", "cpu-lora_checkpointed", "cpu-blocks", "cpu-eager_decoder", "cpu-generate_dynamic"
+)
 def test_results_are_stocks_and_the_peak_is_named(tmp_path, device, name):
     if importlib.util.find_spec(NEEDS.get(name, "transformers")) is None:
         pytest.skip(f"needs {NEEDS.get(name, 'transformers')}")
-    is_slow = name in FULL_SIZE or (device == "cpu" and name in SLOW_ON_THE_CPU)
-    if is_slow and not os.environ.get("INDUCTOR_MEM_TEST_FULL_SIZE"):
+    if name in FULL_SIZE and not os.environ.get("INDUCTOR_MEM_TEST_FULL_SIZE"):
         pytest.skip("takes minutes; set INDUCTOR_MEM_TEST_FULL_SIZE=1")
     if (name, device) == ("replayed", "cpu"):
         pytest.skip("the CPU has no CUDA graphs")

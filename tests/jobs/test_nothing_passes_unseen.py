@@ -202,6 +202,7 @@ def each_loss(folder):
         path.write_bytes(contents)
 
 
+@pytest.mark.slow
 def test_no_lost_file_or_line_turns_a_failure_into_a_pass(recording, capsys):
     model, kept = nn.Sequential(nn.Linear(1024, 1024, bias=False)), []
 

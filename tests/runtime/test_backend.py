@@ -69,6 +69,7 @@ def differences(stock_sources, our_sources):
     return list(difflib.unified_diff(stock.splitlines(), ours.splitlines(), n=0))
 
 
+@pytest.mark.exhaustive("cuda")
 def test_same_kernels_and_bitwise_the_same_results(device, tagging):
     model = example().Transformer([64, 96], 64, 32).to(device)
     tokens = torch.arange(64, device=device).view(4, 16)  # all different: atomic adds then have one order
@@ -229,6 +230,7 @@ print(json.dumps({{
 """
 
 
+@pytest.mark.slow
 def test_cache_shared_between_processes_and_with_stock(tmp_path):
     def run(*args, name="enc", padding="", folder="a"):
         (tmp_path / folder).mkdir(exist_ok=True)

@@ -302,6 +302,7 @@ def test_one_of_torchs_layers_that_is_compiled_as_a_frame_has_its_name(tagging):
     assert pick(label_of(output), "module", "op") == ("embed", "aten.embedding")
 
 
+@pytest.mark.exhaustive("cuda")
 def test_a_loss_outside_the_compiled_model_has_roles_and_its_line_and_changes_nothing(device, tmp_path):
     script = """
         import sys, torch
@@ -413,6 +414,7 @@ def test_memory_taken_while_compiling_is_kept_apart(device, recording):
 
 
 @pytest.mark.parametrize("widened", [0, 2])
+@pytest.mark.exhaustive("cpu-0", "cpu-2")
 def test_widened_block_comes_first_with_saved_and_temporary_told_apart(device, recording, widened):
     batch, length, hidden = 8, 64, 4096
     model = example().Transformer([hidden if index == widened else 128 for index in range(3)], 64, 32).to(device)

@@ -376,6 +376,7 @@ def test_our_own_labels_and_tracked_tensors_are_not_growth_outside(tmp_path):
     assert [each.bytes_per_step for each in tensors.leaks] == [1_200_000]
 
 
+@pytest.mark.slow
 def test_a_few_planted_jobs():
     printed = python(PROJECT / "tests" / "planted_jobs.py", 5).stdout
     assert "cannot tell" not in printed

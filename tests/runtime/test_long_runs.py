@@ -84,6 +84,7 @@ def test_a_leak_is_found_in_what_a_cap_has_left(recording, small_cap):
     assert device["steps"] == 400
 
 
+@pytest.mark.slow
 def test_a_tag_for_each_step_fills_neither_disk_nor_memory(recording, small_cap):
     padding = "x" * 2000
     with inductor_mem.record(recording), inductor_mem.tag("job"):
