@@ -27,13 +27,12 @@ def main(folder: Path) -> None:
     torch.save(torch.compile(model, backend="inductor_mem"), folder / "pickled.pt")
 
     arguments = (torch.ones(3, 5), torch.ones(5, 5, requires_grad=True))
-    python = "".join(platform.python_version_tuple()[:2])
     with (
         torch._dynamo.config.patch(enable_aot_compile=True),
         torch._functorch.config.patch(bundled_autograd_cache=True),
     ):
         compiled = torch.compile(product, backend="inductor_mem", fullgraph=True, mode="reduce-overhead")
-        name = f"precompiled-{torch.__version__.partition('+')[0]}-cp{python}.bin"
+        name = f"precompiled-{torch.__version__.partition('+')[0]}-python{platform.python_version()}.bin"
         compiled.aot_compile((arguments, {})).save_compiled_function(folder / name)
 
 

@@ -9,8 +9,7 @@ from helpers import FIXTURES, label_of, pick
 import inductor_mem
 
 STORED = FIXTURES / "stored"  # made by scripts/record_stored_model_fixtures.py
-PYTHON = "".join(platform.python_version_tuple()[:2])
-PRECOMPILED = STORED / f"precompiled-{torch.__version__.partition('+')[0]}-cp{PYTHON}.bin"
+PRECOMPILED = STORED / f"precompiled-{torch.__version__.partition('+')[0]}-python{platform.python_version()}.bin"
 
 
 def test_pickled_model_finds_all_that_it_names(tagging):
