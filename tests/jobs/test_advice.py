@@ -117,7 +117,7 @@ def test_checkpoint(follow, wrap):
 
 
 @pytest.mark.parametrize("wrap", [eager, compile_ours], ids=["eager", "compiled"])
-@pytest.mark.exhaustive("cpu-compiled")
+@pytest.mark.exhaustive("cpu-compiled", "cuda-compiled")
 def test_smaller_batch_counts_the_gradients_that_accumulating_keeps(follow, wrap):
     advice = follow("smaller_batch", train_stack, wrap, 1536, 256, parts=2)
     assert "float32[1536, 256]" in advice.explanation
@@ -274,6 +274,7 @@ def decode(wrap, mode=contextlib.nullcontext):
 
 
 @pytest.mark.parametrize("wrap", [eager, compile_ours], ids=["eager", "compiled"])
+@pytest.mark.exhaustive("cpu-compiled")
 def test_no_grad_for_inference(follow, wrap):
     assert line_with("decoder(latents)", decode) in follow("no_grad", decode, wrap, mode=torch.no_grad).fix
 

@@ -163,6 +163,7 @@ SPAWNING = """
 
 @pytest.mark.parametrize("start_method", ["spawn", "fork"])
 @pytest.mark.slow
+@pytest.mark.exhaustive("fork")
 def test_ranks_that_the_script_starts_are_recorded_and_their_workers_are_not(tmp_path, start_method):
     script = write_script(tmp_path, SPAWNING)
     outcome = cli(

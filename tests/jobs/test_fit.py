@@ -201,6 +201,7 @@ def test_a_plan_under_which_the_allocator_thrashes_comes_with_a_warning(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
+@pytest.mark.exhaustive("ddp")
 def test_every_rank_applies_the_plan_and_the_loss_is_the_same(folder, how):
     (folder / "plan.toml").write_text(Plan({"Net": ModelPlan(["layers.*"])}).as_toml())
     launcher = ("torchrun", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")

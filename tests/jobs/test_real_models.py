@@ -43,7 +43,7 @@ def profilers_peak(profiler):
 
 
 @pytest.mark.parametrize("make", [gpt2, resnet18])
-@pytest.mark.exhaustive("cpu-resnet18")
+@pytest.mark.exhaustive("cpu-gpt2")
 def test_peak_is_right_and_has_owners(device, recording, make):
     model, batch = make(device)
     model.to(device).train()

@@ -35,11 +35,13 @@ def run_core(tmp_path_factory, request):
 
 
 @pytest.mark.parametrize("check", re.findall(r"NAMED\((\w+)\),", SOURCE.read_text()))
+@pytest.mark.slow
 def test_core(run_core, check):
     outcome = run_core(check)
     assert outcome.returncode == 0, outcome.stderr
 
 
+@pytest.mark.slow
 def test_numpy_opens_what_the_core_writes(run_core, tmp_path):
     assert run_core("write", tmp_path).returncode == 0
     chunks = [np.load(path) for path in sorted(tmp_path.iterdir())]

@@ -16,6 +16,7 @@ PYTHONS = [sys.executable, *filter(None, os.environ.get("INDUCTOR_MEM_TEST_PYTHO
 
 
 @pytest.mark.parametrize("python", PYTHONS)
+@pytest.mark.slow
 def test_reader_agrees_with_the_interpreter(tmp_path, python):
     headers = subprocess.check_output(
         [python, "-c", "import sysconfig; print(sysconfig.get_path('include'))"], text=True

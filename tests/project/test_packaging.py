@@ -64,6 +64,7 @@ print([main(each) for each in {commands}])
 
 @pytest.mark.slow
 @pytest.mark.parametrize("package", [wheel_of, git_url_of])
+@pytest.mark.exhaustive("git_url_of")
 def test_installed_copy_records_and_reports(tmp_path, sources, package):
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, package(sources))

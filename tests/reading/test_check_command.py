@@ -281,6 +281,7 @@ def test_cpu_run_fails_and_says_why(tmp_path):
     assert re.findall(r"^     (\w+)", printed, flags=re.M) == ["not_requested", "cpu_graph"]
 
 
+@pytest.mark.slow
 def test_ci_script(tmp_path):
     job = write_script(tmp_path, JOB)
 

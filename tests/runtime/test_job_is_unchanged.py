@@ -85,6 +85,7 @@ def test_our_functions_may_be_called_from_compiled_code_and_are_not_compiled(tag
         "[threading.Thread(target=serve, daemon=True).start() for _ in range(2)]; time.sleep(0.2)",
     ],
 )
+@pytest.mark.slow
 def test_job_ends_as_it_does_without_us(tmp_path, ending):
     script = f"""
         import sys, threading, time, torch

@@ -414,7 +414,7 @@ def test_memory_taken_while_compiling_is_kept_apart(device, recording):
 
 
 @pytest.mark.parametrize("widened", [0, 2])
-@pytest.mark.exhaustive("cpu-0", "cpu-2")
+@pytest.mark.exhaustive("cpu-0", "cpu-2", "cuda-2")
 def test_widened_block_comes_first_with_saved_and_temporary_told_apart(device, recording, widened):
     batch, length, hidden = 8, 64, 4096
     model = example().Transformer([hidden if index == widened else 128 for index in range(3)], 64, 32).to(device)

@@ -302,6 +302,7 @@ RANKS = """
 
 
 @pytest.mark.parametrize(("how", "layers", "share"), [("fsdp", 400, 4 / 64), ("ddp", 32, 2)])
+@pytest.mark.exhaustive("ddp-32-2")
 def test_one_rank_of_64_with_a_model_that_takes_no_ram(predict, tmp_path, command, how, layers, share):
     """The larger model has 100 GiB of weights."""
     ranks, resident = map(int, predict(RANKS, how, layers, flags=["--ranks", "64"]).stdout.split())
@@ -363,6 +364,7 @@ REAL = json.loads((FIXTURES / "real_peaks.json").read_text())
 
 
 @pytest.mark.parametrize("job", ["unet", "llama_eager_accumulating", "llama_lora", "gpt2_trainer"])
+@pytest.mark.exhaustive("llama_eager_accumulating", "llama_lora")
 def test_peaks_are_those_of_a_real_h100(tmp_path, job):
     """These jobs allocate alike from torch 2.11 to 2.14. Releases of Transformers change what a model allocates."""
     if job != "unet" and importlib.metadata.version("transformers") != REAL["versions"]["transformers"]:
