@@ -35,7 +35,7 @@ def is_exhaustive(item):
 def pytest_collection_modifyitems(items):
     if not os.environ.get("INDUCTOR_MEM_TEST_EXHAUSTIVE"):
         for item in filter(is_exhaustive, items):
-            item.add_marker(pytest.mark.skip(reason="repeats another case; set INDUCTOR_MEM_TEST_EXHAUSTIVE=1"))
+            item.add_marker(pytest.mark.skip(reason="a long variant; set INDUCTOR_MEM_TEST_EXHAUSTIVE=1"))
     for item in (each for each in items if each.get_closest_marker("cuda_build") and torch.version.cuda is None):
         item.add_marker(pytest.mark.skip(reason="needs a CUDA build of torch, though no GPU"))
     for item in (each for each in items if each.get_closest_marker("gpu")):

@@ -75,7 +75,6 @@ ROWS = {
 
 
 @pytest.mark.parametrize("row", ROWS)
-@pytest.mark.exhaustive("hip variable", "variable is 0", "switched off")
 def test_job_gets_eagers_results_and_the_right_code_with_no_native_build(tmp_path, row):
     environment, argument, code, named = ROWS[row]
     if argument.endswith(".so"):
