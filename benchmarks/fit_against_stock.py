@@ -96,14 +96,15 @@ def main() -> None:
     options.plans.mkdir(exist_ok=True)
     plain = Worker(options.model, "none")
     stock, others = ([Worker(options.model, each) for each in choices] for choices in (options.stock, options.also))
-    plain.warm_up()
+    if any(map(parse_share, options.budgets)):
+        plain.warm_up()
     budgets = [
         int(share * plain.peak) if (share := parse_share(each)) else parse_size(each) for each in options.budgets
     ]
     with ThreadPoolExecutor(options.at_once) as pool:
         ours = list(pool.map(lambda budget: planned(options.model, budget, options.plans), budgets))
         workers = [*stock, *others, *filter(None, ours)]
-        list(pool.map(Worker.warm_up, workers))
+        list(pool.map(Worker.warm_up, [each for each in (plain, *workers) if not each.peak]))
 
     for worker in random.sample(workers, len(workers)):
         for limit in (NO_LIMIT, *(each for each in budgets if worker.peak <= each)):

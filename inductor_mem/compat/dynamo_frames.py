@@ -76,6 +76,10 @@ def running_context() -> Any | None:
     return (runtime.locals_of_caller(wrapper) or {}).get("self")
 
 
+def is_in_compiled_function() -> bool:
+    return "torch._dynamo.eval_frame" in sys.modules and running_context() is not None
+
+
 def stack_of(error: BaseException) -> list[Line]:
     """The traced lines that led to a graph break or an error, innermost first."""
     frames = getattr(error, "real_stack", None) or torch._guards.TracingContext.extract_stack()

@@ -130,10 +130,11 @@ C10D_INIT_PROCESS_GROUP = Patch("torch.distributed.distributed_c10d", "init_proc
 OPTIMIZER_INIT = Patch("torch.optim", "Optimizer.__init__")
 FIRST_BACKWARD = Patch("torch.autograd", "backward")
 
-# In the trials of `fit`, and the last only in its probe.
+# In the trials of `fit`, and the last two only in its probe.
 COUNTED_OPTIMIZER_INIT = Patch("torch.optim", "Optimizer.__init__")
 COUNTED_BACKWARD = Patch("torch.autograd", "backward")
 MODULE_CALL = Patch("torch.nn", "Module._call_impl")
+IS_COMPILING = Patch("torch.compiler", "is_compiling")
 
 # On the simulated GPU.
 RUN_INDUCTOR_KERNEL = Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run", awaits_import=True)

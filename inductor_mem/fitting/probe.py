@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from inductor_mem.attribution.models import models
-from inductor_mem.compat import patches, recomputation, runtime
+from inductor_mem.compat import dynamo_frames, patches, recomputation, runtime
 from inductor_mem.compat.recomputation import StorageWeakRef, TorchDispatchMode, tree_leaves
 from inductor_mem.fitting.facts import ModuleFacts
 from inductor_mem.fitting.recomputing import keeps_results
@@ -155,6 +155,7 @@ class Probe(TorchDispatchMode):
         with contextlib.ExitStack() as stack:
             if not self._running:
                 stack.enter_context(self)
+                stack.enter_context(patches.IS_COMPILING.applied(_would_be_compiling))
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
                 stack.callback(sys.setprofile, sys.getprofile())
                 sys.setprofile(self._note_code)
@@ -276,6 +277,16 @@ class Probe(TorchDispatchMode):
                     self._storages[reference] = _Storage(reference, storage.nbytes(), made_at)
                 self._storages[reference].is_weight |= isinstance(tensor, nn.Parameter)
                 yield self._storages[reference]
+
+
+def _would_be_compiling(stock: Callable[[], bool]) -> bool:
+    """A model may do other work when compiled. Transformers then builds a mask, with which attention can cost far more.
+
+    torch and this package are told the truth, since they ask in order to cooperate with a running compiler.
+    """
+    packages = (each.f_globals.get("__name__", "") for each in runtime.frames())
+    asker = next(each for each in packages if each not in (__name__, patches.__name__)).partition(".")[0]
+    return stock() or (asker not in ("torch", "inductor_mem") and dynamo_frames.is_in_compiled_function())
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:

@@ -41,6 +41,10 @@ class Trial:
     def peak_bytes(self) -> int:
         return self.device.peak_bytes or 0
 
+    def thrashes_unlike(self, unplanned: "Trial") -> bool:
+        """A job that gives memory back by itself, as with empty_cache(), is not the limit's doing."""
+        return self.thrashes and not unplanned.thrashes
+
     @property
     def thrashes(self) -> bool:
         """Near its limit a GPU's allocator may give memory back and take it again in every step, which is slow."""
@@ -82,7 +86,7 @@ class Search:
         if not first.ran_out and first.peak_bytes <= self._budget * (1 - _LEAST_WASTE):
             # It may have reserved more only because nothing stopped it.
             limited = self._run_trial(Plan(), self._budget)
-            if limited.fits(self._budget) and limited.thrashes <= first.thrashes:
+            if limited.fits(self._budget) and not limited.thrashes_unlike(first):
                 return Outcome(first, limited, 0.0, [])
             self._trials.append((limited, _THRASHING_COST))
         recomputed = outermost_safe(self._facts) if first.ran_out else []
@@ -128,7 +132,7 @@ class Search:
     def _try_modules(self, solver: Solver) -> None:
         too_high, low_enough = math.inf, None  # estimates whose trials have failed, and succeeded
         tried: list[tuple[Plan, int | None]] = [(trial.plan, None) for trial, _ in self._trials]
-        is_limited, thrashes_anyway = self._waste > 0, self._trials[0][0].thrashes
+        is_limited = self._waste > 0
         while self._trials_left:
             best = self._cheapest_that_fits()
             has_run_well = best is not None and (not is_limited or low_enough is not None)
@@ -151,7 +155,7 @@ class Search:
                 return
             tried.append((plan, limit))
             trial = self._run_trial(plan, limit)
-            thrashes = limit is not None and trial.thrashes and not thrashes_anyway
+            thrashes = limit is not None and trial.thrashes_unlike(self._trials[0][0])
             self._trials.append((trial, cost + _THRASHING_COST * thrashes))
             if trial.ran_out:
                 failure = trial.device.ooms[-1]

@@ -66,7 +66,7 @@ def lost_graph_lines(outcome: Outcome) -> Iterator[str]:
 
 
 def thrashing_lines(outcome: Outcome) -> Iterator[str]:
-    if outcome.best.thrashes and not outcome.first.thrashes:
+    if outcome.best.thrashes_unlike(outcome.first):
         yield (
             "Under a limit of this size the allocator gives memory back in each step, which is slow. A larger budget "
             "may be much faster."

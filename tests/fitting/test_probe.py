@@ -174,3 +174,19 @@ def test_attention_with_shared_keys_costs_what_it_does_with_copies_of_them(devic
         return probed(nn.Sequential(layer), x)["0"].product_cost
 
     assert cost(shares=True) == pytest.approx(cost(shares=False))
+
+
+class Branches(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        return x.repeat(4, 1).sin().sum() if torch.compiler.is_compiling() else x.sin().sum()
+
+
+@pytest.mark.parametrize(("is_compiled", "copies"), [(False, 1), (True, 4)])
+def test_a_compiled_module_is_seen_to_take_its_compiled_branch(is_compiled, copies):
+    model, x, stock = nn.Sequential(Branches(64, 64)), torch.randn(512, 64), torch.compiler.is_compiling
+    if is_compiled:
+        model[0].forward = torch.compile(model[0].forward, backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        assert probed(model, x)["0"].saved_bytes == copies * x.nbytes
+    assert torch.compiler.is_compiling is stock
