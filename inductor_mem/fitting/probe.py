@@ -26,8 +26,8 @@ from inductor_mem.fitting.recomputing import keeps_results
 from inductor_mem.fitting.side_effects import CallState, random_state
 
 _LEAST_DROPPED_BYTES = 64 << 10  # smaller ones are means and the like, which backward may divide by
-# How many operations of a product take as long as moving one byte, by device and size of element.
-_FLOPS_PER_BYTE = {("cuda", 1): 400, ("cuda", 2): 200, ("cuda", 4): 20}
+# How many operations of a product take as long as moving one byte. On a GPU's tensor cores, by the size of an element.
+_FLOPS_PER_BYTE_ON_TENSOR_CORES = {1: 400, 2: 200, 4: 100}
 _FLOPS_PER_BYTE_ELSEWHERE = 10
 
 
@@ -207,8 +207,7 @@ class Probe(TorchDispatchMode):
         self._made += made
         products, attention, others = self._costs[-1]
         if results and (flops := recomputation.flops_of(op, args, kwargs, result)):
-            kind = (results[0].device.type, results[0].element_size())
-            cost = flops / _FLOPS_PER_BYTE.get(kind, _FLOPS_PER_BYTE_ELSEWHERE)
+            cost = flops / _flops_per_byte(op, results[0])
             products, attention = products + cost, attention + cost * is_attention
         else:
             others += 2 * sum(each.size for each in made)  # about as much is read as is written
@@ -277,6 +276,13 @@ class Probe(TorchDispatchMode):
                     self._storages[reference] = _Storage(reference, storage.nbytes(), made_at)
                 self._storages[reference].is_weight |= isinstance(tensor, nn.Parameter)
                 yield self._storages[reference]
+
+
+def _flops_per_byte(op: object, result: torch.Tensor) -> int:
+    settings = torch.backends.cudnn.conv if "convolution" in str(op) else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    if not result.is_cuda or (result.dtype == torch.float32 and settings.fp32_precision != "tf32"):
+        return _FLOPS_PER_BYTE_ELSEWHERE
+    return _FLOPS_PER_BYTE_ON_TENSOR_CORES.get(result.element_size(), _FLOPS_PER_BYTE_ELSEWHERE)
 
 
 def _would_be_compiling(stock: Callable[[], bool]) -> bool:

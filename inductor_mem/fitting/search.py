@@ -20,10 +20,11 @@ from inductor_mem.recording.schema import Action
 MOST_TRIALS = 5  # the probe is one of them
 
 _LEAST_WASTE = 0.01  # of the budget, on a GPU
+_USUAL_WASTE = 0.03  # of the budget, until a trial has shown the job's own
+_MOST_WASTE = 0.1  # of the budget; more is likely to be a cache, which a limit would have emptied
 _WASTE_WORTH_EXPANDING = 0.02  # of the peak
 _THRASHING_COST = 0.25  # of a step: enough that such a plan is only a last resort
 _MARGIN, _LAST_MARGIN = 0.004, 0.08  # of the budget
-_MARGIN_UNDER_LIMIT = 0.025  # until a plan has run well, since one that runs out of memory does not tell its peak
 _STEP_DOWN = 0.02  # of the budget, below a plan that has run out of memory
 _WORTH_A_TRIAL = 0.002  # of a step's time
 
@@ -41,9 +42,10 @@ class Trial:
     def peak_bytes(self) -> int:
         return self.device.peak_bytes or 0
 
-    def thrashes_unlike(self, unplanned: "Trial") -> bool:
-        """A job that gives memory back by itself, as with empty_cache(), is not the limit's doing."""
-        return self.thrashes and not unplanned.thrashes
+    @property
+    def taken_bytes(self) -> int:
+        """The most that counted against a limit."""
+        return self.peak_bytes if self.device.device == "cpu" else self.device.peak_reserved_bytes or 0
 
     @property
     def thrashes(self) -> bool:
@@ -54,9 +56,12 @@ class Trial:
         frees = self.blocks.timeline.rows_with(Action.SEGMENT_FREE, Action.SEGMENT_UNMAP)
         return bool(((ends[-2] < frees) & (frees < ends[-1])).any())
 
+    def thrashes_unlike(self, unplanned: "Trial") -> bool:
+        """A job may also give memory back by itself, with empty_cache(), and then the limit is not to blame."""
+        return self.thrashes and not unplanned.thrashes
+
     def fits(self, budget: int) -> bool:
-        taken = self.peak_bytes if self.device.device == "cpu" else self.device.peak_reserved_bytes or 0
-        return not self.ran_out and taken <= budget
+        return not self.ran_out and self.taken_bytes <= budget
 
 
 @dataclass(frozen=True)
@@ -102,9 +107,9 @@ class Search:
             self._trials[-1] = (reference, _cost_of(taken))
         self._peaks.append((solver.peak_of(taken), reference.peak_bytes))
         if reference.device.device != "cpu":
-            unused = (reference.device.peak_reserved_bytes or 0) / reference.peak_bytes - 1
+            unused = reference.taken_bytes / reference.peak_bytes - 1
             self._expands = unused > _WASTE_WORTH_EXPANDING and not reference.blocks.timeline.has_expandable_segments
-            self._waste = int(_LEAST_WASTE * self._budget)
+            self._waste = int(_USUAL_WASTE * self._budget)
         self._try_modules(solver)
         self._try_every_block()
         self._try_ratios()
@@ -137,8 +142,7 @@ class Search:
             best = self._cheapest_that_fits()
             has_run_well = best is not None and (not is_limited or low_enough is not None)
             is_last_chance = not has_run_well and self._trials_left == 1
-            margin = _MARGIN_UNDER_LIMIT if is_limited and not has_run_well else _MARGIN
-            margin = _LAST_MARGIN if is_last_chance else margin
+            margin = _LAST_MARGIN if is_last_chance else _MARGIN
             target = float(self._estimate_for(int(self._budget * (1 - margin)) - self._waste))
             if is_limited and low_enough is not None:  # no estimate tells what the allocator will waste, so bisect
                 target = (low_enough + min(too_high, self._estimate_for(self._budget))) / 2
@@ -149,8 +153,10 @@ class Search:
                 chosen = solver.cheapest(int(target))
             plan, cost = self._plan_for([(each.module, each.mode) for each in chosen]), _cost_of(chosen)
             estimate = solver.peak_of(chosen)
-            # For a hopeless plan, a limit would only hide how low the peak can go.
-            limit = self._budget if is_limited and estimate <= self._estimate_for(self._budget) else None
+            # A trial that runs out of memory shows neither its peak nor its waste. So there is no limit on the first of
+            # several, nor on one that is hopeless.
+            is_scout = self._trials_left > 2 or estimate > self._estimate_for(self._budget)
+            limit = self._budget if is_limited and not is_scout else None
             if (plan, limit) in tried or (best is not None and cost > (best[1] or 0) - _WORTH_A_TRIAL):
                 return
             tried.append((plan, limit))
@@ -162,6 +168,9 @@ class Search:
                 self._waste = max(self._waste, failure.reserved_bytes - failure.live_bytes)
             else:
                 self._peaks.append((estimate, trial.peak_bytes))
+                if is_limited and limit is None:
+                    share = (trial.taken_bytes - trial.peak_bytes) / self._budget
+                    self._waste = int(np.clip(share, _LEAST_WASTE, _MOST_WASTE) * self._budget)
             if trial.fits(self._budget) and not thrashes:
                 low_enough = estimate
             elif limit is not None or trial.peak_bytes > self._budget:
@@ -179,8 +188,8 @@ class Search:
 
     def _try_every_block(self) -> None:
         """So that "no plan" never rests on the estimate alone."""
-        blocks, tried = outermost_safe(self._facts), self._nearest()[0].plan.models
-        patterns = [(model, pattern) for model, part in tried.items() for pattern in part.recompute]
+        blocks, nearest = outermost_safe(self._facts), self._nearest()[0]
+        patterns = [(model, pattern) for model, part in nearest.plan.models.items() for pattern in part.recompute]
         left = [
             each for each in blocks if not any(each.model == model and matches(p, each.name) for model, p in patterns)
         ]
@@ -192,7 +201,8 @@ class Search:
             and self._cheapest_that_fits() is None
             and all(each.plan.models != plan.models for each, _ in self._trials)
         ):
-            self._try(plan, None, 1 / 3)  # all of forward runs again
+            is_waste_in_the_way = self._waste and not nearest.ran_out and nearest.peak_bytes <= self._budget
+            self._try(plan, self._budget if is_waste_in_the_way else None, 1 / 3)  # all of forward runs again
 
     def _try_ratios(self) -> None:
         """Inductor's own ratio also reaches what is in no module, such as a loss, but its effect cannot be foreseen."""

@@ -177,26 +177,36 @@ def test_a_plan_for_another_model_stops_the_job_before_its_first_step(folder, mo
 
 @pytest.mark.cuda_build
 def test_on_a_simulated_card_the_plan_runs_under_a_limit_of_the_budgets_size(folder):
+    # No estimate foresees this memory. The search must learn its size, which running out of memory would not tell.
+    surprise = """
+    def hold_more_under_any_plan(*_):
+        if any("forward" in vars(each) for each in model.modules()) and not hasattr(torch, "held"):
+            torch.held = torch.empty(150 * 2**20, dtype=torch.uint8, device=device)
+    model.register_forward_pre_hook(hold_more_under_any_plan)
+    """
     limit = "torch.cuda.set_per_process_memory_fraction(1400 * 2**20 / torch.cuda.mem_get_info()[1])"
-    write_script(folder, textwrap.dedent(JOB).replace("# PLAIN", limit), "limited.py")
+    write_script(folder, JOB.replace("# PLAIN", surprise))
+    write_script(folder, JOB.replace("# PLAIN", surprise + limit), "limited.py")
     assert "does not fit" in cli("predict", "limited.py", "cuda", status=1).stderr
     outcome = cli("fit", "--budget", "1400MiB", "--gpu", "h100", "--steps", "3", "job.py", "cuda")
+    assert "ran out of memory" not in outcome.stderr
     assert "A larger budget" not in outcome.stdout
     cli("predict", "--plan", "plan.toml", "limited.py", "cuda")
     assert 1100 * MIB < peak_of("predicted.imem", "cuda") == read_plan("plan.toml").expected.peak_bytes
 
 
 @pytest.mark.cuda_build
-def test_a_plan_under_which_the_allocator_thrashes_comes_with_a_warning(folder):
+def test_where_every_plan_makes_the_allocator_thrash_a_cheap_one_comes_with_a_warning(folder):
     trap = """
-    def give_memory_back_under_any_plan(*_):
-        if any("forward" in vars(each) for each in model.modules()):
-            torch.cuda.empty_cache()
-    model.register_forward_pre_hook(give_memory_back_under_any_plan)
+    def cache_memory_that_only_another_stream_can_use(*_, stream=torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            torch.empty(700 * 2**20, dtype=torch.uint8, device=device)
+    model.register_forward_pre_hook(cache_memory_that_only_another_stream_can_use)
     """
     write_script(folder, JOB.replace("# PLAIN", trap))
     outcome = cli("fit", "--budget", "1400MiB", "--gpu", "h100", "--steps", "4", "job.py", "cuda")
     assert "A larger budget may be much faster" in outcome.stdout
+    assert read_plan("plan.toml").expected.peak_bytes > 1100 * MIB
 
 
 @pytest.mark.slow
