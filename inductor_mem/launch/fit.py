@@ -20,6 +20,8 @@ from inductor_mem.simulator import profiles
 
 # A real card times which kernels to use, and so whether to pad them. This much of the budget is left for that.
 _SIMULATED_MARGIN = 0.01
+# A plan only adds work. A step that seems much faster with it was timed beside other work on the device.
+_LEAST_CREDIBLE_SLOWDOWN = 0.9
 
 
 def fit(request: Request, budget: int, output: str, seconds: int) -> int:
@@ -82,7 +84,7 @@ def _check_destination(path: Path) -> None:
 
 def _expected(outcome: Outcome, budget: int, device: str) -> Expected:
     before, after = outcome.first.step_seconds, outcome.best.step_seconds
-    if before and after and not outcome.first.ran_out:
+    if before and after and after >= _LEAST_CREDIBLE_SLOWDOWN * before and not outcome.first.ran_out:
         return Expected(device, budget, outcome.best.peak_bytes, round(after / before, 2), is_slowdown_measured=True)
     return Expected(device, budget, outcome.best.peak_bytes, round(1 + (outcome.estimated_cost or 0), 2))
 

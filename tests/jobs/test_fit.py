@@ -123,6 +123,18 @@ def test_a_job_that_defies_the_estimate_gets_the_safest_plan_rather_than_none(fo
 
 
 @pytest.mark.slow
+def test_a_speed_up_is_not_believed(folder):
+    neighbour = """
+    import time
+    is_planned = lambda: any("forward" in vars(each) for each in model.modules())
+    model.register_forward_hook(lambda *_: time.sleep(0 if is_planned() else 0.3))
+    """
+    write_script(folder, JOB.replace("# PLAIN", neighbour))
+    assert "its time, by estimate" in cli("fit", "--budget", "22MiB", "--steps", "4", "job.py").stdout
+    assert read_plan("plan.toml").expected.slowdown > 1
+
+
+@pytest.mark.slow
 def test_a_job_that_runs_out_of_memory_without_a_plan(folder):
     limit = "from inductor_mem.tracking import host_memory; import inductor_mem\n"
     limit += "inductor_mem.set_memory_fraction(64 * 2**20 / host_memory.total_bytes(), 'cpu')"
