@@ -59,13 +59,28 @@ def before_each_compile(callback: Callable[[Any], None]) -> None:
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
     """Yield the arguments that an operator changes in place."""
-    parameters = op._schema.arguments if hasattr(op, "_schema") else []
-    given = {**dict(zip((each.name for each in parameters), args, strict=False)), **kwargs}
-    for each in parameters:
+    given = _by_name(op, args, kwargs)
+    for each in _parameters_of(op):
         # The schemas of batch norm do not declare their writes.
         is_statistic = each.name in ("running_mean", "running_var") and given.get("training", True)
         if is_statistic or (each.alias_info is not None and each.alias_info.is_write):
             yield given.get(each.name)
+
+
+def draws_random_numbers(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Attention has the tag whether or not it is asked for dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    is_attention = any(each.name == "dropout_p" for each in _parameters_of(op))
+    return not is_attention or bool(_by_name(op, args, kwargs).get("dropout_p"))
+
+
+def _parameters_of(op: Any) -> list[Any]:
+    return op._schema.arguments if hasattr(op, "_schema") else []  # type: ignore[no-any-return]
+
+
+def _by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip((each.name for each in _parameters_of(op)), args, strict=False)), **kwargs}
 
 
 def changes_only_shape(op: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 def setting_lines(expandable_segments: bool, activation_memory_budget: float | None, recomputes: bool) -> Iterator[str]:
     yield "import torch._dynamo"
     if expandable_segments:
-        yield "torch._C._accelerator_setAllocatorSettings('expandable_segments:True')  # or in PYTORCH_ALLOC_CONF"
+        yield "torch._C._accelerator_setAllocatorSettings('expandable_segments:True')  # before CUDA allocates"
     if activation_memory_budget is not None:
         yield f"torch._functorch.config.activation_memory_budget = {activation_memory_budget}"
     if recomputes:

@@ -4,6 +4,13 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Function:
+    file: str
+    first_line: int
+    last_line: int
+
+
+@dataclass(frozen=True)
 class ModuleFacts:
     """Sizes are the means of one call, and costs are the sums of all calls.
 
@@ -22,6 +29,9 @@ class ModuleFacts:
     hazard: str | None  # why running it a second time would change the job
     attention_bytes: int = 0  # these two are a part of the products'
     attention_cost: float = 0.0
+    draws_random_numbers: bool = False  # from torch's default generators, which recomputing restores
+    functions: tuple[Function, ...] = ()  # that run in it, other than torch's and ours
+    graph_break: str | None = None  # the file and line of one within it, which only a compiled trial can tell
 
     def is_within(self, other: "ModuleFacts") -> bool:
         return self.model == other.model and f"{self.name}.".startswith(f"{other.name}." if other.name else "")

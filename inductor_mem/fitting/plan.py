@@ -64,6 +64,9 @@ class Plan:
         has_settings = self.activation_memory_budget is not None or self.expandable_segments
         return not has_settings and not any(any(each.entries()) for each in self.models.values())
 
+    def names(self, model: str, module: str) -> bool:
+        return any(matches(pattern, module) for pattern, _ in self.models.get(model, ModelPlan()).entries())
+
     def as_toml(self) -> str:
         lines = [
             "# Apply it with `inductor-mem run --plan`, or with inductor_mem.apply_plan().",

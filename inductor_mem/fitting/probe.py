@@ -7,28 +7,30 @@ for a job that does not fit, and its gradients are meaningless.
 import contextlib
 import functools
 import operator
+import os
 import sys
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from inductor_mem.attribution.models import models
-from inductor_mem.compat import dynamo_frames, patches, recomputation, runtime
+from inductor_mem.compat import dynamo_frames, landmarks, patches, recomputation, runtime
 from inductor_mem.compat.recomputation import StorageWeakRef, TorchDispatchMode, tree_leaves
-from inductor_mem.fitting.facts import ModuleFacts
+from inductor_mem.fitting.costs import Cost, cost_of
+from inductor_mem.fitting.facts import Function, ModuleFacts
 from inductor_mem.fitting.recomputing import keeps_results
 from inductor_mem.fitting.side_effects import CallState, random_state
 
 _LEAST_DROPPED_BYTES = 64 << 10  # smaller ones are means and the like, which backward may divide by
-# How many operations of a product take as long as moving one byte. On a GPU's tensor cores, by the size of an element.
-_FLOPS_PER_BYTE_ON_TENSOR_CORES = {1: 400, 2: 200, 4: 100}
-_FLOPS_PER_BYTE_ELSEWHERE = 10
+# A model's first calls are watched as they are, since a recomputed module may end up uncompiled, with the side effects
+# that it has then. Its later calls take the branches of compiled code, and give its sizes and costs.
+_PLAIN_CALLS = 2
 
 
 @dataclass(eq=False)
@@ -44,12 +46,6 @@ class _Storage:
     read_by: list["_Call"] = field(default_factory=list)  # the calls that it was an argument of
 
 
-class _Cost(NamedTuple):
-    products: float = 0.0
-    attention: float = 0.0  # a part of the products
-    others: float = 0.0
-
-
 @dataclass(eq=False)
 class _Call:
     module: nn.Module
@@ -62,6 +58,8 @@ class _Call:
     inner: list["_Call"] = field(default_factory=list)  # at any depth
     state: CallState | None = None
     code: set[CodeType] = field(default_factory=set)  # that ran in it, outside its inner calls
+    is_as_if_compiled: bool = False
+    draws_random_numbers: bool = False
     has_ended: bool = False
     is_checked: bool = False
     hazard: str | None = None
@@ -79,9 +77,10 @@ class Probe(TorchDispatchMode):
         self._made: list[_Storage] = []
         self._calls: list[_Call] = []
         self._running: list[_Call] = []
-        self._costs = [_Cost()]  # summed up to each operator
+        self._costs = [Cost()]  # summed up to each operator
         self._saves = 0
         self._watched: set[nn.Module] = set()
+        self._outermost_calls: Counter[nn.Module] = Counter()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -95,8 +94,9 @@ class Probe(TorchDispatchMode):
                 calls[known.model.title.partition("#")[0], known.name].append(call)
         return [self._sum_up(model, name, own) for (model, name), own in calls.items()]
 
-    def _sum_up(self, model: str, name: str, calls: list[_Call]) -> ModuleFacts:
-        saved = boundary = 0
+    def _sum_up(self, model: str, name: str, all_calls: list[_Call]) -> ModuleFacts:
+        calls = [each for each in all_calls if each.is_as_if_compiled] or all_calls
+        scale, saved, boundary = len(all_calls) / len(calls), 0, 0
         for call in calls:
             saved += sum(each.size for each in call.made if each.latest_save)
             boundary += sum(each.size for each in call.made if each.latest_save > call.saves_until_end)
@@ -104,8 +104,9 @@ class Probe(TorchDispatchMode):
             unsaved = (each for each in call.inputs if not each.latest_save and not each.is_weight)
             boundary += sum(each.size for each in unsaved if self._is_first_of_its_class(call, each))
         remade = [each for call in calls for each in call.made if each.made_at <= call.last_saving_op]
-        needed = self._cost_of([(call.first_op, call.last_saving_op) for call in calls])
-        whole = self._cost_of([(call.first_op, call.last_op) for call in calls])
+        needed = self._cost_of([(call.first_op, call.last_saving_op) for call in calls], scale)
+        whole = self._cost_of([(call.first_op, call.last_op) for call in calls], scale)
+        code = {each for call in all_calls for inner in (call, *call.inner) for each in inner.code}
         return ModuleFacts(
             model,
             name,
@@ -116,14 +117,16 @@ class Probe(TorchDispatchMode):
             elementwise_cost=needed.others,
             whole_cost=whole.products + whole.others,
             has_statistics=any(map(recomputation.keeps_statistics, calls[0].module.modules())),
-            hazard=next(filter(None, (call.hazard for call in calls)), None),
+            hazard=next(filter(None, (call.hazard for call in all_calls)), None),
             attention_bytes=sum(each.size for each in remade if each.is_attention) // len(calls),
             attention_cost=needed.attention,
+            draws_random_numbers=any(each.draws_random_numbers for each in all_calls),
+            functions=tuple(filter(None, map(_as_function, code))),
         )
 
-    def _cost_of(self, operator_ranges: list[tuple[int, int]]) -> _Cost:
+    def _cost_of(self, operator_ranges: list[tuple[int, int]], scale: float) -> Cost:
         parts = [map(operator.sub, self._costs[end], self._costs[start]) for start, end in operator_ranges]
-        return _Cost(*map(sum, zip(*parts, strict=True)))
+        return Cost(*(scale * sum(each) for each in zip(*parts, strict=True)))
 
     @staticmethod
     def _is_first_of_its_class(call: _Call, storage: _Storage) -> bool:
@@ -153,9 +156,14 @@ class Probe(TorchDispatchMode):
         for each in call.inputs:
             each.read_by.append(call)
         with contextlib.ExitStack() as stack:
-            if not self._running:
+            if self._running:
+                call.is_as_if_compiled = self._running[0].is_as_if_compiled
+            else:
+                self._outermost_calls[module] += 1
+                if self._outermost_calls[module] > _PLAIN_CALLS:
+                    call.is_as_if_compiled = True
+                    stack.enter_context(patches.IS_COMPILING.applied(_would_be_compiling))
                 stack.enter_context(self)
-                stack.enter_context(patches.IS_COMPILING.applied(_would_be_compiling))
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
                 stack.callback(sys.setprofile, sys.getprofile())
                 sys.setprofile(self._note_code)
@@ -196,22 +204,19 @@ class Probe(TorchDispatchMode):
                 self._note_write(tensor)
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             self._blame("draws from a torch.Generator of its own", self._running)
+        if recomputation.draws_random_numbers(op, args, kwargs):
+            for call in self._running:
+                call.draws_random_numbers = True
         result = op(*args, **kwargs)
-        results = list(_tensors_in(result))
-        made = [each for each in dict.fromkeys(self._storages_in(results, self._op_count + 1)) if each not in read]
+        made = [each for each in dict.fromkeys(self._storages_in(result, self._op_count + 1)) if each not in read]
         is_product = keeps_results("recompute_elementwise", op)
         is_attention = keeps_results("recompute_except_attention", op)
         for each in made:
             each.is_product, each.is_attention = is_product, is_attention
             each.is_weight = op is torch.ops.aten._to_copy.default and all(source.is_weight for source in read)
         self._made += made
-        products, attention, others = self._costs[-1]
-        if results and (flops := recomputation.flops_of(op, args, kwargs, result)):
-            cost = flops / _flops_per_byte(op, results[0])
-            products, attention = products + cost, attention + cost * is_attention
-        else:
-            others += 2 * sum(each.size for each in made)  # about as much is read as is written
-        self._costs.append(_Cost(products, attention, others))
+        cost = cost_of(op, args, kwargs, result, sum(each.size for each in made))
+        self._costs.append(Cost(*map(operator.add, self._costs[-1], cost)))
         return result
 
     def _note_write(self, tensor: torch.Tensor) -> None:
@@ -278,11 +283,11 @@ class Probe(TorchDispatchMode):
                 yield self._storages[reference]
 
 
-def _flops_per_byte(op: object, result: torch.Tensor) -> int:
-    settings = torch.backends.cudnn.conv if "convolution" in str(op) else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    if not result.is_cuda or (result.dtype == torch.float32 and settings.fp32_precision != "tf32"):
-        return _FLOPS_PER_BYTE_ELSEWHERE
-    return _FLOPS_PER_BYTE_ON_TENSOR_CORES.get(result.element_size(), _FLOPS_PER_BYTE_ELSEWHERE)
+def _as_function(code: CodeType) -> Function | None:
+    if code.co_filename.startswith((landmarks.TORCH + os.sep, landmarks.PACKAGE + os.sep)):
+        return None
+    lines = [line for *_, line in code.co_lines() if line is not None]
+    return Function(code.co_filename, code.co_firstlineno, max(lines, default=code.co_firstlineno))
 
 
 def _would_be_compiling(stock: Callable[[], bool]) -> bool:

@@ -12,6 +12,7 @@ from inductor_mem.analysis.advice.blocks import Blocks
 from inductor_mem.analysis.owners import any_layer
 from inductor_mem.analysis.summary import DeviceReport, ProcessReport
 from inductor_mem.fitting.facts import ModuleFacts
+from inductor_mem.fitting.graph_breaks import with_graph_breaks
 from inductor_mem.fitting.options import Option, outermost_safe, survey, taken_from
 from inductor_mem.fitting.plan import Mode, ModelPlan, Plan, matches
 from inductor_mem.fitting.solver import Solver
@@ -70,6 +71,7 @@ class Outcome:
     best: Trial  # the cheapest that fits, or else the one that came nearest
     estimated_cost: float | None  # of its plan, as a share of a step's time
     unsafe: list[ModuleFacts]
+    uncompiled: list[ModuleFacts] = dataclasses.field(default_factory=list)  # by its plan, for their graph breaks
 
 
 RunTrial = Callable[[Plan, int | None], Trial]
@@ -94,6 +96,7 @@ class Search:
             if limited.fits(self._budget) and not limited.thrashes_unlike(first):
                 return Outcome(first, limited, 0.0, [])
             self._trials.append((limited, _THRASHING_COST))
+        self._facts = with_graph_breaks(self._facts, first.process.dynamo_events or ())
         recomputed = outermost_safe(self._facts) if first.ran_out else []
         if recomputed:
             reference = self._try(self._plan_for([(each, "recompute") for each in recomputed]), None, None)
@@ -114,7 +117,8 @@ class Search:
         self._try_every_block()
         self._try_ratios()
         trial, cost = self._cheapest_that_fits() or self._nearest()
-        return Outcome(first, trial, cost, landscape.unsafe)
+        uncompiled = [each for each in self._facts if each.graph_break and trial.plan.names(each.model, each.name)]
+        return Outcome(first, trial, cost, landscape.unsafe, uncompiled)
 
     @property
     def _trials_left(self) -> int:

@@ -52,18 +52,21 @@ def fit(request: Request, budget: int, output: str, seconds: int) -> int:
     before = (
         "It does not run without one"
         if outcome.first.ran_out
-        else f"It is {format_size(outcome.first.peak_bytes)} without"
+        else f"Without it the peak is {format_size(outcome.first.peak_bytes)}"
     )
+    if best.device.device != "cpu":
+        peak += f", and the allocator reserves {format_size(best.taken_bytes)}"
     basis = "as measured over a few steps" if expected.is_slowdown_measured else "by estimate"
     _print(
         [
             f"Plan: {wording.describe_plan(best.plan)}.",
-            f"With it the peak is {peak}. {before}. A step takes {expected.slowdown:.2f}x its time, {basis}.",
+            f"With it the peak is {peak}. {before}.",
+            f"A step takes {expected.slowdown:.2f}x its time, {basis}.",
             *wording.thrashing_lines(outcome),
             *lines,
             f"Written to {output}. Next: {_command_with_plan(request, output)}",
             "",
-            "The same in plain PyTorch, before the first step:",
+            "The same in plain PyTorch. Put it where the model has just been made, before it is moved or wrapped:",
             *(f"    {line}" for line in wording.plain_pytorch(best.plan, facts)),
             *wording.statistics_lines(best.plan, facts),
         ]

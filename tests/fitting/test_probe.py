@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import inductor_mem
+from inductor_mem.fitting.graph_breaks import with_graph_breaks
 from inductor_mem.fitting.probe import Probe
 
 pytestmark = pytest.mark.usefixtures("tagging", "quick_collections")
@@ -46,10 +47,10 @@ class Outer(nn.Module):
         return result
 
 
-def probed(model, x):
+def probed(model, x, passes=1):
     inductor_mem.name_modules(model)
     with (probe := Probe()).watching():
-        loss = model(x).sum()
+        loss = sum(model(x).sum() for _ in range(passes))
     loss.backward()
     return {each.name: each for each in probe.facts()}
 
@@ -188,5 +189,46 @@ def test_a_compiled_module_is_seen_to_take_its_compiled_branch(is_compiled, copi
     if is_compiled:
         model[0].forward = torch.compile(model[0].forward, backend="eager")
     with torch.compiler.set_stance("force_eager"):
-        assert probed(model, x)["0"].saved_bytes == copies * x.nbytes
+        assert probed(model, x, passes=3)["0"].saved_bytes == copies * x.nbytes
     assert torch.compiler.is_compiling is stock
+
+
+@pytest.mark.parametrize("when_compiling", [False, True])
+def test_a_side_effect_is_found_on_either_branch(when_compiling):
+    model = Outer(lambda self, *_: torch.compiler.is_compiling() == when_compiling and self.mean.add_(1))
+    model.forward = torch.compile(model.forward, backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        assert probed(model, torch.randn(512, 64), passes=3)["inner.0"].hazard == "changes mean in place"
+
+
+def test_a_cost_is_that_of_all_calls_whichever_of_them_were_measured():
+    once, thrice = (probed(layers(), torch.randn(16, 64, 64), passes)["1"].whole_cost for passes in (1, 3))
+    assert thrice == pytest.approx(3 * once)
+
+
+class Broken(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return self.inner(x)
+
+
+class Attending(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0]
+
+
+def test_a_graph_break_rules_out_the_modules_around_it_that_draw_random_numbers(tmp_path):
+    def make():
+        return nn.Sequential(nn.Linear(8, 8), nn.Sequential(Broken(nn.Dropout())), Broken(Attending()))
+
+    x = torch.randn(8, 8)
+    with inductor_mem.record(tmp_path / "run.imem"), torch.no_grad():
+        torch.compile(make(), backend="inductor_mem")(x)
+    events = inductor_mem.analyze(tmp_path / "run.imem").processes[0].dynamo_events
+    facts = with_graph_breaks(list(probed(make(), x).values()), events)
+    assert {each.name for each in facts if each.graph_break} == {"", "1", "1.0", "2"}
+    assert {each.name for each in facts if "draw other random numbers" in (each.hazard or "")} == {"", "1", "1.0"}

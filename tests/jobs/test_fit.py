@@ -68,8 +68,7 @@ def test_a_plan_fits_trains_the_same_and_has_its_twin_in_plain_pytorch(folder):
     assert (folder / "results.txt").read_text() == "old"
     assert 3 <= outcome.stderr.count("of at most 5") <= 5
     assert (
-        "Left out: 5 in Net. Such a module cannot safely run twice, since it changes the attribute calls"
-        in outcome.stdout
+        "Left out: Net.5. Such a module cannot safely run twice, since it changes the attribute calls" in outcome.stdout
     )
 
     assert cli("run", "--plan", "plan.toml", "job.py").stdout == python("job.py").stdout
