@@ -72,7 +72,7 @@ CODES = {
     ),
     "cpp_wrapper": Code(
         "cpp_wrapper and fx_wrapper do not work with graph partitions",
-        "Turn the wrapper off, or set graph_partition=False.",
+        "Turn the wrapper off, or set torch._inductor.config.graph_partition = False.",
     ),
     "switched_off": Code(
         "override_cudagraphs, a cudagraph_policy or the compiler bisector switched graphs off",
