@@ -63,9 +63,8 @@ def survey(blocks: Blocks, facts: list[ModuleFacts], recomputed: list[ModuleFact
         rows = np.flatnonzero(np.append(inside, False)[numbers].astype(bool) & blocks.was_seen_made)
         starts, ends, saved = _gaps(blocks, rows, module.saved_bytes) if recomputed else _waits(blocks, rows)
         compiled = bool(len(rows)) and spans.size[rows][is_compiled[rows]].sum() > 0.9 * spans.size[rows].sum()
-        for mode, gains, cost in _ways(
-            module, saved, compiled and not module.graph_break, may_keep_products=not recomputed
-        ):
+        stays_compiled = compiled and not module.graph_break
+        for mode, gains, cost in _ways(module, saved, stays_compiled, may_keep_products=not recomputed):
             if gains.max(initial=0) < _LEAST_GAIN * live.max():
                 continue
             if module.hazard is not None:

@@ -24,7 +24,7 @@ _WHAT_MODES_DO: dict[Mode, str] = {
 def describe_plan(plan: Plan) -> str:
     parts = []
     for mode, what in _WHAT_MODES_DO.items():
-        if names := [(model, name) for model, part in plan.models.items() for name in getattr(part, mode)]:
+        if names := [_shown(model, name) for model, part in plan.models.items() for name in getattr(part, mode)]:
             parts.append(f"{what} {_counted(names)}")
     if plan.activation_memory_budget is not None:
         parts.append(f"set activation_memory_budget to {plan.activation_memory_budget}")
@@ -51,7 +51,7 @@ def left_out_lines(unsafe: list[ModuleFacts]) -> Iterator[str]:
     for each in unsafe:
         by_hazard[each.model, any_layer(each.hazard or "")].append(each.name)
     for (model, hazard), names in by_hazard.items():
-        counted = _counted([(model, f"{model}.{each}") for each in names])
+        counted = _counted([f"{model}.{each}" for each in names])
         yield f"Left out: {counted}. Such a module cannot safely run twice, since it {hazard}."
     if unsafe:
         yield "The modules within one that is left out can still be recomputed."
@@ -68,7 +68,7 @@ def lost_graph_lines(outcome: Outcome) -> Iterator[str]:
         yield f"With the plan, Dynamo compiles less of the job: {new[0].headline()}"
         yield "Any dropout in code that is no longer compiled draws other random numbers than it did."
     if broken := outcome.uncompiled:
-        names = _counted([(each.model, each.name) for each in broken])
+        names = _counted([_shown(each.model, each.name) for each in broken])
         yield f"With the plan, these run uncompiled because of a graph break, as at {broken[0].graph_break}: {names}."
 
 
@@ -132,11 +132,13 @@ def statistics_lines(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
         yield "Uncompiled, those lines update batch norm's statistics twice in a step. The plan updates them once."
 
 
-def _counted(modules: list[tuple[str, str]]) -> str:
-    """They are pairs of a model's class and a name or pattern."""
+def _shown(model: str, name: str) -> str:
+    """A member of a Sequential has a number for its name, which alone would read as a count."""
+    return f"{model}.{name}" if any_layer(name).startswith("*") else name
+
+
+def _counted(names: list[str]) -> str:
     groups: dict[str, list[str]] = defaultdict(list)
-    for model, name in modules:
-        # A member of a Sequential has a number for its name, which alone would read as a count.
-        shown = f"{model}.{name}" if any_layer(name).startswith("*") else name
-        groups[any_layer(shown)].append(f"all {shown}" if "*" in name else shown)
+    for name in names:
+        groups[any_layer(name)].append(f"all {name}" if "*" in name else name)
     return listed([own[0] if len(own) == 1 else f"{len(own)} of {pattern}" for pattern, own in groups.items()])
