@@ -1,5 +1,7 @@
 """The private names of torch's that plans rely on."""
 
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.batchnorm import _NormBase
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
@@ -46,6 +49,18 @@ def allow_side_effects_in_checkpoints() -> None:
     import torch._dynamo.config as config
 
     config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
+@functools.cache
+def call_before_optimizer_steps(hook: Callable[..., None]) -> None:
+    register_optimizer_step_pre_hook(hook)
+
+
+def make_adam_state(optimizer: Any) -> None:
+    """Make the state of each parameter that has a gradient, as a step begins by doing."""
+    _, *lists_to_fill = inspect.signature(optimizer._init_group).parameters
+    for group in optimizer.param_groups:
+        optimizer._init_group(group, *([] for _ in lists_to_fill))
 
 
 def forget_autotuning() -> None:

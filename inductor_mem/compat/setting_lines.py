@@ -2,6 +2,17 @@
 
 from collections.abc import Iterator
 
+SEPARATE_STATE_LINES = (
+    "from torch.optim.optimizer import register_optimizer_step_pre_hook",
+    "def make_state_apart(optimizer, *_):  # the allocator keeps each stream's memory apart",
+    "    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not optimizer.state:",
+    "        with torch.cuda.stream(torch.cuda.Stream()):",
+    "            for group in optimizer.param_groups:",
+    "                optimizer._init_group(group, [], [], [], [], [], [])",
+    "        torch.cuda.synchronize()",
+    "register_optimizer_step_pre_hook(make_state_apart)",
+)
+
 
 def setting_lines(expandable_segments: bool, activation_memory_budget: float | None, recomputes: bool) -> Iterator[str]:
     yield "import torch._dynamo"

@@ -10,6 +10,7 @@ from inductor_mem.attribution.models import modules_by_name, unwrap
 from inductor_mem.compat import recomputation, runtime
 from inductor_mem.compat.untraced import untraced
 from inductor_mem.fitting import recomputing
+from inductor_mem.fitting.optimizer_state import make_state_apart
 from inductor_mem.fitting.plan import Mode, ModelPlan, Plan, matches, nearest, read_plan
 
 
@@ -35,6 +36,8 @@ def apply_settings(plan: Plan) -> None:
         recomputation.set_activation_memory_budget(plan.activation_memory_budget)
     if plan.expandable_segments and runtime.is_gpu_build():
         runtime.when_cuda_starts(_expand_segments)
+    if plan.separate_optimizer_state:
+        recomputation.call_before_optimizer_steps(make_state_apart)
 
 
 def _expand_segments() -> None:

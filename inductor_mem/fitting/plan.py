@@ -24,6 +24,8 @@ KEPT_WORDS: dict[Mode, tuple[str, ...]] = {
 }
 """Each mode keeps the results of the operators whose names have one of its words."""
 
+_SETTINGS = ("activation_memory_budget", "expandable_segments", "separate_optimizer_state")
+
 
 @dataclass(frozen=True)
 class ModelPlan:
@@ -54,6 +56,7 @@ class Plan:
     activation_memory_budget: float | int | None = None
     expected: Expected | None = None
     expandable_segments: bool = False
+    separate_optimizer_state: bool = False
 
     def __post_init__(self) -> None:
         if self.activation_memory_budget is not None and not 0 <= self.activation_memory_budget <= 1:
@@ -61,8 +64,12 @@ class Plan:
 
     @property
     def is_empty(self) -> bool:
-        has_settings = self.activation_memory_budget is not None or self.expandable_segments
-        return not has_settings and not any(any(each.entries()) for each in self.models.values())
+        return not self.settings and not any(any(each.entries()) for each in self.models.values())
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """Those that the plan makes for the whole process."""
+        return {key: value for key in _SETTINGS if (value := getattr(self, key)) is not None and value is not False}
 
     def names(self, model: str, module: str) -> bool:
         return any(matches(pattern, module) for pattern, _ in self.models.get(model, ModelPlan()).entries())
@@ -72,9 +79,7 @@ class Plan:
             "# Apply it with `inductor-mem run --plan`, or with inductor_mem.apply_plan().",
             f"version = {VERSION}",
         ]
-        if self.activation_memory_budget is not None:
-            lines.append(f"activation_memory_budget = {self.activation_memory_budget}")
-        lines += ["expandable_segments = true"] * self.expandable_segments
+        lines += [f"{key} = {_quoted(value)}" for key, value in self.settings.items()]
         for name, model in self.models.items():
             lines += ["", f"[models.{name if name.isascii() and name.isidentifier() else _quoted(name)}]"]
             for mode, names in vars(model).items():
@@ -120,7 +125,7 @@ def _refuse_unknown_keys(table: Any, kind: type, *more: str) -> None:
     for key in table if isinstance(table, dict) else ():
         if key in vars(ModelPlan()) and kind is not ModelPlan:
             raise ValueError(f"{key} must be under the name of the model's class, as in [models.MyModel]")
-        if key in ("activation_memory_budget", "expandable_segments") and kind is not Plan:
+        if key in _SETTINGS and kind is not Plan:
             raise ValueError(f"{key} must be at the top, before the first [table]")
         if kind is ModelPlan and key in keys and not isinstance(table[key], list):
             raise ValueError(f'{key} must be a list of names, as in {key} = ["layers.0"]')

@@ -23,7 +23,7 @@ MOST_TRIALS = 5  # the probe is one of them
 _LEAST_WASTE = 0.01  # of the budget, on a GPU
 _USUAL_WASTE = 0.03  # of the budget, until a trial has shown the job's own
 _MOST_WASTE = 0.1  # of the budget; more is likely to be a cache, which a limit would have emptied
-_WASTE_WORTH_EXPANDING = 0.02  # of the peak
+_WORTH_A_SETTING = 0.02  # of the peak
 _THRASHING_COST = 0.25  # of a step: enough that such a plan is only a last resort
 _MARGIN, _LAST_MARGIN = 0.004, 0.08  # of the budget
 _STEP_DOWN = 0.02  # of the budget, below a plan that has run out of memory
@@ -84,7 +84,7 @@ class Search:
         self._trials: list[tuple[Trial, float | None]] = []
         self._peaks: list[tuple[int, int]] = []  # as estimated and as found
         self._waste = 0
-        self._expands = False  # whether plans turn on expandable segments
+        self._settings = Plan()  # what every choice sets for the allocator
 
     def run(self) -> Outcome:
         first = reference = self._try(Plan(), None, 0.0)
@@ -95,7 +95,7 @@ class Search:
             limited = self._run_trial(Plan(), self._budget)
             if limited.fits(self._budget) and not limited.thrashes_unlike(first):
                 return Outcome(first, limited, 0.0, [])
-            self._trials.append((limited, _THRASHING_COST))
+            self._trials.append((limited, self._thrashing_cost(limited, 0.0)))
         self._facts = with_graph_breaks(self._facts, first.process.dynamo_events or ())
         recomputed = outermost_safe(self._facts) if first.ran_out else []
         if recomputed:
@@ -110,8 +110,7 @@ class Search:
             self._trials[-1] = (reference, _cost_of(taken))
         self._peaks.append((solver.peak_of(taken), reference.peak_bytes))
         if reference.device.device != "cpu":
-            unused = reference.taken_bytes / reference.peak_bytes - 1
-            self._expands = unused > _WASTE_WORTH_EXPANDING and not reference.blocks.timeline.has_expandable_segments
+            self._settings = _against_waste(reference)
             self._waste = int(_USUAL_WASTE * self._budget)
         self._try_modules(solver)
         self._try_every_block()
@@ -127,6 +126,11 @@ class Search:
     def _try(self, plan: Plan, limit: int | None, cost: float | None) -> Trial:
         self._trials.append((trial := self._run_trial(plan, limit), cost))
         return trial
+
+    def _thrashing_cost(self, trial: Trial, estimate: float) -> float:
+        """No estimate tells how long the driver takes, so such trials are ranked by their times where they have any."""
+        before, after = self._trials[0][0].step_seconds, trial.step_seconds
+        return _THRASHING_COST + (max(estimate, after / before - 1) if before and after else estimate)
 
     def _cheapest_that_fits(self) -> tuple[Trial, float | None] | None:
         fitting = [each for each in self._trials if each[0].fits(self._budget)]
@@ -166,7 +170,7 @@ class Search:
             tried.append((plan, limit))
             trial = self._run_trial(plan, limit)
             thrashes = limit is not None and trial.thrashes_unlike(self._trials[0][0])
-            self._trials.append((trial, cost + _THRASHING_COST * thrashes))
+            self._trials.append((trial, self._thrashing_cost(trial, cost) if thrashes else cost))
             if trial.ran_out:
                 failure = trial.device.ooms[-1]
                 self._waste = max(self._waste, failure.reserved_bytes - failure.live_bytes)
@@ -232,7 +236,19 @@ class Search:
         for model, by_mode in names.items():
             everything = [each.name for each in self._facts if each.model == model]
             models[model] = ModelPlan(**{mode: _with_stars(own, everything) for mode, own in by_mode.items()})
-        return Plan(models, expandable_segments=self._expands)
+        return dataclasses.replace(self._settings, models=models)
+
+
+def _against_waste(trial: Trial) -> Plan:
+    """Return a plan of the settings that waste less of a GPU's memory, if the trial wasted enough to want them."""
+    blocks, worth = trial.blocks, _WORTH_A_SETTING * trial.peak_bytes
+    if trial.taken_bytes - trial.peak_bytes <= worth:
+        return Plan()
+    is_adams = blocks.where(lambda label: label.role == "optimizer_state" and label.op in ("Adam.step", "AdamW.step"))
+    return Plan(
+        expandable_segments=not blocks.timeline.has_expandable_segments,
+        separate_optimizer_state=blocks.bytes_of(np.flatnonzero(is_adams)) > worth,
+    )
 
 
 def _cost_of(chosen: list[Option]) -> float:

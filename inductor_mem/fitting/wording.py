@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis.owners import any_layer, describe_owner, sum_by_owner
-from inductor_mem.compat.setting_lines import setting_lines
+from inductor_mem.compat.setting_lines import SEPARATE_STATE_LINES, setting_lines
 from inductor_mem.fitting.facts import ModuleFacts
 from inductor_mem.fitting.plan import KEPT_WORDS, Mode, Plan, matches
 from inductor_mem.fitting.search import Outcome, Trial
@@ -29,6 +29,7 @@ def describe_plan(plan: Plan) -> str:
     if plan.activation_memory_budget is not None:
         parts.append(f"set activation_memory_budget to {plan.activation_memory_budget}")
     parts += ["use expandable segments"] * plan.expandable_segments
+    parts += ["keep the optimizer's state apart"] * plan.separate_optimizer_state
     return "; ".join(parts) or "no plan"
 
 
@@ -107,6 +108,8 @@ def plain_pytorch(plan: Plan, facts: list[ModuleFacts]) -> Iterator[str]:
     """Yield the lines of a program that does what the plan does, to a model in the variable `model`."""
     entries = [(title, name, mode) for title, part in plan.models.items() for name, mode in part.entries()]
     yield from setting_lines(plan.expandable_segments, plan.activation_memory_budget, recomputes=bool(entries))
+    if plan.separate_optimizer_state:
+        yield from SEPARATE_STATE_LINES
     if not entries:
         return
     yield "from functools import partial"

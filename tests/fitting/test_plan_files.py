@@ -15,6 +15,13 @@ def test_version_1_is_read_whole_and_written_the_same():
     assert read_plan(STORED).as_toml() == STORED.read_text()
 
 
+@pytest.mark.parametrize("setting", [{"activation_memory_budget": 0}, {"separate_optimizer_state": True}])
+def test_a_setting_alone_is_a_plan(tmp_path, setting):
+    (tmp_path / "plan.toml").write_text(Plan(**setting).as_toml())
+    assert read_plan(tmp_path / "plan.toml") == Plan(**setting)
+    assert not Plan(**setting).is_empty
+
+
 def test_a_file_from_a_windows_editor_is_the_same_plan(tmp_path):
     (tmp_path / "plan.toml").write_text(STORED.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert read_plan(tmp_path / "plan.toml") == read_plan(STORED)

@@ -202,6 +202,7 @@ def test_on_a_simulated_card_the_plan_runs_under_a_limit_of_the_budgets_size(fol
     outcome = cli("fit", "--budget", "1400MiB", "--gpu", "h100", "--steps", "3", "job.py", "cuda")
     assert "ran out of memory" not in outcome.stderr
     assert "A larger budget" not in outcome.stdout
+    assert read_plan("plan.toml").settings == {"expandable_segments": True, "separate_optimizer_state": True}
     cli("predict", "--plan", "plan.toml", "limited.py", "cuda")
     assert 1100 * MIB < peak_of("predicted.imem", "cuda") == read_plan("plan.toml").expected.peak_bytes
 

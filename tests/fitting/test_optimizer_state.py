@@ -1,0 +1,119 @@
+"""A plan can keep Adam's state apart from other memory. The allocator's own snapshot says where the state is."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+import inductor_mem
+from inductor_mem.compat import recomputation
+from inductor_mem.fitting.plan import Plan
+from inductor_mem.fitting.wording import plain_pytorch
+
+PLAN = Plan(separate_optimizer_state=True)
+OPTIMIZERS = {
+    "adam": functools.partial(torch.optim.Adam, amsgrad=True),
+    "fused": functools.partial(torch.optim.AdamW, fused=True),
+}
+
+
+@pytest.fixture
+def apply(tmp_path):
+    def apply(how="plan"):
+        if how == "plain":
+            exec("\n".join(plain_pytorch(PLAN, [])), {})
+        else:
+            (tmp_path / "plan.toml").write_text(PLAN.as_toml())
+            inductor_mem.apply_plan(nn.Identity(), tmp_path / "plan.toml")
+
+    yield apply
+    _global_optimizer_pre_hooks.clear()
+    recomputation.call_before_optimizer_steps.cache_clear()
+
+
+def trained(model, make_optimizer, wrap=lambda step: step):
+    """The last layer is never used, and so must get no state."""
+    model = copy.deepcopy(model)
+    optimizer = make_optimizer(model.parameters())
+    step = wrap(optimizer.step)
+    for _ in range(3):
+        model[:2](torch.ones(8, 64, device=model[0].weight.device)).square().sum().backward()
+        step()
+        optimizer.zero_grad()
+    return [list(model.parameters()), optimizer.state_dict()["state"]]
+
+
+def layers(device):
+    return nn.Sequential(*(nn.Linear(64, 64) for _ in range(3))).to(device)
+
+
+def streams_of(state):
+    addresses = [each.data_ptr() for entry in state.values() for each in entry.values() if each.is_cuda]
+    return {
+        segment["stream"]
+        for segment in torch.cuda.memory_snapshot()
+        if any(0 <= each - segment["address"] < segment["total_size"] for each in addresses)
+    }
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["plan", "plain"])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_the_state_has_a_stream_of_its_own(apply, how, optimizer):
+    assert streams_of(trained(layers("cuda"), OPTIMIZERS[optimizer])[1]) == {0}
+    apply(how)
+    (stream,) = streams_of(trained(layers("cuda"), OPTIMIZERS[optimizer])[1])
+    assert stream != 0
+
+
+@pytest.mark.real_gpu("the weights")
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_training_stays_the_same(apply, device, optimizer):
+    stock = trained(model := layers(device), OPTIMIZERS[optimizer])
+    apply()
+    torch.testing.assert_close(trained(model, OPTIMIZERS[optimizer]), stock, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_subclass_makes_its_own_state(apply):
+    class Counting(torch.optim.AdamW):
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                if not self.state[each]:
+                    self.state[each]["count"] = each.new_zeros(())
+
+    apply()
+    assert {key for entry in trained(layers("cuda"), Counting)[1].values() for key in entry} == {"count"}
+
+
+def test_a_compiled_step_has_the_same_graphs(apply, device):
+    def graphs():
+        torch.compiler.reset()
+        count = CompileCounter()
+        trained(layers(device), torch.optim.AdamW, functools.partial(torch.compile, backend=count))
+        return count.frame_count, count.op_count
+
+    stock = graphs()
+    apply()
+    assert graphs() == stock > (0, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu("the replay")
+def test_a_step_can_be_captured_after_the_state_was_made(apply):
+    def weights():
+        weight = nn.Parameter(torch.ones(1000, device="cuda"))
+        weight.grad, optimizer = torch.ones_like(weight), torch.optim.AdamW([weight], capturable=True)
+        optimizer.step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            optimizer.step()
+        graph.replay()
+        return weight
+
+    stock = weights()
+    apply()
+    assert torch.equal(weights(), stock)
