@@ -28,6 +28,7 @@ _THRASHING_COST = 0.25  # of a step: enough that such a plan is only a last reso
 _MARGIN, _LAST_MARGIN = 0.004, 0.08  # of the budget
 _STEP_DOWN = 0.02  # of the budget, below a plan that has run out of memory
 _WORTH_A_TRIAL = 0.002  # of a step's time
+_HIGHEST_TENTHS = 7  # of Inductor's ratio; above it, only what is cheapest to recompute goes, and the peak may not move
 
 
 @dataclass(frozen=True)
@@ -84,18 +85,19 @@ class Search:
         self._trials: list[tuple[Trial, float | None]] = []
         self._peaks: list[tuple[int, int]] = []  # as estimated and as found
         self._waste = 0
+        self._highest_peak = int(budget * (1 - _LEAST_WASTE))  # that may run under a GPU's limit
         self._settings = Plan()  # what every choice sets for the allocator
 
     def run(self) -> Outcome:
         first = reference = self._try(Plan(), None, 0.0)
         if first.fits(self._budget):
             return Outcome(first, first, 0.0, [])
-        if not first.ran_out and first.peak_bytes <= self._budget * (1 - _LEAST_WASTE):
+        if not first.ran_out and first.peak_bytes <= self._highest_peak:
             # It may have reserved more only because nothing stopped it.
             limited = self._run_trial(Plan(), self._budget)
             if limited.fits(self._budget) and not limited.thrashes_unlike(first):
                 return Outcome(first, limited, 0.0, [])
-            self._trials.append((limited, self._thrashing_cost(limited, 0.0)))
+            self._trials.append((limited, _THRASHING_COST))
         self._facts = with_graph_breaks(self._facts, first.process.dynamo_events or ())
         recomputed = outermost_safe(self._facts) if first.ran_out else []
         if recomputed:
@@ -126,11 +128,6 @@ class Search:
     def _try(self, plan: Plan, limit: int | None, cost: float | None) -> Trial:
         self._trials.append((trial := self._run_trial(plan, limit), cost))
         return trial
-
-    def _thrashing_cost(self, trial: Trial, estimate: float) -> float:
-        """No estimate tells how long the driver takes, so such trials are ranked by their times where they have any."""
-        before, after = self._trials[0][0].step_seconds, trial.step_seconds
-        return _THRASHING_COST + (max(estimate, after / before - 1) if before and after else estimate)
 
     def _cheapest_that_fits(self) -> tuple[Trial, float | None] | None:
         fitting = [each for each in self._trials if each[0].fits(self._budget)]
@@ -163,14 +160,14 @@ class Search:
             estimate = solver.peak_of(chosen)
             # A trial that runs out of memory shows neither its peak nor its waste. So there is no limit on the first of
             # several, nor on one that is hopeless.
-            is_scout = self._trials_left > 2 or estimate > self._estimate_for(self._budget)
+            is_scout = self._trials_left > 2 or estimate > self._estimate_for(self._highest_peak)
             limit = self._budget if is_limited and not is_scout else None
             if (plan, limit) in tried or (best is not None and cost > (best[1] or 0) - _WORTH_A_TRIAL):
                 return
             tried.append((plan, limit))
             trial = self._run_trial(plan, limit)
             thrashes = limit is not None and trial.thrashes_unlike(self._trials[0][0])
-            self._trials.append((trial, self._thrashing_cost(trial, cost) if thrashes else cost))
+            self._trials.append((trial, cost + _THRASHING_COST * thrashes))
             if trial.ran_out:
                 failure = trial.device.ooms[-1]
                 self._waste = max(self._waste, failure.reserved_bytes - failure.live_bytes)
@@ -220,8 +217,8 @@ class Search:
         excess = nearest.peak_bytes + self._waste - self._budget
         if nearest.ran_out or not 0 < excess < saved:
             return
-        highest = int(10 * (1 - excess / saved))
-        for tenths in dict.fromkeys((highest, highest // 3)):
+        highest = min(int(10 * (1 - excess / saved)), _HIGHEST_TENTHS)
+        for tenths in dict.fromkeys((highest, highest // 3) if self._trials_left > 1 else (highest // 3,)):
             if not self._trials_left or self._cheapest_that_fits() is not None:
                 return
             plan = dataclasses.replace(nearest.plan, activation_memory_budget=tenths / 10)
