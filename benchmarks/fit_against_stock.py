@@ -29,16 +29,16 @@ STARTED = time.monotonic()
 
 class Worker:
     def __init__(self, model: str, choice: str) -> None:
-        self.name, self.peak = Path(choice).name, 0
+        self.name, self.peak = choice, 0
         self.first_timings: dict[int, float] = {}  # by limit; they choose the peers, which are then timed afresh
-        # A plan may turn this on, so stock's choices get it too.
+        # Plans turn this on, so stock's choices get it too. It must hold from the start, as under `run --plan`.
         environment = os.environ | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
         self._process = subprocess.Popen(
             [sys.executable, JOBS, model, choice],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=None if choice.endswith(".toml") else environment,
+            env=environment,
         )
 
     def warm_up(self) -> None:

@@ -77,6 +77,13 @@ def gpus_with_context() -> list[int]:
     return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))  # type: ignore[attr-defined]
 
 
+def cuda_statistic(key: str) -> int:
+    """The sum over the GPUs in use. Only torch's own caching allocator counts, so it is 0 under any other."""
+    if not is_cuda_running() or torch.cuda.get_allocator_backend() != "native":
+        return 0
+    return sum(torch.cuda.memory_stats(each).get(key, 0) for each in gpus_with_context())
+
+
 def current_cuda_stream() -> int:
     return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from inductor_mem._problems import InductorMemError
+from inductor_mem._problems import InductorMemError, warn
+from inductor_mem._sizes import format_size
 from inductor_mem.attribution.models import modules_by_name, unwrap
 from inductor_mem.compat import recomputation, runtime
 from inductor_mem.compat.untraced import untraced
@@ -13,12 +14,15 @@ from inductor_mem.fitting import recomputing
 from inductor_mem.fitting.optimizer_state import make_state_apart
 from inductor_mem.fitting.plan import Mode, ModelPlan, Plan, matches, nearest, read_plan
 
+_STRANDED_BYTES_WORTH_A_WARNING = 32 << 20
+
 
 @untraced
 def apply_plan(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Have `model` recompute the modules that the plan file at `path` names. Call this before the first step.
+    """Have `model` recompute the modules that the plan file at `path` names.
 
-    ``inductor-mem fit`` writes such files. The model is changed in place. A plan that does not suit the model raises
+    ``inductor-mem fit`` writes such files. Call this before the model is moved to a GPU, since a plan's settings for
+    the allocator hold only for later memory. The model is changed in place. A plan that does not suit the model raises
     InductorMemError, and changes nothing.
     """
     if not isinstance(model, nn.Module):
@@ -36,6 +40,7 @@ def apply_settings(plan: Plan) -> None:
         recomputation.set_activation_memory_budget(plan.activation_memory_budget)
     if plan.expandable_segments and runtime.is_gpu_build():
         runtime.when_cuda_starts(_expand_segments)
+        _warn_of_stranded_memory()
     if plan.separate_optimizer_state:
         recomputation.call_before_optimizer_steps(make_state_apart)
 
@@ -44,6 +49,16 @@ def _expand_segments() -> None:
     """torch resets each setting that it is not given again."""
     earlier = runtime.cuda_allocator_settings()
     runtime.set_accelerator_settings(",".join(filter(None, (earlier, "expandable_segments:True"))))
+
+
+def _warn_of_stranded_memory() -> None:
+    """The statistic counts the gaps in segments that cannot expand. Trials have none, as they start with the plan."""
+    if (stranded := runtime.cuda_statistic("inactive_split_bytes.all.current")) > _STRANDED_BYTES_WORTH_A_WARNING:
+        warn(
+            "The plan turns on expandable segments, but earlier segments already have gaps of "
+            f"{format_size(stranded)}, so the job may reserve more than its budget. Apply the plan before the model is "
+            "moved to the GPU, or set PYTORCH_ALLOC_CONF=expandable_segments:True."
+        )
 
 
 def title_of(model: nn.Module) -> str:

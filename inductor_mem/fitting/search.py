@@ -16,7 +16,6 @@ from inductor_mem.fitting.graph_breaks import with_graph_breaks
 from inductor_mem.fitting.options import Option, outermost_safe, survey, taken_from
 from inductor_mem.fitting.plan import Mode, ModelPlan, Plan, matches
 from inductor_mem.fitting.solver import Solver
-from inductor_mem.recording.schema import Action
 
 MOST_TRIALS = 5  # the probe is one of them
 
@@ -39,6 +38,7 @@ class Trial:
     blocks: Blocks
     ran_out: bool
     step_seconds: float | None  # None on a simulated GPU
+    thrashes: bool  # at its limit, a GPU's allocator keeps giving memory back and taking it again, which is slow
 
     @property
     def peak_bytes(self) -> int:
@@ -48,19 +48,6 @@ class Trial:
     def taken_bytes(self) -> int:
         """The most that counted against a limit."""
         return self.peak_bytes if self.device.device == "cpu" else self.device.peak_reserved_bytes or 0
-
-    @property
-    def thrashes(self) -> bool:
-        """Near its limit a GPU's allocator may give memory back and take it again in every step, which is slow."""
-        ends = self.blocks.view.steps.ends
-        if self.device.device == "cpu" or len(ends) < 3:
-            return False
-        frees = self.blocks.timeline.rows_with(Action.SEGMENT_FREE, Action.SEGMENT_UNMAP)
-        return bool(((ends[-2] < frees) & (frees < ends[-1])).any())
-
-    def thrashes_unlike(self, unplanned: "Trial") -> bool:
-        """A job may also give memory back by itself, with empty_cache(), and then the limit is not to blame."""
-        return self.thrashes and not unplanned.thrashes
 
     def fits(self, budget: int) -> bool:
         return not self.ran_out and self.taken_bytes <= budget
@@ -95,7 +82,7 @@ class Search:
         if not first.ran_out and first.peak_bytes <= self._highest_peak:
             # It may have reserved more only because nothing stopped it.
             limited = self._run_trial(Plan(), self._budget)
-            if limited.fits(self._budget) and not limited.thrashes_unlike(first):
+            if limited.fits(self._budget) and not limited.thrashes:
                 return Outcome(first, limited, 0.0, [])
             self._trials.append((limited, _THRASHING_COST))
         self._facts = with_graph_breaks(self._facts, first.process.dynamo_events or ())
@@ -166,8 +153,7 @@ class Search:
                 return
             tried.append((plan, limit))
             trial = self._run_trial(plan, limit)
-            thrashes = limit is not None and trial.thrashes_unlike(self._trials[0][0])
-            self._trials.append((trial, cost + _THRASHING_COST * thrashes))
+            self._trials.append((trial, cost + _THRASHING_COST * trial.thrashes))
             if trial.ran_out:
                 failure = trial.device.ooms[-1]
                 self._waste = max(self._waste, failure.reserved_bytes - failure.live_bytes)
@@ -176,7 +162,7 @@ class Search:
                 if is_limited and limit is None:
                     share = (trial.taken_bytes - trial.peak_bytes) / self._budget
                     self._waste = int(np.clip(share, _LEAST_WASTE, _MOST_WASTE) * self._budget)
-            if trial.fits(self._budget) and not thrashes:
+            if trial.fits(self._budget) and not trial.thrashes:
                 low_enough = estimate
             elif limit is not None or trial.peak_bytes > self._budget:
                 too_high = min(too_high, estimate)

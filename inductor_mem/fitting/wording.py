@@ -43,7 +43,7 @@ def describe_trial(trial: Trial, budget: int) -> str:
         words += f", {trial.step_seconds * 1000:,.1f} ms a step"
     if not trial.fits(budget):
         return f"{words}, which does not fit"
-    slow = ", but the allocator gives memory back in each step, and that is slow"
+    slow = ", but the allocator keeps giving memory back, and that is slow"
     return f"{words}, which fits" + slow * trial.thrashes
 
 
@@ -74,9 +74,9 @@ def lost_graph_lines(outcome: Outcome) -> Iterator[str]:
 
 
 def thrashing_lines(outcome: Outcome) -> Iterator[str]:
-    if outcome.best.thrashes_unlike(outcome.first):
+    if outcome.best.thrashes:
         yield (
-            "Under a limit of this size the allocator gives memory back in each step, which is slow. A larger budget "
+            "Under a limit of this size the allocator keeps giving memory back, which is slow. A larger budget "
             "may be much faster."
         )
 

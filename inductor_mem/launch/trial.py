@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from inductor_mem._import_hook import after_import
 from inductor_mem._problems import InductorMemError
@@ -59,8 +59,14 @@ class Answer:
     backward_passes: int = 0  # that were begun
     has_finished_backward: bool = False
     step_seconds: list[float] = field(default_factory=list)
+    retries: list[int] = field(default_factory=list)  # of the GPU's allocator, from the start to each step's end
     facts: list[ModuleFacts] = field(default_factory=list)
     refusal: str | None = None
+
+
+class _StepEnd(NamedTuple):
+    seconds: float
+    retries: int
 
 
 class _Watcher:
@@ -68,7 +74,7 @@ class _Watcher:
 
     def __init__(self, request: Request, answer: Answer) -> None:
         self._request, self._answer, self._stack = request, answer, contextlib.ExitStack()
-        self._ends: dict[int, list[float]] = defaultdict(list)
+        self._ends: dict[int, list[_StepEnd]] = defaultdict(list)
         self._has_optimizer = False
         self._limited: set[int] = set()
         self._probe: Any = None
@@ -91,7 +97,8 @@ class _Watcher:
     def finish(self) -> None:
         self._answer.facts = self._probe.facts() if self._probe is not None else []
         ends = max(self._ends.values(), key=len, default=[])
-        self._answer.step_seconds = [later - earlier for earlier, later in itertools.pairwise(ends)]
+        self._answer.step_seconds = [later.seconds - earlier.seconds for earlier, later in itertools.pairwise(ends)]
+        self._answer.retries = [each.retries for each in ends]
 
     def _limit(self, device: int) -> None:
         import torch
@@ -139,11 +146,13 @@ class _Watcher:
     def _end_step(self, key: int) -> None:
         import torch
 
+        from inductor_mem.compat import runtime
+
         if torch.cuda.is_initialized():
             if torch.cuda.is_current_stream_capturing():
                 return
             torch.cuda.synchronize()
-        self._ends[key].append(time.perf_counter())
+        self._ends[key].append(_StepEnd(time.perf_counter(), runtime.cuda_statistic("num_alloc_retries")))
         if len(self._ends[key]) >= self._request.steps and threading.current_thread() is threading.main_thread():
             raise Stopped(0)
 

@@ -64,7 +64,9 @@ class Trials:
             raise self._failure(request, status)
         (view,) = Viewer(Selection(device=device.device)).views_of(read_recording(folders[0]))
         timed = answer.step_seconds[_UNTIMED_STEPS:] if request.gpu is None else []
-        trial = Trial(plan, process, device, Blocks(view), ran_out, min(timed, default=None))
+        # The first two steps may clear away what compiling has cached, and the second is the first with all the state.
+        thrashes = len(set(answer.retries[1:])) > 1
+        trial = Trial(plan, process, device, Blocks(view), ran_out, min(timed, default=None), thrashes)
         say(f"  {wording.describe_trial(trial, self._budget)}")
         return trial
 

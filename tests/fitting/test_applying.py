@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-from helpers import compile_graphed, compile_ours, full_name
+from helpers import compile_graphed, compile_ours, full_name, run_script
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -237,3 +237,20 @@ def test_the_ratio_reaches_inductor(plan):
     with torch._functorch.config.patch(activation_memory_budget=1.0):
         inductor_mem.apply_plan(Net(), plan(ratio=0.5))
         assert torch._functorch.config.activation_memory_budget == 0.5
+
+
+@pytest.mark.gpu
+def test_expandable_segments_that_come_too_late_are_warned_of(tmp_path):
+    (tmp_path / "plan.toml").write_text(Plan(expandable_segments=True).as_toml())
+    script = """
+        import torch, inductor_mem
+        def leave_gaps():  # an ordinary segment holds ten of these
+            return [torch.empty(2 << 20, dtype=torch.uint8, device="cuda") for _ in range(50)][::10]
+        for _ in range(2):  # the second time, the segments are expandable from the start
+            kept = leave_gaps()
+            inductor_mem.apply_plan(torch.nn.Identity(), "plan.toml")
+            del kept
+            torch.cuda.empty_cache()
+    """
+    printed = run_script(tmp_path, script, PYTHONWARNINGS="always").stderr
+    assert printed.count("already have gaps of") == printed.count("already have gaps of 90.0 MiB") == 1

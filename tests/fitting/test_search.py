@@ -28,7 +28,7 @@ def searched(highest_ratio_that_helps):
         peak = recorded.peak_bytes // (2 if ratio is not None and ratio <= highest_ratio_that_helps else 1)
         running = dataclasses.replace(recorded.peak, bytes=peak)
         device = dataclasses.replace(recorded, running=running, compiling=None, peak_reserved_bytes=int(peak * 1.05))
-        return search.Trial(plan, process, device, Blocks(view), ran_out=False, step_seconds=None)
+        return search.Trial(plan, process, device, Blocks(view), ran_out=False, step_seconds=None, thrashes=False)
 
     outcome = search.Search(run_trial, [], budget).run()
     assert outcome.best.fits(budget)

@@ -191,6 +191,7 @@ def test_on_a_simulated_card_the_plan_runs_under_a_limit_of_the_budgets_size(fol
     # No estimate foresees this memory. The search must learn its size, which running out of memory would not tell.
     surprise = """
     def hold_more_under_any_plan(*_):
+        torch.cuda.empty_cache()  # which is no thrashing
         if any("forward" in vars(each) for each in model.modules()) and not hasattr(torch, "held"):
             torch.held = torch.empty(150 * 2**20, dtype=torch.uint8, device=device)
     model.register_forward_pre_hook(hold_more_under_any_plan)
@@ -211,8 +212,9 @@ def test_on_a_simulated_card_the_plan_runs_under_a_limit_of_the_budgets_size(fol
 def test_where_every_plan_makes_the_allocator_thrash_a_cheap_one_comes_with_a_warning(folder):
     trap = """
     def cache_memory_that_only_another_stream_can_use(*_, stream=torch.cuda.Stream()):
+        torch.cuda.empty_cache()  # which must not hide the thrashing
         with torch.cuda.stream(stream):
-            torch.empty(700 * 2**20, dtype=torch.uint8, device=device)
+            torch.empty(700 * 2**20 * (step < 3), dtype=torch.uint8, device=device)  # and the last step is calm
     model.register_forward_pre_hook(cache_memory_that_only_another_stream_can_use)
     """
     write_script(folder, JOB.replace("# PLAIN", trap))
