@@ -3,14 +3,20 @@
 from collections.abc import Iterator
 
 SEPARATE_STATE_LINES = (
+    "import functools",
     "from torch.optim.optimizer import register_optimizer_step_pre_hook",
-    "def make_state_apart(optimizer, *_):  # the allocator keeps each stream's memory apart",
-    "    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not optimizer.state:",
-    "        with torch.cuda.stream(torch.cuda.Stream()):",
+    "own_stream = functools.cache(torch.cuda.Stream)  # the allocator keeps each stream's memory apart",
+    "@register_optimizer_step_pre_hook",
+    "def make_state_apart(optimizer, args, named):",
+    "    if torch.compiler.is_compiling() or optimizer.state or any(map(callable, (*args, *named.values()))):",
+    "        return",
+    "    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)",
+    "    if is_adam and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():",
+    "        torch.cuda.synchronize()",
+    "        with torch.cuda.stream(own_stream()):",
     "            for group in optimizer.param_groups:",
     "                optimizer._init_group(group, [], [], [], [], [], [])",
     "        torch.cuda.synchronize()",
-    "register_optimizer_step_pre_hook(make_state_apart)",
 )
 
 

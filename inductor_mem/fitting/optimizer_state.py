@@ -14,9 +14,11 @@ from inductor_mem.compat.untraced import never_compiled
 
 
 @never_compiled
-def make_state_apart(optimizer: Optimizer, *_: object) -> None:
+def make_state_apart(optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     """This is called before each step. A subclass of Adam may make other state, so it is left alone."""
     if torch.compiler.is_compiling() or type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or optimizer.state:
+        return
+    if any(map(callable, (*args, *kwargs.values()))):  # a closure has yet to decide which parameters get gradients
         return
     devices = (each.device for group in optimizer.param_groups for each in group["params"] if each.is_cuda)
     if (device := next(devices, None)) is None or torch.cuda.is_current_stream_capturing():

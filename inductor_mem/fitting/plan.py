@@ -102,6 +102,7 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
         _refuse_unknown_keys(table.get("expected"), Expected)
         if isinstance(models := table.get("models"), dict):
             for name, each in models.items():
+                _refuse_setting_in_a_table(name)
                 if not isinstance(each, dict):
                     raise ValueError(f"{name} must be under the name of the model's class, as in [models.MyModel]")
                 _refuse_unknown_keys(each, ModelPlan)
@@ -125,12 +126,19 @@ def _refuse_unknown_keys(table: Any, kind: type, *more: str) -> None:
     for key in table if isinstance(table, dict) else ():
         if key in vars(ModelPlan()) and kind is not ModelPlan:
             raise ValueError(f"{key} must be under the name of the model's class, as in [models.MyModel]")
-        if key in _SETTINGS and kind is not Plan:
-            raise ValueError(f"{key} must be at the top, before the first [table]")
+        if kind is not Plan:
+            _refuse_setting_in_a_table(key)
+        if isinstance(getattr(kind, key, None), bool) and not isinstance(table[key], bool):
+            raise ValueError(f"{key} must be true or false, without quotes")
         if kind is ModelPlan and key in keys and not isinstance(table[key], list):
             raise ValueError(f'{key} must be a list of names, as in {key} = ["layers.0"]')
         if key not in keys:
             raise ValueError(f"it has the unknown key {key!r}{nearest(key, keys)}")
+
+
+def _refuse_setting_in_a_table(key: str) -> None:
+    if key in _SETTINGS:
+        raise ValueError(f"{key} must be at the top, before the first [table]")
 
 
 def _quoted(value: object) -> str:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch._dynamo.utils import counters
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import inductor_mem
@@ -21,10 +22,10 @@ OPTIMIZERS = {
 }
 
 
-@pytest.fixture
-def apply(tmp_path):
-    def apply(how="plan"):
-        if how == "plain":
+@pytest.fixture(params=["plan", "printed lines"])
+def apply(tmp_path, request):
+    def apply():
+        if request.param == "printed lines":
             exec("\n".join(plain_pytorch(PLAN, [])), {})
         else:
             (tmp_path / "plan.toml").write_text(PLAN.as_toml())
@@ -61,13 +62,13 @@ def streams_of(state):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("how", ["plan", "plain"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_the_state_has_a_stream_of_its_own(apply, how, optimizer):
+def test_the_state_of_all_optimizers_has_one_stream_of_its_own(apply, optimizer):
     assert streams_of(trained(layers("cuda"), OPTIMIZERS[optimizer])[1]) == {0}
-    apply(how)
-    (stream,) = streams_of(trained(layers("cuda"), OPTIMIZERS[optimizer])[1])
-    assert stream != 0
+    apply()
+    first, second = (streams_of(trained(layers("cuda"), OPTIMIZERS[optimizer])[1]) for _ in range(2))
+    assert first == second != {0}
+    assert len(first) == 1
 
 
 @pytest.mark.real_gpu("the weights")
@@ -90,16 +91,37 @@ def test_a_subclass_makes_its_own_state(apply):
     assert {key for entry in trained(layers("cuda"), Counting)[1].values() for key in entry} == {"count"}
 
 
+@pytest.mark.gpu
+def test_a_closure_decides_which_parameters_get_state(apply):
+    apply()
+    model = layers("cuda")
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(8, 64, device="cuda")
+    model(x).sum().backward()
+    optimizer.step(lambda: optimizer.zero_grad() or model[0](x).sum().backward())
+    assert set(optimizer.state) == set(model[0].parameters())
+
+
+@pytest.mark.gpu
+def test_a_first_step_can_be_captured(apply):
+    apply()
+    weight = nn.Parameter(torch.ones(1000, device="cuda"))
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.AdamW([weight], capturable=True)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=(capturing := torch.cuda.Stream())):
+        optimizer.step()
+    assert streams_of(optimizer.state) == {capturing.cuda_stream}
+
+
 def test_a_compiled_step_has_the_same_graphs(apply, device):
     def graphs():
         torch.compiler.reset()
         count = CompileCounter()
-        trained(layers(device), torch.optim.AdamW, functools.partial(torch.compile, backend=count))
-        return count.frame_count, count.op_count
+        counters["graph_break"].clear()
+        trained(layers(device), torch.optim.AdamW, lambda step: torch.compile(lambda: step(), backend=count))
+        return count.frame_count, count.op_count, counters["graph_break"].total()
 
     stock = graphs()
     apply()
-    assert graphs() == stock > (0, 0)
+    assert graphs() == stock > (0, 0, 0)
 
 
 @pytest.mark.gpu

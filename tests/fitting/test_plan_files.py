@@ -45,6 +45,8 @@ def test_names_stay_text(tmp_path):
         ("version = 1\n[models]\nrecompute = ['a']", "recompute must be under the name of the model's class"),
         ("version = 1\n[models.Net]\nrecompute = 'a'", "recompute must be a list of names"),
         ("version = 1\n[models.Net]\nactivation_memory_budget = 0.5", "must be at the top"),
+        ("version = 1\n[models]\nseparate_optimizer_state = true", "must be at the top"),
+        ("version = 1\nexpandable_segments = 'false'", "expandable_segments must be true or false"),
         ("version = 1\nactivation_memory_budget = 80", "must be from 0 to 1, not 80"),
         ("version = 1\nactivation_memory_budget = nan", "must be from 0 to 1, not nan"),
         ("version = 1\n[models.Net]\nrecompute = [a]", "not valid TOML"),
