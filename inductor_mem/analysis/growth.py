@@ -74,6 +74,16 @@ def deepest_fall(levels: Rows) -> int:
     return int((np.maximum.accumulate(levels) - levels).max())
 
 
+def goes_with(sizes: Sizes, others: Sizes) -> bool:
+    """Return whether the sizes are a linear function of the others, or become them by scaling and padding."""
+    levels, level = np.unique(others, return_inverse=True)
+    if len(levels) < _FEWEST_GAINS or not np.ptp(sizes):
+        return False
+    # Padding rounds up to the next level, so one scale must put each size above the level below and within its own.
+    is_padded = (np.append(0, levels)[level] / sizes).max() < (others / sizes).min()
+    return bool(is_padded or np.corrcoef(sizes, others)[0, 1] > 0.9999)
+
+
 def find_growth(blocks: Blocks, is_one_place: bool) -> Growth | None:
     """Without `is_one_place`, the blocks have nothing in common but that they lack a label."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inductor_mem.analysis.distinct import kinds_of, labels_of
-from inductor_mem.analysis.growth import Blocks, Growth, clearings_in, find_growth, later_half
+from inductor_mem.analysis.growth import Blocks, Growth, clearings_in, find_growth, goes_with, later_half
 from inductor_mem.analysis.kept import keeper_of_leak
 from inductor_mem.analysis.leak_causes import Leak, by_cause
 from inductor_mem.analysis.loops import FEWEST_STEPS, MarkedLoop
@@ -204,7 +204,7 @@ class _Search:
         return bool(2 * sum(size * count for (_, size), count in swaps.items()) > new.size.sum())
 
     def _follows_inputs(self, blocks: Blocks) -> bool:
-        """Return whether the block's size is a linear function of a growing input's, as with sorted batches."""
+        """Return whether the block's size goes with that of a growing input, as with sorted batches."""
         spans = self._timeline.spans
         first, last = np.searchsorted(spans.start, [self._marks[0], self._marks[-1]], side="right")
         claimed = spans[first + np.flatnonzero(spans.owner[first:last])]
@@ -215,8 +215,7 @@ class _Search:
         for lag in (0, 1):  # at the start of a call, the latest result is that of the input before
             given, made = largest[: len(largest) - lag], sizes[lag:]
             is_known = (given > 0) & (made > 0)
-            given, made = given[is_known], made[is_known]
-            if len(np.unique(given)) >= FEWEST_STEPS - 1 and np.ptp(made) and np.corrcoef(given, made)[0, 1] > 0.9999:
+            if goes_with(made[is_known], given[is_known]):
                 return True
         return False
 

@@ -309,6 +309,22 @@ def test_batches_that_are_sorted_by_length_are_not_called_a_leak(recording, comm
 
 
 @leaking_and_clean
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_sorted_requests_that_are_padded_are_no_leak_but_a_log_of_them_is(recording, command, epochs, is_leaking):
+    model = nn.Embedding(100, 32)
+    with inductor_mem.record(recording), torch.no_grad():
+        for _ in range(epochs):
+            lengths = torch.empty(0)
+            for length in range(24, 80, 2):
+                tokens = torch.ones(length, dtype=torch.int32)
+                model(nn.functional.pad(tokens, (0, -length % 16)).long())
+                if is_leaking:
+                    lengths = torch.cat([lengths, torch.tensor([length])])
+    assert [each.bytes_per_step for each in host_of(recording).leaks] == [4] * is_leaking
+    check(command, recording, passes=epochs > 1 and not is_leaking)
+
+
+@leaking_and_clean
 def test_a_loop_that_is_too_short_to_search_passes_only_if_nothing_grew(recording, command, is_leaking):
     model, kept = nn.Linear(8, 64), []
     with inductor_mem.record(recording):
