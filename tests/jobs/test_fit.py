@@ -196,16 +196,17 @@ def test_on_a_simulated_card_the_plan_runs_under_a_limit_of_the_budgets_size(fol
             torch.held = torch.empty(150 * 2**20, dtype=torch.uint8, device=device)
     model.register_forward_pre_hook(hold_more_under_any_plan)
     """
-    limit = "torch.cuda.set_per_process_memory_fraction(1400 * 2**20 / torch.cuda.mem_get_info()[1])"
+    limit = "torch.cuda.set_per_process_memory_fraction(1800 * 2**20 / torch.cuda.mem_get_info()[1])"
     write_script(folder, JOB.replace("# PLAIN", surprise))
     write_script(folder, JOB.replace("# PLAIN", surprise + limit), "limited.py")
     assert "does not fit" in cli("predict", "limited.py", "cuda", status=1).stderr
-    outcome = cli("fit", "--budget", "1400MiB", "--gpu", "h100", "--steps", "3", "job.py", "cuda")
+    outcome = cli("fit", "--budget", "1800MiB", "--gpu", "h100", "--steps", "3", "job.py", "cuda")
     assert "ran out of memory" not in outcome.stderr
     assert "A larger budget" not in outcome.stdout
     assert read_plan("plan.toml").settings == {"expandable_segments": True, "separate_optimizer_state": True}
     cli("predict", "--plan", "plan.toml", "limited.py", "cuda")
-    assert 1100 * MIB < peak_of("predicted.imem", "cuda") == read_plan("plan.toml").expected.peak_bytes
+    # Recomputing every MLP would fit too, with a peak of 1.2 GiB, but it costs more time.
+    assert 1400 * MIB < peak_of("predicted.imem", "cuda") == read_plan("plan.toml").expected.peak_bytes
 
 
 @pytest.mark.cuda_build
