@@ -76,7 +76,7 @@ void stop() {
 
 void after_fork_in_child() {
   running_helpers = 0;
-  is_helper_asked = false;
+  is_helper_asked = is_main_thread_asked = false;
 }
 
 }  // namespace inductor_mem::news

@@ -7,6 +7,7 @@
 #ifdef INDUCTOR_MEM_READS_FRAMES
 
 #include "python/stack_walk.h"
+#include "python/threads.h"
 
 namespace inductor_mem::stack_reader {
 namespace {
@@ -29,6 +30,7 @@ bool start(Settings settings, LabelIds& ids) {
   if (reader != nullptr) return started = true;
   if (!agrees_with_interpreter()) return false;
   reader = new Reader(std::move(settings), ids);
+  python::lock_threads_during_forks();
   // A reader without the GIL cannot take a reference to a code object, so it has to hear when one is freed.
   reader->free_code = std::exchange(PyCode_Type.tp_dealloc, [](PyObject* code) {
     reader->codes.forget(code);

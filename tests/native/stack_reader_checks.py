@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import multiprocessing
 import sys
 import sysconfig
 import threading
@@ -159,8 +160,17 @@ def check_garbage():
     gc.enable()
 
 
+def check_fork_while_a_thread_joins():
+    child = multiprocessing.get_context("fork").Process(target=reader.walk_while_threads_join, daemon=True)
+    reader.begin_slow_join()
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+
+
 check_variables()
 check_garbage()
+check_fork_while_a_thread_joins()
 assert all(reader.walk_while_threads_join() for _ in range(2000))
 
 gc.freeze()

@@ -94,7 +94,18 @@ PyObject* walk_while_threads_join(PyObject*, PyObject*) {
   return PyBool_FromLong(sees_caller);
 }
 
+// Returns while another thread holds the lock of the list of threads, as one does that is joining the interpreter.
+PyObject* begin_slow_join(PyObject*, PyObject*) {
+  if (!python::lock_threads()) return PyErr_NoMemory();
+  std::thread([] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    python::unlock_threads();
+  }).detach();
+  Py_RETURN_NONE;
+}
+
 PyMethodDef methods[] = {{"start", start, METH_VARARGS},
+                         {"begin_slow_join", begin_slow_join, METH_NOARGS},
                          {"walk_while_threads_join", walk_while_threads_join, METH_NOARGS},
                          {"name", name, METH_VARARGS},
                          {"read", read_here, METH_NOARGS},
