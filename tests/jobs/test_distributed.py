@@ -9,6 +9,7 @@ import torch
 from helpers import FIXTURES, PROJECT, bytes_by, cli, compile_ours, pick, python, report_of, write_script
 
 import inductor_mem
+from inductor_mem.native import build
 
 JOB = PROJECT / "tests" / "jobs" / "parallel.py"
 WEIGHT = 128 * 1024 * 4
@@ -27,19 +28,16 @@ def named_share(device):
 
 
 @pytest.mark.slow
-def test_four_ranks_under_ddp_and_one_has_a_larger_batch(tmp_path, command):
-    native = tmp_path / "native"
+@pytest.mark.parametrize("library", ["built", "unbuilt"])
+@pytest.mark.exhaustive("unbuilt")
+def test_four_ranks_under_ddp_and_one_has_a_larger_batch(tmp_path, command, library):
+    build.build()
+    cache = {"INDUCTOR_MEM_CACHE_DIR": tmp_path / "native"} if library == "unbuilt" else {}
     job = ("-m", "inductor_mem", "run", JOB, "ddp", "--larger=2")
     outcome = python(
-        "-m",
-        "torch.distributed.run",
-        *torchrun(4),
-        *job,
-        cwd=tmp_path,
-        INDUCTOR_MEM_CACHE_DIR=native,
-        INDUCTOR_MEM_CPU_ALLOCATOR="always",
+        "-m", "torch.distributed.run", *torchrun(4), *job, cwd=tmp_path, INDUCTOR_MEM_CPU_ALLOCATOR="always", **cache
     )
-    assert outcome.stderr.count("building the native library") == 1
+    assert outcome.stderr.count("building the native library") == (library == "unbuilt")
 
     report = report_of(tmp_path / "run.imem")
     assert pick(report["ranks"], "worst", "missing", "dead", "world_size") == (2, [], [], 4)

@@ -42,7 +42,13 @@ def has_owner(row):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PARTS)
 @pytest.mark.exhaustive(
-    "cpu-trainer", "cpu-lora_checkpointed", "cpu-blocks", "cpu-eager_decoder", "cpu-generate_dynamic", "cpu-generate"
+    "cpu-trainer",
+    "cpu-lora",
+    "cpu-lora_checkpointed",
+    "cpu-blocks",
+    "cpu-eager_decoder",
+    "cpu-generate_dynamic",
+    "cpu-generate",
 )
 def test_results_are_stocks_and_the_peak_is_named(tmp_path, device, name):
     if importlib.util.find_spec(NEEDS.get(name, "transformers")) is None:

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.xdist_group("core")
 def run_core(tmp_path_factory, request):
     program = tmp_path_factory.mktemp("core") / "core_test"
     unit = "".join(f'#include "{path}"\n' for path in [*(PROJECT / "csrc" / "core").glob("*.cpp"), SOURCE])
-    flags = ["-std=c++20", "-O1", "-g", "-pthread", "-Wall", "-Werror", f"-fsanitize={request.param}"]
+    flags = ["-std=c++20", "-O1", "-g1", "-pthread", "-Wall", "-Werror", f"-fsanitize={request.param}"]
     command = [os.environ.get("CXX", "g++"), *flags, "-fno-sanitize-recover", f"-I{PROJECT / 'csrc'}"]
     subprocess.run([*command, "-x", "c++", "-", "-o", program], input=unit, text=True, check=True)
     # The leak checker needs ptrace, which containers often deny.

@@ -92,6 +92,7 @@ def test_same_kernels_and_bitwise_the_same_results(device, tagging):
     ],
     ids=lambda arguments: arguments.get("mode") or next(iter(arguments["options"])),
 )
+@pytest.mark.exhaustive("cpu-max-autotune-no-cudagraphs")
 def test_takes_the_arguments_that_inductor_takes(device, tagging, arguments):
     model = nn.Sequential(nn.Linear(8, 37), nn.Tanh(), nn.Dropout()).to(device)
     inputs = (torch.randn(6, 8, device=device),)
