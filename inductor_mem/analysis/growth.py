@@ -80,7 +80,7 @@ def goes_with(sizes: Sizes, others: Sizes) -> bool:
     if len(levels) < _FEWEST_GAINS or not np.ptp(sizes):
         return False
     # Padding rounds up to the next level, so one scale must put each size above the level below and within its own.
-    is_padded = (np.append(0, levels)[level] / sizes).max() < (others / sizes).min()
+    is_padded = (np.append([0], levels)[level] / sizes).max() < (others / sizes).min()
     return bool(is_padded or np.corrcoef(sizes, others)[0, 1] > 0.9999)
 
 

@@ -59,5 +59,5 @@ def peak_moments(timeline: Timeline, window: range, is_part: bool) -> tuple[int 
     compiling = is_compiling(spans.context[inside]) & (action == int(Action.ALLOC))
     running = starts[~compiling if is_part else ~compiling & (action != int(Action.RELABEL))]
     if window.start > 0 and len(window):
-        running = np.append(window.start - 1, running)  # what the step began with
+        running = np.append([window.start - 1], running)  # what the step began with
     return highest_among(timeline, running), highest_among(timeline, starts[compiling])

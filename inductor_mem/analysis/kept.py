@@ -171,7 +171,7 @@ class _Judge:
         # One sorted array serves all kinds, when each has its own range of moments.
         room = len(self._timeline) + 1
         own, births = kinds[: len(rows)] * room, np.sort(kinds[len(rows) :] * room + like.start)
-        step_ends = np.append(self._step_ends, len(self._timeline))[self._born[rows]]
+        step_ends = np.append(self._step_ends, [len(self._timeline)])[self._born[rows]]
         overlapping: Rows = rows[np.searchsorted(births, own + step_ends) < np.searchsorted(births, own + spans.end)]
         return overlapping
 

@@ -98,7 +98,7 @@ def optimizer_steps(timeline: Timeline) -> Rows:
         if counts[code] > 1 and not in_use.any():
             in_use[:] = is_chosen[code] = True
     # One that takes over for a while, an epoch say.
-    turns = np.append(0, np.cumsum(codes[1:] != codes[:-1]))
+    turns = np.append([0], np.cumsum(codes[1:] != codes[:-1]))
     return np.extract(is_chosen[codes] | (np.bincount(turns)[turns] >= FEWEST_STEPS), rows)
 
 

@@ -105,8 +105,8 @@ def _measure(memory: str, samples: _Samples, loop: MarkedLoop) -> Outside:
         return Outside(memory, loop.public(), None)
 
     own = np.maximum(np.diff(samples.own[chosen]), 0)[is_calm]
-    levels = np.append(0, np.cumsum(np.diff(samples.outside[chosen])[is_calm] - own))
-    steps = np.append(0, np.cumsum(np.diff(steps)[is_calm]))
+    levels = np.append([0], np.cumsum(np.diff(samples.outside[chosen])[is_calm] - own))
+    steps = np.append([0], np.cumsum(np.diff(steps)[is_calm]))
     measured = int(steps[-1])
     least = max(_LEAST_GROWTH, _LEAST_IN_A_STEP * measured, 2 * deepest_fall(levels)) + _OWN_BYTES_MARGIN * own.sum()
     no_growth = Outside(memory, loop.public(), 0, 0, measured, math.ceil(least / measured))

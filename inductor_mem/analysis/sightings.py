@@ -198,7 +198,7 @@ class _Matcher:
 
     def result(self) -> KeptSpans:
         keepers, spans = list(self._keepers), self._spans
-        since = np.minimum(np.append(self._marks, len(self._timeline))[self._born], spans.end - 1)
+        since = np.minimum(np.append(self._marks, [len(self._timeline)])[self._born], spans.end - 1)
         occasions: dict[str, Mask] = defaultdict(lambda: np.zeros(len(spans), bool))
         for row, sightings in self._seen.items():
             path = keepers[self._numbers.item(row)].path
@@ -214,4 +214,4 @@ def series_of(timeline: Timeline, marks: Rows) -> Rows:
     """Number the places in the job that these marks come from. The result has 0 in front, for the time before them."""
     events = timeline.log.events[marks]
     places = np.where(events["action"] == int(Action.STEP), events["address"], events["stream"])
-    return np.append(0, np.unique(places, return_inverse=True)[1] + 1)
+    return np.append([0], np.unique(places, return_inverse=True)[1] + 1)

@@ -64,12 +64,12 @@ def _numbered(loops: list[MarkedLoop]) -> list[MarkedLoop]:
 def _ends_of(loop: MarkedLoop, limit: int) -> Rows:
     """`limit` is the moment at which the next loop starts, or the length of the timeline."""
     if loop.evidence == "allocations":
-        return np.append(loop.marks[1:], limit - 1)
+        return np.append(loop.marks[1:], [limit - 1])
     if not loop.is_of_calls:
         return loop.marks
     # Only the start of a call is marked. If much follows the last one, it is taken to be as long as the longest.
     last, longest = int(loop.marks[-1]), loop.longest_step()
-    return np.append(loop.marks[1:] - 1, (last + longest if 0 < 2 * longest < limit - last else limit) - 1)
+    return np.append(loop.marks[1:] - 1, [(last + longest if 0 < 2 * longest < limit - last else limit) - 1])
 
 
 def _steps_since_last(timeline: Timeline, loop: MarkedLoop) -> Rows:

@@ -153,7 +153,7 @@ class Timeline:
 
     def _level(self, rows: Rows) -> Level:
         signs = np.where(np.isin(self.actions[rows], (*SEGMENT_ENDS, Action.FREE)), -1, 1)
-        return Level(rows, np.append(0, np.cumsum(self.log.events["size"][rows].astype(np.int64) * signs)))
+        return Level(rows, np.append([0], np.cumsum(self.log.events["size"][rows].astype(np.int64) * signs)))
 
 
 class _Unbalanced(Exception):
@@ -203,7 +203,7 @@ def _pair_up(events: Events, actions: Rows, spans: Spans, rows: Rows, numbers: R
     is_free = action == int(Action.FREE)
     is_boundary = is_free | _is_one_of(action, _SPAN_STARTS)
     latest = np.maximum.accumulate(np.where(is_boundary, np.arange(len(rows)), -1))
-    before = np.append(-1, latest)[:-1]
+    before = np.append([-1], latest)[:-1]
     in_span = (before >= 0) & (address[before] == address) & ~is_free[before]
     span = numbers[order[before]]
 

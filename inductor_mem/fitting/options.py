@@ -114,7 +114,7 @@ def _waits(blocks: Blocks, rows: Rows) -> Extents:
     )
     # Backward is back once it allocates for nothing else until it frees one of them.
     others = np.delete(spans.start, rows)
-    ends = np.append(0, others)[np.searchsorted(others, first_frees)] + 1
+    ends = np.append([0], others)[np.searchsorted(others, first_frees)] + 1
     return Extents(begins, np.maximum(ends, begins), np.add.reduceat(spans.size[saved], firsts))
 
 

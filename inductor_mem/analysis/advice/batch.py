@@ -102,7 +102,7 @@ def _accumulating(replay: Replay) -> list[Extents]:
     """Return the edits for a job that starts to accumulate: its gradients are then there during a forward pass too."""
     blocks, spans = replay.blocks, replay.blocks.spans
     # By its call, since a checkpoint also saves blocks in the middle of backward.
-    marks = np.append(0, blocks.call_marks)
+    marks = np.append([0], blocks.call_marks)
     starts = blocks.first_after_each_backward(
         np.unique(marks[np.searchsorted(marks, spans.start[blocks.meets_backward]) - 1])
     )

@@ -32,7 +32,7 @@ def is_of_optimizer(label: Label) -> bool:
 def next_after(moments: Rows, after: Rows, never: int, skipping: int = 0) -> Rows:
     """For each of `after`, return the first of the sorted `moments` that is later, or `never`."""
     places = np.searchsorted(moments, after, side="right") + skipping
-    return np.append(moments, never)[np.minimum(places, len(moments))]
+    return np.append(moments, [never])[np.minimum(places, len(moments))]
 
 
 class Blocks:
@@ -140,7 +140,7 @@ class Blocks:
 
     def sites_of_calls(self, rows: Rows) -> Rows:
         """Return the site of the outermost call in which each span began, or 0."""
-        sites = np.append(0, self.timeline.log.events["site"][self._marked_calls])
+        sites = np.append([0], self.timeline.log.events["site"][self._marked_calls])
         found: Rows = sites[np.searchsorted(self._marked_calls, self.spans.start[rows])]
         return found
 

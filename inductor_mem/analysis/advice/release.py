@@ -168,7 +168,7 @@ def _last_uses_in_backward(blocks: Blocks, rows: Rows, limits: Rows) -> Rows:
     """Return when backward last allocates for each span's module before its limit, or else that limit."""
     modules, _ = blocks.numbered(lambda label: (label.model, label.module))
     width, backward = blocks.never + 1, np.flatnonzero(blocks.is_backward)
-    keys = np.append(-1, np.sort(modules[backward].astype(np.int64) * width + blocks.spans.start[backward]))
+    keys = np.append([-1], np.sort(modules[backward].astype(np.int64) * width + blocks.spans.start[backward]))
     firsts = modules[rows].astype(np.int64) * width
     last = keys[np.searchsorted(keys, firsts + limits) - 1] - firsts
     return np.where(last > blocks.spans.start[rows], last + 1, limits)

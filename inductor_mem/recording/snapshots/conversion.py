@@ -215,7 +215,7 @@ class _Converter:
             trace[field][is_labelled] = ids[index::3]
         for row in np.flatnonzero(trace["action"] == Action.REFINE).tolist():
             trace["tag"][row] = self._attribution.tag(kept[row].get("user_metadata"))
-        return self._with_reuse(trace, kept, np.append(0, np.cumsum(wanted))) if is_ours else trace
+        return self._with_reuse(trace, kept, np.append([0], np.cumsum(wanted))) if is_ours else trace
 
     def _with_reuse(self, trace: Events, entries: _Entries, rows_before: Any) -> Events:
         """Our own snapshots list what else a block has held."""

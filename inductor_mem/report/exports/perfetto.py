@@ -55,7 +55,7 @@ def _counters(view: View) -> Iterator[_Event]:
 
 def _marks(view: View) -> Iterator[_Event]:
     ends = view.steps.ends
-    edges = _microseconds(view, np.append(0, ends))
+    edges = _microseconds(view, np.append([0], ends))
     for number, end in enumerate(ends.tolist()):
         if end in view.window:
             yield {
