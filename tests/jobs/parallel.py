@@ -54,8 +54,6 @@ def train(options):
         optimizer.zero_grad()
     if dist.get_rank() == 0:
         print(loss.item().hex())
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
@@ -65,3 +63,6 @@ if __name__ == "__main__":
     parser.add_argument("--larger", type=int, help="the rank that gets a larger batch")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     train(parser.parse_args())
+    # DDP must be gone by now. If it is the last to hold a gloo group, stock torch can deadlock as it frees that.
+    dist.barrier()
+    dist.destroy_process_group()
