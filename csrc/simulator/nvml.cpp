@@ -12,6 +12,16 @@ namespace {
 constexpr int kNvmlInvalidArgument = 2;
 constexpr int kNvmlNotSupported = 3;
 
+// The fields that versions 2 and 3 of nvmlGpuFabricInfo share.
+struct FabricInfo {
+  unsigned version = 0;
+  unsigned char cluster[16] = {};
+  int status = 0;
+  unsigned clique = 0;
+  unsigned char state = 0;  // not supported
+  unsigned health = 0;
+};
+
 }  // namespace
 
 extern "C" {
@@ -58,12 +68,16 @@ int nvmlDeviceGetComputeRunningProcesses(uintptr_t, unsigned* count, void*) {
   return 0;
 }
 
-// A card without NVLink, or outside a fabric, answers in the same way.
+// A card without NVLink answers in the same way.
 int nvmlDeviceGetNvLinkRemoteDeviceType(uintptr_t, unsigned, void*) { return kNvmlNotSupported; }
 
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(uintptr_t, unsigned, void*) { return kNvmlNotSupported; }
 
-int nvmlDeviceGetGpuFabricInfoV(uintptr_t, void*) { return kNvmlNotSupported; }
+// The card is in no fabric. That must be an answer, since torch 2.13 raises an error if the call itself fails.
+int nvmlDeviceGetGpuFabricInfoV(uintptr_t, FabricInfo* info) {
+  *info = {.version = info->version};
+  return 0;
+}
 
 }  // extern "C"
 }  // namespace inductor_mem::simulator
