@@ -54,14 +54,18 @@ class Trials:
         if not (folders := sorted(request.recording.glob("rank-*"))) or status < 0:
             raise self._failure(request, status)
         (process,) = api.analyze(folders[0]).processes
-        if process.lacks_memory or not process.devices or any(each.used_gpu for each in process.children):
-            cause = next(iter(process.notes), "it is in child processes")
-            raise InductorMemError(f"the job's memory was not all observed, so no plan can be proved: {cause}")
-        device = max(process.devices, key=lambda each: (each.device != "cpu", bool(each.ooms), each.peak_bytes or 0))
+        device = max(
+            process.devices,
+            key=lambda each: (each.device != "cpu", bool(each.ooms), each.peak_bytes or 0),
+            default=None,
+        )
         # A library may try again with less, as cuDNN does. Only a failure that ends the job counts.
-        ran_out = bool(device.ooms) and (status != 0 or not answer.backward_passes)
+        ran_out = bool(device and device.ooms) and (status != 0 or not answer.backward_passes)
         if status != 0 and not ran_out:
             raise self._failure(request, status)
+        if process.lacks_memory or device is None or any(each.used_gpu for each in process.children):
+            cause = next(iter(process.notes), "it is in child processes")
+            raise InductorMemError(f"the job's memory was not all observed, so no plan can be proved: {cause}")
         (view,) = Viewer(Selection(device=device.device)).views_of(read_recording(folders[0]))
         timed = answer.step_seconds[_UNTIMED_STEPS:] if request.gpu is None else []
         # The first two steps may clear away what compiling has cached, and the second is the first with all the state.

@@ -156,6 +156,19 @@ def test_a_script_that_does_not_train_is_refused(folder, script, message):
     assert message in cli("fit", "--budget", "1GiB", write_script(folder, script), status=2).stderr
 
 
+def test_a_later_trial_that_fails_before_it_allocates_shows_its_error(folder):
+    script = """
+        import os, torch
+        if os.path.exists(os.environ["TORCHINDUCTOR_CACHE_DIR"] + "/seen"):
+            raise OSError("the data server is busy")
+        open(os.environ["TORCHINDUCTOR_CACHE_DIR"] + "/seen", "w").close()
+        torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()
+    """
+    (cache := folder / "cache").mkdir()  # which, unlike the job's other files, one trial leaves to the next
+    outcome = cli("fit", "--budget", "1GiB", write_script(folder, script), status=2, TORCHINDUCTOR_CACHE_DIR=cache)
+    assert "server is busy\ninductor-mem: the job ended with status 1 in trial 2" in outcome.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
