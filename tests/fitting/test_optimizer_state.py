@@ -117,11 +117,13 @@ def test_a_compiled_step_has_the_same_graphs(apply, device):
         count = CompileCounter()
         counters["graph_break"].clear()
         trained(layers(device), torch.optim.AdamW, lambda step: torch.compile(lambda: step(), backend=count))
-        return count.frame_count, count.op_count, counters["graph_break"].total()
+        return (count.frame_count, count.op_count), counters["graph_break"].total()
 
-    stock = graphs()
+    stock, stocks_breaks = graphs()
     apply()
-    assert graphs() == stock > (0, 0, 0)
+    planned, breaks = graphs()
+    assert planned == stock > (0, 0)
+    assert breaks <= stocks_breaks  # on Python 3.13, any hook at all has Dynamo count one break fewer
 
 
 @pytest.mark.gpu
