@@ -245,6 +245,7 @@ def test_annotations_follow_each_instantiation(recording):
 def test_enable_annotations_reaches_torch_if_it_is_given(monkeypatch, args, kwargs, ours, torchs):
     # As under a driver before CUDA 13.1, where torch notes the request and asks the driver for nothing.
     monkeypatch.setattr("torch.cuda._graph_annotations._is_tools_id_unavailable", lambda: True)
+    monkeypatch.setattr("torch.cuda._graph_annotations._annotations_enabled", False)  # torch 2.13 leaves it on
     x = ones()
     with annotations.graph(torch.cuda.CUDAGraph(), *args, **kwargs), mark_kernels("ours"):
         x.add_(1)
