@@ -100,7 +100,7 @@ def _read_file(path: Path, may_be_short: bool) -> Events | None:
         return None
     # A row gets its action last, so looking at those before copying takes only whole rows from a running job.
     actions = np.array(mapped["action"])
-    written = int(np.argmin(np.append(actions, [0]) != 0))
+    written = int(np.argmin(np.append(actions != 0, False)))
     # That job may also have filled the first empty row, and the next, while they were looked at.
     if written < len(mapped) and (not may_be_short or (actions[written:].any() and not mapped["action"][written])):
         raise RecordingError(f"{path} is damaged: events are missing from its middle")
