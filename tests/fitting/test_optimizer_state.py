@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
-from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
 import inductor_mem
 from inductor_mem.compat import recomputation
@@ -119,11 +119,13 @@ def test_a_compiled_step_has_the_same_graphs(apply, device):
         trained(layers(device), torch.optim.AdamW, lambda step: torch.compile(lambda: step(), backend=count))
         return (count.frame_count, count.op_count), counters["graph_break"].total()
 
-    stock, stocks_breaks = graphs()
+    stock, _ = graphs()
+    # On Python 3.13, even a hook that does nothing has Dynamo count one break fewer.
+    with register_optimizer_step_pre_hook(lambda *_: None):
+        _, breaks = graphs()
     apply()
-    planned, breaks = graphs()
-    assert planned == stock > (0, 0)
-    assert breaks <= stocks_breaks  # on Python 3.13, any hook at all has Dynamo count one break fewer
+    assert stock > (0, 0)
+    assert graphs() == (stock, breaks)
 
 
 @pytest.mark.gpu
