@@ -98,10 +98,9 @@ class Search:
             return Outcome(first, first, 0.0, [])
         if not first.ran_out and first.peak_bytes <= self._highest_peak:
             # It may have reserved more only because nothing stopped it.
-            limited = self._run_trial(Plan(), self._budget)
+            limited = self._try(Plan(), self._budget, 0.0)
             if limited.fits(self._budget) and not limited.is_cramped:
                 return Outcome(first, limited, 0.0, [])
-            self._trials.append((limited, _CRAMPED_COST))
         self._facts = with_graph_breaks(self._facts, first.process.dynamo_events or ())
         recomputed = leanest_choice(self._facts) if first.ran_out else []
         if first.ran_out and first.device.device != "cpu":  # what it would waste is unknown, and may be what ended it
@@ -116,7 +115,7 @@ class Search:
         taken = taken_from(landscape.options, recomputed)
         if reference is not first:
             reference = _without_idle_setting(reference)
-            self._trials[-1] = (reference, _cost_of(taken) + _CRAMPED_COST * reference.is_cramped)
+            self._trials[-1] = (reference, _cost_of(taken))
         self._peaks.append((solver.peak_of(taken), reference.peak_bytes))
         if reference.device.device != "cpu":
             self._settings = _against_waste(first) if reference is first else reference.plan
@@ -140,7 +139,7 @@ class Search:
 
     def _cheapest_that_fits(self) -> tuple[Trial, float | None] | None:
         fitting = [each for each in self._trials if each[0].fits(self._budget)]
-        return min(fitting, key=lambda each: each[1] or 0, default=None)
+        return min(fitting, key=lambda each: _with_penalty(*each), default=None)
 
     def _nearest(self) -> tuple[Trial, float | None]:
         """Of peaks that hardly differ, take the earlier trial's."""
@@ -173,11 +172,10 @@ class Search:
             # several, nor on one that is hopeless.
             is_scout = self._trials_left > 2 or estimate > self._estimate_for(self._highest_peak)
             limit = self._budget if is_limited and not is_scout else None
-            if (plan, limit) in tried or (best is not None and cost > (best[1] or 0) - _WORTH_A_TRIAL):
+            if (plan, limit) in tried or (best is not None and cost > _with_penalty(*best) - _WORTH_A_TRIAL):
                 return
             tried.append((plan, limit))
-            trial = self._run_trial(plan, limit)
-            self._trials.append((trial, cost + _CRAMPED_COST * trial.is_cramped))
+            trial = self._try(plan, limit, cost)
             if trial.ran_out:
                 failure = trial.device.ooms[-1]
                 self._waste = max(self._waste, failure.reserved_bytes - failure.live_bytes)
@@ -263,6 +261,11 @@ def _without_idle_setting(trial: Trial) -> Trial:
     if trial.blocks.where(lambda label: label.role == "optimizer_state" and label.op is None).any():
         return trial
     return dataclasses.replace(trial, plan=dataclasses.replace(trial.plan, separate_optimizer_state=False))
+
+
+def _with_penalty(trial: Trial, cost: float | None) -> float:
+    """Return what plans are ranked by. The penalty is no estimate of time, so the user is not shown it."""
+    return (cost or 0) + _CRAMPED_COST * trial.is_cramped
 
 
 def _cost_of(chosen: list[Option]) -> float:

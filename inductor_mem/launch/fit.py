@@ -44,6 +44,7 @@ def fit(request: Request, budget: int, output: str, seconds: int) -> int:
     if not best.fits(room):
         _print([*wording.failure_lines(outcome, budget), *lines])
         return 1
+    lines = [*wording.cramped_lines(outcome), *lines]
     expected = _expected(outcome, budget, best.device.device if card is None else f"simulated {card.name}")
     write_whole(output, dataclasses.replace(best.plan, expected=expected).as_toml().encode())
     peak = f"{format_size(best.peak_bytes)} of {format_size(budget)}"
@@ -63,7 +64,6 @@ def fit(request: Request, budget: int, output: str, seconds: int) -> int:
             f"Plan: {wording.describe_plan(best.plan)}.",
             f"With it the peak is {peak}. {before}.",
             f"A step takes {expected.slowdown:.2f}x its time, {basis}.",
-            *wording.cramped_lines(outcome),
             *lines,
             f"Written to {output}. Next: {_command_with_plan(request, output)}",
             "",

@@ -95,6 +95,19 @@ def test_a_job_that_is_cramped_by_its_limit_gets_a_plan(trouble):
     assert search.Search(run_trial, [], budget).run().best.plan.expandable_segments == bool(trouble)
 
 
+def test_the_penalty_of_a_cramped_plan_is_not_in_its_estimate():
+    peak = recorded().devices[0].peak_bytes
+    budget = int(peak * 1.2)
+
+    def run_trial(plan, limit):
+        return planted(plan, limit, peak, budget if limit else 2 * peak, thrashes=limit is not None)
+
+    outcome = search.Search(run_trial, [], budget).run()
+    assert outcome.best.is_cramped
+    assert not outcome.best.plan.models  # it recomputes nothing
+    assert outcome.estimated_cost == 0
+
+
 def test_a_plan_keeps_the_expandable_segments_that_its_trials_had_from_the_environment():
     peak = recorded().devices[0].peak_bytes
 

@@ -272,18 +272,33 @@ def test_where_every_plan_makes_the_allocator_thrash_a_cheap_one_comes_with_a_wa
     assert read_plan("plan.toml").expected.peak_bytes > 1100 * MIB
 
 
-def test_a_request_that_fails_under_the_limit_is_warned_of_though_the_job_goes_on(folder, card):
-    fallback = """
+FAILS_UNDER_A_LIMIT = """
     if torch.cuda.get_per_process_memory_fraction() < 1:
         try:
             torch.empty(2**32, dtype=torch.uint8, device=device)
         except torch.OutOfMemoryError:
             pass
-    """
-    write_script(folder, JOB.replace("# PLAIN", fallback))
+"""
+
+
+def test_a_request_that_fails_under_the_limit_is_warned_of_though_the_job_goes_on(folder, card):
+    write_script(folder, JOB.replace("# PLAIN", FAILS_UNDER_A_LIMIT))
     outcome = cli("fit", "--budget", "1800MiB", *card, "--steps", "3", "job.py", "cuda")
     assert "a request fails and the job goes on" in outcome.stdout
     assert f": {describe_plan(read_plan('plan.toml'))}, under a limit" in outcome.stderr
+
+
+@pytest.mark.exhaustive("simulated")
+def test_the_warning_of_a_failed_request_comes_with_an_empty_plan_too(folder, card):
+    # With no limit this stays reserved, so the job is tried again under one.
+    cache = """
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.empty(2**31, dtype=torch.uint8, device=device)
+    """
+    write_script(folder, JOB.replace("# PLAIN", FAILS_UNDER_A_LIMIT + cache))
+    outcome = cli("fit", "--budget", "3000MiB", *card, "--steps", "3", "job.py", "cuda")
+    assert read_plan("plan.toml").is_empty
+    assert "a request fails and the job goes on" in outcome.stdout
 
 
 @pytest.mark.slow
