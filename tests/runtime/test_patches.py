@@ -76,6 +76,7 @@ def test_nothing_stays_patched_after_tagging_and_compiling(host_tracked):
         installed = {name: each for name, each in TABLE.items() if importlib.util.find_spec(each.module.split(".")[0])}
         return {name: vars(owner).get(key) for name, each in installed.items() for owner, key in [each.target()]}
 
+    torch.compile(torch.cos, backend="inductor_mem")(torch.ones(3))  # some patches stay from the backend's first use on
     before, finders = targets(), list(sys.meta_path)
     with inductor_mem.config.patch(tag_allocations=True), inductor_mem.in_place_of_inductor():
         torch.compile(torch.sin)(torch.ones(3))
