@@ -136,6 +136,10 @@ COUNTED_BACKWARD = Patch("torch.autograd", "backward")
 MODULE_CALL = Patch("torch.nn", "Module._call_impl")
 IS_COMPILING = Patch("torch.compiler", "is_compiling")
 
+# In the trials of `fit` that keep cudnn.benchmark off.
+SET_BACKEND_FLAG = Patch("torch.backends", "ContextProp.__set__")
+SET_CUDNN_BENCHMARK = Patch("torch", "_C._set_cudnn_benchmark")
+
 # On the simulated GPU.
 RUN_INDUCTOR_KERNEL = Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run", awaits_import=True)
 RUN_TRITON_KERNEL = Patch("triton.runtime.jit", "JITFunction.run", awaits_import=True, is_optional=True)

@@ -1,5 +1,6 @@
 """The private names of torch's that plans rely on."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -9,12 +10,14 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from inductor_mem._import_hook import after_import
+from inductor_mem.compat import patches
 
 __all__ = ["StorageWeakRef", "TorchDispatchMode", "tree_leaves"]
 
@@ -32,6 +35,10 @@ def is_in_backward() -> bool:
 def keeps_statistics(module: nn.Module) -> bool:
     """Return whether it is batch norm or instance norm, whose buffers do not change its result in training."""
     return isinstance(module, _NormBase)
+
+
+def is_convolution(module_or_op: object) -> bool:
+    return isinstance(module_or_op, _ConvNd) or module_or_op is torch.ops.aten.convolution.default
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -66,6 +73,18 @@ def make_adam_state(optimizer: Any) -> None:
 def forget_autotuning() -> None:
     """Have this process autotune each kernel, whatever an earlier one has found."""
     after_import("torch._inductor.config", lambda config: setattr(config, "autotune_local_cache", False))
+
+
+@contextlib.contextmanager
+def cudnn_benchmark_kept_off() -> Iterator[None]:
+    """The property holds its own reference to the setter that `cudnn.flags` looks up, so both are patched."""
+
+    def set_flag(stock: Callable[..., None], *args: Any) -> None:
+        stock(*args)
+        torch._C._set_cudnn_benchmark(False)
+
+    with patches.SET_BACKEND_FLAG.applied(set_flag), patches.SET_CUDNN_BENCHMARK.applied(lambda stock, _: stock(False)):
+        yield
 
 
 def before_each_compile(callback: Callable[[Any], None]) -> None:

@@ -81,6 +81,7 @@ class Probe(TorchDispatchMode):
         self._saves = 0
         self._watched: set[nn.Module] = set()
         self._outermost_calls: Counter[nn.Module] = Counter()
+        self.uses_cudnn_benchmark = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -138,9 +139,14 @@ class Probe(TorchDispatchMode):
             self._watched.add(module)
             forward = module.forward
             vars(module)["forward"] = functools.wraps(forward)(lambda *a, **k: self._forward(module, forward, a, k))
+        self._note_cudnn_benchmark(module, args)  # operators are not watched in a frozen model
         if recomputation.has_forward_hooks(module):
             self._blame(f"has a {type(module).__name__} with a hook, which would run twice", self._running)
         return stock(module, *args, **kwargs)
+
+    def _note_cudnn_benchmark(self, module_or_op: object, args: Any) -> None:
+        if recomputation.is_convolution(module_or_op) and torch.backends.cudnn.benchmark:
+            self.uses_cudnn_benchmark |= any(each.is_cuda for each in _tensors_in(args))
 
     def _forward(self, module: nn.Module, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         is_training = torch.is_grad_enabled() and not recomputation.is_in_backward()
@@ -199,6 +205,7 @@ class Probe(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         read = list(self._storages_in((args, kwargs)))
+        self._note_cudnn_benchmark(op, args)
         if not recomputation.changes_only_shape(op):
             for tensor in _tensors_in(list(recomputation.written_by(op, args, kwargs))):
                 self._note_write(tensor)

@@ -40,6 +40,7 @@ class Trial:
     step_seconds: float | None  # None on a simulated GPU
     thrashes: bool  # at its limit, a GPU's allocator keeps giving memory back and taking it again, which is slow
     is_limited: bool
+    is_benchmarked: bool = False  # cudnn.benchmark is on, as it was not in the trials before
 
     @property
     def peak_bytes(self) -> int:
@@ -55,8 +56,11 @@ class Trial:
 
     @property
     def survived_a_failure(self) -> bool:
-        """Without room for a workspace, cuDNN takes another algorithm for good, which can be several times slower."""
-        return not self.ran_out and bool(self.device.ooms)
+        """Without room for a workspace, cuDNN takes another algorithm for good, which can be several times slower.
+
+        Under cudnn.benchmark a failed request says nothing, since that is how its search learns what room there is.
+        """
+        return not (self.ran_out or self.is_benchmarked) and bool(self.device.ooms)
 
     @property
     def is_cramped(self) -> bool:
@@ -75,7 +79,7 @@ class Outcome:
     estimated_cost: float | None  # of its plan, as a share of a step's time
     unsafe: list[ModuleFacts]
     uncompiled: list[ModuleFacts] = dataclasses.field(default_factory=list)  # by its plan, for their graph breaks
-    limited: Trial | None = None  # the best plan once more, if its own trial had no limit
+    limited: Trial | None = None  # the best plan once more, if its own trial had no limit or no cudnn.benchmark
 
 
 RunTrial = Callable[[Plan, int | None], Trial]
@@ -83,8 +87,19 @@ RunTrial = Callable[[Plan, int | None], Trial]
 
 
 class Search:
-    def __init__(self, run_trial: RunTrial, facts: list[ModuleFacts], budget: int, kept_back: int = 0) -> None:
-        """`kept_back` is the part of the user's budget that is not in `budget`, since no plan may count on it."""
+    def __init__(
+        self,
+        run_trial: RunTrial,
+        facts: list[ModuleFacts],
+        budget: int,
+        kept_back: int = 0,
+        run_benchmarked: RunTrial | None = None,
+    ) -> None:
+        """`kept_back` is the part of the user's budget that is not in `budget`, since no plan may count on it.
+
+        `run_benchmarked` is given if `run_trial` turns off the job's cudnn.benchmark. The last trial is kept for it.
+        """
+        self._run_benchmarked = run_benchmarked
         self._run_trial, self._facts, self._budget, self._kept_back = run_trial, facts, budget, kept_back
         self._trials: list[tuple[Trial, float | None]] = []
         self._peaks: list[tuple[int, int]] = []  # as estimated and as found
@@ -93,6 +108,17 @@ class Search:
         self._settings = Plan()  # each choice is this plan, with its own modules
 
     def run(self) -> Outcome:
+        outcome = self._search()
+        if outcome.best.fits(self._budget) and (self._run_benchmarked or self._would_repeat(outcome.best)):
+            run_trial = self._run_benchmarked or self._run_trial
+            return dataclasses.replace(outcome, limited=run_trial(outcome.best.plan, self._budget + self._kept_back))
+        return outcome
+
+    def _would_repeat(self, best: Trial) -> bool:
+        """Return whether one of the search's own trials should run this plan again, under the limit."""
+        return self._trials_left > 0 and self._run_benchmarked is None and best.may_differ_under_a_limit
+
+    def _search(self) -> Outcome:
         first = reference = self._try(Plan(), None, 0.0)
         if first.fits(self._budget):
             return Outcome(first, first, 0.0, [])
@@ -125,13 +151,11 @@ class Search:
         self._try_ratios()
         trial, cost = self._cheapest_that_fits() or self._nearest()
         uncompiled = [each for each in self._facts if each.graph_break and trial.plan.names(each.model, each.name)]
-        is_repeated = self._trials_left and trial.fits(self._budget) and trial.may_differ_under_a_limit
-        repeated = self._run_trial(trial.plan, self._budget + self._kept_back) if is_repeated else None
-        return Outcome(first, trial, cost, landscape.unsafe, uncompiled, repeated)
+        return Outcome(first, trial, cost, landscape.unsafe, uncompiled)
 
     @property
     def _trials_left(self) -> int:
-        return MOST_TRIALS - 1 - len(self._trials)
+        return MOST_TRIALS - 1 - len(self._trials) - (self._run_benchmarked is not None)
 
     def _try(self, plan: Plan, limit: int | None, cost: float | None) -> Trial:
         self._trials.append((trial := self._run_trial(plan, limit), cost))
@@ -153,8 +177,8 @@ class Search:
         is_limited = self._waste > 0
         while self._trials_left:
             best = self._cheapest_that_fits()
-            if self._trials_left == 1 and best is not None and best[0].may_differ_under_a_limit:
-                return  # the last trial repeats that plan under the limit
+            if self._trials_left == 1 and best is not None and self._would_repeat(best[0]):
+                return
             has_run_well = best is not None and (not is_limited or low_enough is not None)
             is_last_chance = not has_run_well and self._trials_left == 1
             margin = _LAST_MARGIN if is_last_chance else _MARGIN

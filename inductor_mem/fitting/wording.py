@@ -73,13 +73,27 @@ def lost_graph_lines(outcome: Outcome) -> Iterator[str]:
 
 
 def cramped_lines(outcome: Outcome) -> Iterator[str]:
+    limited = outcome.limited
     if outcome.best.is_cramped:
         yield f"Under a limit of this size {_trouble_of(outcome.best)}. A larger budget may be much faster."
-    elif (limited := outcome.limited) is not None and (limited.ran_out or limited.is_cramped):
+    elif limited is not None and not limited.is_benchmarked and (limited.ran_out or limited.is_cramped):
         yield (
             "It fits a card with this much room. But torch.cuda.set_per_process_memory_fraction is stricter, and "
             f"under it {_trouble_of(limited)}. If you use such a limit, set it in the script and run fit again."
         )
+
+
+def cudnn_benchmark_lines(outcome: Outcome) -> Iterator[str]:
+    if (trial := outcome.limited) is None or not trial.is_benchmarked:
+        return
+    yield "These figures are with cudnn.benchmark off. Its search takes whatever memory is free, so it can peak higher."
+    if trial.ran_out or trial.is_cramped:
+        result = f"{_trouble_of(trial)}. Turn it off, or give fit a smaller budget than your limit"
+    elif trial.step_seconds and outcome.best.step_seconds:
+        result = f"the job runs, and a step takes {trial.step_seconds / outcome.best.step_seconds:.2f}x as long"
+    else:
+        result = "the job runs"
+    yield f"With it on and under a limit of this size, {result}."
 
 
 def _trouble_of(trial: Trial) -> str:

@@ -1,6 +1,7 @@
 """What `fit` does: it searches for a plan, writes it, and says what to expect."""
 
 import dataclasses
+import functools
 import os
 import shlex
 import tempfile
@@ -37,14 +38,15 @@ def fit(request: Request, budget: int, output: str, seconds: int) -> int:
     with tempfile.TemporaryDirectory(prefix="inductor-mem-fit-", ignore_cleanup_errors=True) as folder:
         trials = Trials(dataclasses.replace(request, folder=folder), room, seconds)
         facts = trials.probe()
-        outcome = Search(trials.run, facts, room, kept_back).run()
+        benchmarked = functools.partial(trials.run, is_benchmarked=True) if trials.keep_cudnn_benchmark_off else None
+        outcome = Search(trials.run, facts, room, kept_back, benchmarked).run()
     best = outcome.best
     lines = [*wording.left_out_lines(outcome.unsafe), *wording.lost_graph_lines(outcome)]
     lines += prediction.assumption_lines(best.process, is_brief=True) if card else []
     if not best.fits(room):
         _print([*wording.failure_lines(outcome, budget), *lines])
         return 1
-    lines = [*wording.cramped_lines(outcome), *lines]
+    lines = [*wording.cramped_lines(outcome), *wording.cudnn_benchmark_lines(outcome), *lines]
     expected = _expected(outcome, budget, best.device.device if card is None else f"simulated {card.name}")
     write_whole(output, dataclasses.replace(best.plan, expected=expected).as_toml().encode())
     peak = f"{format_size(best.peak_bytes)} of {format_size(budget)}"

@@ -41,6 +41,7 @@ class Request:
     is_probe: bool = False
     plan: str | None = None
     limit_bytes: int | None = None
+    keeps_cudnn_benchmark_off: bool = False
     gpu: str | None = None
     ranks: int | None = None
     skips_weights: bool = False
@@ -61,6 +62,7 @@ class Answer:
     step_seconds: list[float] = field(default_factory=list)
     retries: list[int] = field(default_factory=list)  # of the GPU's allocator, from the start to each step's end
     facts: list[ModuleFacts] = field(default_factory=list)
+    uses_cudnn_benchmark: bool = False
     refusal: str | None = None
 
     @property
@@ -95,6 +97,8 @@ class _Watcher:
         recomputation.forget_autotuning()
         if self._request.limit_bytes is not None:
             runtime.when_cuda_starts(lambda: self._limit(torch.cuda.current_device()))
+        if self._request.keeps_cudnn_benchmark_off:
+            self._stack.enter_context(recomputation.cudnn_benchmark_kept_off())
         if self._request.is_probe:
             from inductor_mem.fitting.probe import Probe
 
@@ -102,7 +106,9 @@ class _Watcher:
             self._stack.enter_context(self._probe.watching())
 
     def finish(self) -> None:
-        self._answer.facts = self._probe.facts() if self._probe is not None else []
+        if self._probe is not None:
+            self._answer.facts = self._probe.facts()
+            self._answer.uses_cudnn_benchmark = self._probe.uses_cudnn_benchmark
         ends = max(self._ends.values(), key=len, default=[])
         self._answer.step_seconds = [later.seconds - earlier.seconds for earlier, later in itertools.pairwise(ends)]
         self._answer.retries = [each.retries for each in ends]

@@ -33,6 +33,8 @@ class Trials:
         """The request's folder gets one for each trial."""
         self._request, self._budget, self._seconds = request, budget, seconds
         self.count = 0
+        # Its search takes whatever memory is free, which would hide what the job needs. The probe finds this out.
+        self.keep_cudnn_benchmark_off = False
 
     def probe(self) -> list[ModuleFacts]:
         request = self._next("watching what each module saves and changes, uncompiled", is_probe=True)
@@ -43,10 +45,16 @@ class Trials:
             say("  the job failed after its first backward pass, so side effects that come later were not looked for")
         if not answer.backward_passes:
             raise InductorMemError("the script ran no backward pass, so there is nothing to recompute")
+        if answer.uses_cudnn_benchmark and request.gpu is None:  # a simulated GPU does not search
+            say("  the job sets cudnn.benchmark, which stays off until a plan is found")
+            self.keep_cudnn_benchmark_off = True
         return answer.facts
 
-    def run(self, plan: Plan, limit: int | None) -> Trial:
-        request = self._next(wording.describe_plan(plan) + ", under a limit" * (limit is not None), limit_bytes=limit)
+    def run(self, plan: Plan, limit: int | None, is_benchmarked: bool = False) -> Trial:
+        conditions = ", under a limit" * (limit is not None) + ", with cudnn.benchmark" * is_benchmarked
+        request = self._next(wording.describe_plan(plan) + conditions, limit_bytes=limit)
+        if self.keep_cudnn_benchmark_off and not is_benchmarked:
+            request = dataclasses.replace(request, keeps_cudnn_benchmark_off=True)
         if not plan.is_empty:
             Path(path := os.path.join(request.folder, "plan.toml")).write_text(plan.as_toml(), encoding="utf-8")
             request = dataclasses.replace(request, plan=path)
@@ -68,8 +76,8 @@ class Trials:
             raise InductorMemError(f"the job's memory was not all observed, so no plan can be proved: {cause}")
         (view,) = Viewer(Selection(device=device.device)).views_of(read_recording(folders[0]))
         timed = answer.step_seconds[_UNTIMED_STEPS:] if request.gpu is None else []
-        seconds, thrashes = min(timed, default=None), answer.thrashes
-        trial = Trial(plan, process, device, Blocks(view), ran_out, seconds, thrashes, is_limited=limit is not None)
+        seconds, thrashes, is_limited = min(timed, default=None), answer.thrashes, limit is not None
+        trial = Trial(plan, process, device, Blocks(view), ran_out, seconds, thrashes, is_limited, is_benchmarked)
         say(f"  {wording.describe_trial(trial, self._budget)}")
         return trial
 

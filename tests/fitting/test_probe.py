@@ -1,5 +1,6 @@
 """The probe's facts, against planted side effects and against what torch's own checkpoint frees."""
 
+import copy
 import gc
 import random
 import types
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import inductor_mem
+from inductor_mem.compat.recomputation import cudnn_benchmark_kept_off
 from inductor_mem.fitting.graph_breaks import with_graph_breaks
 from inductor_mem.fitting.probe import Probe
 
@@ -232,3 +234,38 @@ def test_a_graph_break_rules_out_the_modules_around_it_that_draw_random_numbers(
     facts = with_graph_breaks(list(probed(make(), x).values()), events)
     assert {each.name for each in facts if each.graph_break} == {"", "1", "1.0", "2"}
     assert {each.name for each in facts if "draw other random numbers" in (each.hazard or "")} == {"", "1", "1.0"}
+
+
+class Blurring(nn.Module):
+    def forward(self, x):
+        return F.conv2d(x, x.new_ones(3, 3, 3, 3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_set", [True, False])
+@pytest.mark.parametrize(
+    ("module", "device", "is_frozen", "is_cudnns"),
+    [
+        (nn.Conv2d(3, 3, 3), "cuda", True, True),
+        (Blurring(), "cuda", False, True),
+        (nn.Linear(8, 8), "cuda", False, False),
+        (nn.Conv2d(3, 3, 3), "cpu", False, False),
+    ],
+    ids=["frozen", "functional", "no convolution", "on the CPU"],
+)
+def test_cudnn_benchmark_counts_only_for_a_convolution_on_a_gpu(module, device, is_frozen, is_cudnns, is_set):
+    probe, model = Probe(), copy.deepcopy(module).to(device)
+    with probe.watching(), torch.backends.cudnn.flags(True, benchmark=is_set), torch.set_grad_enabled(not is_frozen):
+        model(torch.randn(2, 3, 8, 8, device=device))
+    assert probe.uses_cudnn_benchmark == (is_set and is_cudnns)
+
+
+def test_a_job_cannot_turn_on_cudnn_benchmark_while_it_is_kept_off(monkeypatch):
+    cudnn = torch.backends.cudnn
+    with cudnn_benchmark_kept_off():
+        monkeypatch.setattr(cudnn, "benchmark", True)
+        assert not cudnn.benchmark
+        with cudnn.flags(benchmark=True, deterministic=True):
+            assert (cudnn.benchmark, cudnn.deterministic) == (False, True)
+    cudnn.benchmark = True
+    assert cudnn.benchmark

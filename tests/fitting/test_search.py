@@ -108,6 +108,37 @@ def test_the_penalty_of_a_cramped_plan_is_not_in_its_estimate():
     assert outcome.estimated_cost == 0
 
 
+@pytest.mark.parametrize("highest_ratio_that_helps", [1, 0.7, 0.2, -1])
+@pytest.mark.parametrize(
+    ("trouble", "words"),
+    [
+        ({"ooms": ["the search's workspace"]}, "the job runs."),
+        ({"thrashes": True}, "keeps giving memory back"),
+        ({"ran_out": True}, "runs out of memory. Turn it off"),
+    ],
+    ids=["a request fails", "thrashes", "runs out"],
+)
+def test_any_plan_for_a_job_with_cudnn_benchmark_runs_with_it_last(highest_ratio_that_helps, trouble, words):
+    usual_peak, trials = recorded().devices[0].peak_bytes, []
+    budget = int(usual_peak * 1.003)
+
+    def run_trial(plan, limit):
+        trials.append("off")
+        peak = usual_peak // (2 if (plan.activation_memory_budget or 1) <= highest_ratio_that_helps else 1)
+        return planted(plan, limit, peak, int(peak * 1.05))
+
+    def run_benchmarked(plan, limit):
+        trials.append((plan, limit))
+        return dataclasses.replace(planted(plan, limit, budget, budget, **trouble), is_benchmarked=True)
+
+    outcome = search.Search(run_trial, [], budget, run_benchmarked=run_benchmarked).run()
+    assert len(trials) < search.MOST_TRIALS
+    assert outcome.best.fits(budget) == (highest_ratio_that_helps > 0)
+    assert trials[-1] == ((outcome.best.plan, budget) if highest_ratio_that_helps > 0 else "off")
+    assert (words in " ".join(wording.cudnn_benchmark_lines(outcome))) == (highest_ratio_that_helps > 0)
+    assert not list(wording.cramped_lines(outcome))
+
+
 def test_a_plan_keeps_the_expandable_segments_that_its_trials_had_from_the_environment():
     peak = recorded().devices[0].peak_bytes
 

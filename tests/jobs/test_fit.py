@@ -301,6 +301,38 @@ def test_the_warning_of_a_failed_request_comes_with_an_empty_plan_too(folder, ca
     assert "a request fails and the job goes on" in outcome.stdout
 
 
+@pytest.mark.gpu
+@pytest.mark.real_gpu("cuDNN's search for algorithms")
+def test_the_search_of_cudnn_benchmark_does_not_put_a_budget_out_of_reach(folder):
+    script = """
+    import sys, torch
+    from torch import nn
+    torch.backends.cudnn.benchmark = True
+    if "limited" in sys.argv:
+        torch.cuda.set_per_process_memory_fraction(2000 * 2**20 / torch.cuda.mem_get_info()[1])
+
+    class Net(nn.Sequential):
+        pass
+
+    def layer():
+        return nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.GELU())
+
+    model = Net(*(layer() for _ in range(6))).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(6):
+        model(torch.randn(128, 64, 64, 64, device="cuda")).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    print(torch.cuda.max_memory_allocated())
+    """
+    write_script(folder, script)
+    outcome = cli("fit", "--budget", "2000MiB", "job.py")
+    assert "With it on and under a limit of this size, the job runs, and a step takes" in outcome.stdout
+    assert read_plan("plan.toml").models
+    cli("run", "--plan", "plan.toml", "job.py", "limited")
+    assert int(cli("run", "--plan", "plan.toml", "job.py").stdout) > 2000 * MIB  # the search takes more if it can
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 @pytest.mark.exhaustive("ddp")
