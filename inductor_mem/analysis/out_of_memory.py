@@ -86,6 +86,10 @@ class _State:
         may_be_set = self.total is None or self.limit is not None
         return may_be_set and self.free is not None and self.free >= needed + _DRIVER_SLACK
 
+    @property
+    def would_pass_limit_without_waste(self) -> bool:
+        return not self.is_cpu and self.limit is not None and self.live + self.requested > self.limit
+
 
 def explain_failures(timeline: Timeline, steps: Steps, device_memory: int | None) -> list[OutOfMemory]:
     """`device_memory` is for a file that does not give it."""
@@ -174,7 +178,7 @@ def _verdict(state: _State, is_limited: bool) -> Verdict:
         room = max((state.limit or 0) - state.reserved, 0)
     wasted = sum(waste.values())
     if wasted + room >= state.requested and wasted > _LEAST_WASTE * (state.reserved + outside):
-        return max(waste, key=waste.__getitem__)
+        return "limit" if state.would_pass_limit_without_waste else max(waste, key=waste.__getitem__)
     return "limit" if is_limited else "live_data"
 
 
@@ -204,7 +208,8 @@ def _words(verdict: Verdict, state: _State, is_limited: bool, holders: list[Hold
         return found, "Look in nvidia-smi for other processes, then at NCCL and other libraries in this one."
     if verdict == "limit":
         call = "inductor_mem.set_memory_fraction" if state.is_cpu else "torch.cuda.set_per_process_memory_fraction"
-        had_room = "" if state.is_cpu else " The device itself had room."
+        had_room = " The device itself had room." if is_limited else " The device has room only if less is wasted."
+        had_room *= not state.is_cpu
         found = f"With {format_size(state.live)} live, the request would pass {limit} on this process.{had_room}"
         return found, f"Raise the memory fraction ({call}, or in the allocator's settings), or hold less."
     found = f"{format_size(state.live)} is live, and too little is wasted to make up for the request."

@@ -36,6 +36,8 @@ def verdict(process: ProcessReport) -> str:
     caveat = f"; this rests on made-up values at {doubts} line{'s' * (doubts > 1)}" * bool(doubts) + unseen
     if gpu.ooms:
         last = gpu.ooms[-1]
+        if last.limit_bytes is not None:
+            total += f", of which the job's own limit allows {format_size(last.limit_bytes)}"
         caveat += "; the job caught the error, and went on" * (not has_ended_badly)
         return (
             f"does not fit on {where}: it asked for {format_size(last.requested_bytes)} more with "

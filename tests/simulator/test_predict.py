@@ -140,6 +140,24 @@ def test_the_card_is_full_at_its_size_less_the_context(predict, tmp_path, fits, 
     assert ("0 B of 6.0 GiB left" if fits else "asked for 5.0 GiB more") in last_line(outcome)
 
 
+@pytest.mark.parametrize(("limit", "verdict"), [(9, "limit"), (10.5, "fragmentation")])
+def test_waste_is_not_blamed_for_a_request_that_the_jobs_limit_would_refuse_anyway(predict, tmp_path, limit, verdict):
+    small = dataclasses.replace(profiles.find("h100")[1], total_bytes=12 * GIB, context_bytes=GIB)
+    (tmp_path / "small.toml").write_text(small.as_toml())
+    script = """
+        import sys, torch
+        torch.cuda.set_per_process_memory_fraction(float(sys.argv[1]) / 12)
+        torch.empty(8 << 30, dtype=torch.uint8, device="cuda")
+        kept = torch.empty(6 << 30, dtype=torch.uint8, device="cuda")
+        torch.empty(4 << 30, dtype=torch.uint8, device="cuda")
+    """
+    outcome = predict(script, limit, flags=["--gpu", "small.toml"], status=1)
+    assert f"own limit allows {limit:.1f} GiB" in last_line(outcome)
+    assert inductor_mem.analyze(tmp_path / "predicted.imem", device="cuda").devices[0].ooms[0].verdict == verdict
+    if verdict == "fragmentation":  # its fix works
+        predict(script, limit, flags=["--gpu", "small.toml"], PYTORCH_ALLOC_CONF="expandable_segments:True")
+
+
 def test_a_job_that_catches_its_failures_does_not_fit(predict, command):
     script = """
         import contextlib, torch
