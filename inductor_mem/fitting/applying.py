@@ -13,6 +13,7 @@ from inductor_mem.compat.untraced import untraced
 from inductor_mem.fitting import recomputing
 from inductor_mem.fitting.optimizer_state import make_state_apart
 from inductor_mem.fitting.plan import Mode, ModelPlan, Plan, matches, nearest, read_plan
+from inductor_mem.recording.reasons import listed
 
 _STRANDED_BYTES_WORTH_A_WARNING = 32 << 20
 
@@ -29,7 +30,7 @@ def apply_plan(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     plan, title = read_plan(path), title_of(model)
     if plan.models and title not in plan.models:
-        raise InductorMemError(f"{path} has no part for a {title}{nearest(title, plan.models)}")
+        raise InductorMemError(f"the model's class is {title!r}, but {path} is for {listed([*map(repr, plan.models)])}")
     apply_part(plan.models.get(title, ModelPlan()), [model], str(path))
     apply_settings(plan)
 

@@ -108,7 +108,7 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
                 _refuse_unknown_keys(each, ModelPlan)
         return build(Plan, table)  # type: ignore[no-any-return]
     except ValueError as error:
-        raise InductorMemError(f"{path} is no plan: {error}") from error
+        raise InductorMemError(f"{path} is not a valid plan: {error}") from error
 
 
 def nearest(name: str, names: Iterable[str]) -> str:

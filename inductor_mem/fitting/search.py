@@ -27,6 +27,7 @@ _CRAMPED_COST = 0.25  # of a step: enough that such a plan is only a last resort
 _MARGIN, _LAST_MARGIN = 0.004, 0.08  # of the budget
 _STEP_DOWN = 0.02  # of the budget, below a plan that has run out of memory
 _WORTH_A_TRIAL = 0.002  # of a step's time
+_MOST_ROUNDING_BYTES = 20 << 20  # of a request, to the size of a segment
 _HIGHEST_TENTHS = 7  # of Inductor's ratio; above it, only what is cheapest to recompute goes, and the peak may not move
 
 
@@ -40,6 +41,7 @@ class Trial:
     step_seconds: float | None  # None on a simulated GPU
     thrashes: bool  # at its limit, a GPU's allocator keeps giving memory back and taking it again, which is slow
     is_limited: bool
+    was_stopped: bool = False  # after its steps, before the script's own end
     is_benchmarked: bool = False  # cudnn.benchmark is on, as it was not in the trials before
 
     @property
@@ -66,10 +68,11 @@ class Trial:
     def is_cramped(self) -> bool:
         return self.thrashes or self.survived_a_failure
 
-    @property
-    def may_differ_under_a_limit(self) -> bool:
+    def may_differ_under(self, limit: int) -> bool:
         """torch's limit counts all of a request, even if an expandable segment needs only one more page for it."""
-        return not (self.is_limited or self.is_cramped) and self.blocks.timeline.has_expandable_segments
+        if self.is_limited or self.is_cramped or not self.blocks.timeline.has_expandable_segments:
+            return False
+        return self.taken_bytes + int(self.blocks.spans.size.max()) + _MOST_ROUNDING_BYTES > limit
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,9 @@ class Outcome:
     estimated_cost: float | None  # of its plan, as a share of a step's time
     unsafe: list[ModuleFacts]
     uncompiled: list[ModuleFacts] = dataclasses.field(default_factory=list)  # by its plan, for their graph breaks
+    has_failed_cheaper: bool = False  # a plan that costs less than the best one was tried, and did not fit
     limited: Trial | None = None  # the best plan once more, if its own trial had no limit or no cudnn.benchmark
+    was_benchmark_kept_off: bool = False
 
 
 RunTrial = Callable[[Plan, int | None], Trial]
@@ -97,7 +102,7 @@ class Search:
     ) -> None:
         """`kept_back` is the part of the user's budget that is not in `budget`, since no plan may count on it.
 
-        `run_benchmarked` is given if `run_trial` turns off the job's cudnn.benchmark. The last trial is kept for it.
+        `run_benchmarked` is given if `run_trial` turns off the job's cudnn.benchmark.
         """
         self._run_benchmarked = run_benchmarked
         self._run_trial, self._facts, self._budget, self._kept_back = run_trial, facts, budget, kept_back
@@ -108,15 +113,13 @@ class Search:
         self._settings = Plan()  # each choice is this plan, with its own modules
 
     def run(self) -> Outcome:
-        outcome = self._search()
-        if outcome.best.fits(self._budget) and (self._run_benchmarked or self._would_repeat(outcome.best)):
-            run_trial = self._run_benchmarked or self._run_trial
-            return dataclasses.replace(outcome, limited=run_trial(outcome.best.plan, self._budget + self._kept_back))
-        return outcome
+        outcome, limited = self._search(), None
+        if self._trials_left and outcome.best.fits(self._budget) and self._needs_repeating(outcome.best):
+            limited = (self._run_benchmarked or self._run_trial)(outcome.best.plan, self._budget + self._kept_back)
+        return dataclasses.replace(outcome, limited=limited, was_benchmark_kept_off=self._run_benchmarked is not None)
 
-    def _would_repeat(self, best: Trial) -> bool:
-        """Return whether one of the search's own trials should run this plan again, under the limit."""
-        return self._trials_left > 0 and self._run_benchmarked is None and best.may_differ_under_a_limit
+    def _needs_repeating(self, best: Trial) -> bool:
+        return self._run_benchmarked is not None or best.may_differ_under(self._budget)
 
     def _search(self) -> Outcome:
         first = reference = self._try(Plan(), None, 0.0)
@@ -151,11 +154,14 @@ class Search:
         self._try_ratios()
         trial, cost = self._cheapest_that_fits() or self._nearest()
         uncompiled = [each for each in self._facts if each.graph_break and trial.plan.names(each.model, each.name)]
-        return Outcome(first, trial, cost, landscape.unsafe, uncompiled)
+        has_failed_cheaper = any(
+            own and own < (cost or 0) and not each.fits(self._budget) for each, own in self._trials
+        )
+        return Outcome(first, trial, cost, landscape.unsafe, uncompiled, has_failed_cheaper)
 
     @property
     def _trials_left(self) -> int:
-        return MOST_TRIALS - 1 - len(self._trials) - (self._run_benchmarked is not None)
+        return MOST_TRIALS - 1 - len(self._trials)
 
     def _try(self, plan: Plan, limit: int | None, cost: float | None) -> Trial:
         self._trials.append((trial := self._run_trial(plan, limit), cost))
@@ -177,8 +183,8 @@ class Search:
         is_limited = self._waste > 0
         while self._trials_left:
             best = self._cheapest_that_fits()
-            if self._trials_left == 1 and best is not None and self._would_repeat(best[0]):
-                return
+            if self._trials_left == 1 and best is not None and self._needs_repeating(best[0]):
+                return  # the last trial is kept for that
             has_run_well = best is not None and (not is_limited or low_enough is not None)
             is_last_chance = not has_run_well and self._trials_left == 1
             margin = _LAST_MARGIN if is_last_chance else _MARGIN

@@ -14,6 +14,7 @@ from inductor_mem.recording.reasons import listed
 from inductor_mem.report.advice import advice_line
 
 _HOLDERS_SHOWN = 5
+_LEAST_USED = 0.75  # of the budget; below it, a cheaper plan is likely to exist
 _WHAT_MODES_DO: dict[Mode, str] = {
     "recompute": "recompute",
     "recompute_except_attention": "recompute all but the attention kernels of",
@@ -55,6 +56,8 @@ def left_out_lines(unsafe: list[ModuleFacts]) -> Iterator[str]:
         yield f"Left out: {counted}. Such a module cannot safely run twice, since it {hazard}."
     if unsafe:
         yield "The modules within one that is left out can still be recomputed."
+    if any("past_key_value" in hazard for _, hazard in by_hazard):
+        yield "Training needs no key/value cache. With model.config.use_cache = False, whole layers can be recomputed."
 
 
 def lost_graph_lines(outcome: Outcome) -> Iterator[str]:
@@ -72,6 +75,18 @@ def lost_graph_lines(outcome: Outcome) -> Iterator[str]:
         yield f"With the plan, these run uncompiled because of a graph break, as at {broken[0].graph_break}: {names}."
 
 
+def caveat_lines(outcome: Outcome, budget: int, steps: int) -> Iterator[str]:
+    yield from cramped_lines(outcome)
+    yield from cudnn_benchmark_lines(outcome)
+    if outcome.has_failed_cheaper and outcome.best.taken_bytes < _LEAST_USED * budget:
+        yield (
+            "Much of the budget is unused, because the cheaper plans that were tried did not fit. "
+            "Take modules out of the plan, or run fit with a somewhat smaller budget, to find one between them."
+        )
+    if outcome.best.was_stopped:
+        yield f"Only the first {steps} steps ran. What the job does later, such as an evaluation, may need more."
+
+
 def cramped_lines(outcome: Outcome) -> Iterator[str]:
     limited = outcome.limited
     if outcome.best.is_cramped:
@@ -84,9 +99,12 @@ def cramped_lines(outcome: Outcome) -> Iterator[str]:
 
 
 def cudnn_benchmark_lines(outcome: Outcome) -> Iterator[str]:
-    if (trial := outcome.limited) is None or not trial.is_benchmarked:
+    if not outcome.was_benchmark_kept_off:
         return
     yield "These figures are with cudnn.benchmark off. Its search takes whatever memory is free, so it can peak higher."
+    if (trial := outcome.limited) is None:
+        yield "No trial was left to run the plan with it on."
+        return
     if trial.ran_out or trial.is_cramped:
         result = f"{_trouble_of(trial)}. Turn it off, or give fit a smaller budget than your limit"
     elif trial.step_seconds and outcome.best.step_seconds:
@@ -106,13 +124,14 @@ def _trouble_of(trial: Trial) -> str:
 
 def failure_lines(outcome: Outcome, budget: int) -> Iterator[str]:
     trial, device = outcome.best, outcome.best.device
+    none = f"No plan was found for {format_size(budget)}."
     how = "with no plan" if trial.plan.is_empty else f"if you {describe_plan(trial.plan)}"
     if trial.ran_out:
         failure = device.ooms[-1]
-        yield f"No plan reaches {format_size(budget)}. The job runs out of memory even {how}. {failure.explanation}"
+        yield f"{none} The job runs out of memory even {how}. {failure.explanation}"
         holders = failure.holders or []
     else:
-        yield f"No plan reaches {format_size(budget)}. The least peak is {format_size(trial.peak_bytes)}, {how}."
+        yield f"{none} The lowest peak in any trial was {format_size(trial.peak_bytes)}, {how}."
         holders = device.peak.holders if device.peak else []
         if trial.peak_bytes <= budget:
             yield "That leaves too little room for what the allocator wastes."

@@ -46,7 +46,7 @@ def fit(request: Request, budget: int, output: str, seconds: int) -> int:
     if not best.fits(room):
         _print([*wording.failure_lines(outcome, budget), *lines])
         return 1
-    lines = [*wording.cramped_lines(outcome), *wording.cudnn_benchmark_lines(outcome), *lines]
+    lines = [*wording.caveat_lines(outcome, budget, request.steps), *lines]
     expected = _expected(outcome, budget, best.device.device if card is None else f"simulated {card.name}")
     write_whole(output, dataclasses.replace(best.plan, expected=expected).as_toml().encode())
     peak = f"{format_size(best.peak_bytes)} of {format_size(budget)}"

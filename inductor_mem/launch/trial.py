@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from inductor_mem._import_hook import after_import
 from inductor_mem._problems import InductorMemError
@@ -59,6 +59,7 @@ class Request:
 class Answer:
     backward_passes: int = 0  # that were begun
     has_finished_backward: bool = False
+    was_stopped: bool = False
     step_seconds: list[float] = field(default_factory=list)
     retries: list[int] = field(default_factory=list)  # of the GPU's allocator, from the start to each step's end
     facts: list[ModuleFacts] = field(default_factory=list)
@@ -140,7 +141,7 @@ class _Watcher:
         self._answer.backward_passes += 1
         most = _PROBED_PASSES if self._request.is_probe else _MOST_PASSES_IN_A_STEP * self._request.steps
         if self._answer.backward_passes >= most:
-            raise Stopped(0)
+            self._stop()
         stock(*args, **kwargs)
         self._answer.has_finished_backward = True
         if not self._has_optimizer:
@@ -167,7 +168,11 @@ class _Watcher:
             torch.cuda.synchronize()
         self._ends[key].append(_StepEnd(time.perf_counter(), runtime.cuda_statistic("num_alloc_retries")))
         if len(self._ends[key]) >= self._request.steps and threading.current_thread() is threading.main_thread():
-            raise Stopped(0)
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        self._answer.was_stopped = True
+        raise Stopped(0)
 
 
 def _run(request: Request, watcher: _Watcher) -> int:

@@ -76,8 +76,18 @@ class Trials:
             raise InductorMemError(f"the job's memory was not all observed, so no plan can be proved: {cause}")
         (view,) = Viewer(Selection(device=device.device)).views_of(read_recording(folders[0]))
         timed = answer.step_seconds[_UNTIMED_STEPS:] if request.gpu is None else []
-        seconds, thrashes, is_limited = min(timed, default=None), answer.thrashes, limit is not None
-        trial = Trial(plan, process, device, Blocks(view), ran_out, seconds, thrashes, is_limited, is_benchmarked)
+        trial = Trial(
+            plan,
+            process,
+            device,
+            Blocks(view),
+            ran_out,
+            step_seconds=min(timed, default=None),
+            thrashes=answer.thrashes,
+            is_limited=limit is not None,
+            was_stopped=answer.was_stopped,
+            is_benchmarked=is_benchmarked,
+        )
         say(f"  {wording.describe_trial(trial, self._budget)}")
         return trial
 

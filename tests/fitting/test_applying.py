@@ -222,7 +222,7 @@ def test_wrappers_a_replaced_forward_and_a_second_application(plan):
             {"elementwise": ["blocks.1"]},
             "'blocks.1' under recompute_elementwise, and it is already",
         ),
-        (["blocks.0"], {"model": "Nett"}, "no part for a Net; the nearest is 'Nett'"),
+        (["blocks.0"], {"model": "Nett"}, "class is 'Net', but .* is for 'Nett'"),
     ],
 )
 def test_a_plan_for_another_model_is_refused_and_changes_nothing(plan, names, options, message):

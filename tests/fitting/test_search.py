@@ -108,17 +108,17 @@ def test_the_penalty_of_a_cramped_plan_is_not_in_its_estimate():
     assert outcome.estimated_cost == 0
 
 
-@pytest.mark.parametrize("highest_ratio_that_helps", [1, 0.7, 0.2, -1])
 @pytest.mark.parametrize(
-    ("trouble", "words"),
+    ("highest_ratio_that_helps", "trouble", "words"),
     [
-        ({"ooms": ["the search's workspace"]}, "the job runs."),
-        ({"thrashes": True}, "keeps giving memory back"),
-        ({"ran_out": True}, "runs out of memory. Turn it off"),
+        (1, {"ooms": ["the search's workspace"]}, "the job runs."),
+        (0.7, {"ooms": ["the search's workspace"]}, "the job runs."),
+        (0.7, {"thrashes": True}, "keeps giving memory back"),
+        (0.7, {"ran_out": True}, "runs out of memory. Turn it off"),
+        (0.2, None, "No trial was left"),
     ],
-    ids=["a request fails", "thrashes", "runs out"],
 )
-def test_any_plan_for_a_job_with_cudnn_benchmark_runs_with_it_last(highest_ratio_that_helps, trouble, words):
+def test_a_plan_that_was_found_without_cudnn_benchmark_is_run_with_it(highest_ratio_that_helps, trouble, words):
     usual_peak, trials = recorded().devices[0].peak_bytes, []
     budget = int(usual_peak * 1.003)
 
@@ -133,10 +133,37 @@ def test_any_plan_for_a_job_with_cudnn_benchmark_runs_with_it_last(highest_ratio
 
     outcome = search.Search(run_trial, [], budget, run_benchmarked=run_benchmarked).run()
     assert len(trials) < search.MOST_TRIALS
-    assert outcome.best.fits(budget) == (highest_ratio_that_helps > 0)
-    assert trials[-1] == ((outcome.best.plan, budget) if highest_ratio_that_helps > 0 else "off")
-    assert (words in " ".join(wording.cudnn_benchmark_lines(outcome))) == (highest_ratio_that_helps > 0)
-    assert not list(wording.cramped_lines(outcome))
+    assert outcome.best.fits(budget)
+    assert trials[-1] == ((outcome.best.plan, budget) if trouble else "off")
+    off, on = wording.caveat_lines(dataclasses.replace(outcome, has_failed_cheaper=False), budget, steps=6)
+    assert "with cudnn.benchmark off" in off
+    assert words in on
+
+
+def test_a_plan_with_room_for_its_largest_request_is_not_run_again():
+    peak, limits = recorded().devices[0].peak_bytes, []
+
+    def run_trial(plan, limit):
+        limits.append(limit)
+        return planted(Plan(expandable_segments=True), limit, peak, peak)
+
+    search.Search(run_trial, [], 2 * peak + 2**25).run()
+    assert limits == [None]
+
+
+@pytest.mark.parametrize(("ratio", "is_said"), [(0.7, False), (0.2, True)])
+def test_a_plan_far_below_the_budget_is_pointed_out_if_a_cheaper_one_failed(ratio, is_said):
+    _, outcome = searched(ratio)
+    lines = wording.caveat_lines(outcome, recorded().devices[0].peak_bytes, steps=6)
+    assert any("Much of the budget is unused" in each for each in lines) == is_said
+
+
+def test_a_key_value_cache_gets_the_setting_that_turns_it_off():
+    def lines(hazard):
+        return " ".join(wording.left_out_lines([ModuleFacts("Net", "layer", 1, 1, 0, 0, 0, 0, False, hazard)]))
+
+    assert "use_cache = False" in lines("changes its argument past_key_values")
+    assert "use_cache" not in lines("changes its argument state")
 
 
 def test_a_plan_keeps_the_expandable_segments_that_its_trials_had_from_the_environment():

@@ -104,15 +104,18 @@ def test_a_probe_that_the_job_cuts_short_says_so(folder):
     assert "side effects that come later were not looked for" in outcome.stdout + outcome.stderr
 
 
-def test_a_job_that_fits_gets_an_empty_plan(folder):
-    assert "already fits" in cli("fit", "--budget", "1GiB", "job.py").stdout
+@pytest.mark.parametrize(("steps", "is_stopped"), [("6", True), ("21", False)])
+def test_a_job_that_fits_gets_an_empty_plan_and_is_told_if_it_was_stopped(folder, steps, is_stopped):
+    printed = cli("fit", "--budget", "1GiB", "--steps", steps, "job.py").stdout
+    assert "already fits" in printed
+    assert (f"Only the first {steps} steps ran" in printed) == is_stopped
     assert read_plan("plan.toml").is_empty
 
 
 @pytest.mark.slow
 def test_a_budget_out_of_reach_gives_the_least_peak_its_holders_and_advice(folder):
     printed = cli("fit", "--budget", "4MiB", "job.py", "by_hand", status=1).stdout
-    assert "No plan reaches 4.0 MiB. The least peak is " in printed
+    assert "No plan was found for 4.0 MiB. The lowest peak in any trial was " in printed
     assert "It is held by:" in printed
     assert "Halve the micro-batch" in printed
     assert not (folder / "plan.toml").exists()
