@@ -1,12 +1,11 @@
-"""The uncompiled training jobs of fit_against_peers.py. Usage: language_jobs.py MODEL TOKENS [CHOICE [LIMIT]]
+"""The uncompiled training jobs of fit_against_peers.py. Usage: language_jobs.py [MODEL TOKENS]
 
-A choice is the path of a plan, or words joined by "+": one of "stock", "liger" and "cce", then "mlp" or "block" for
-what is checkpointed, and "compiled" to compile each block. With a choice, the job waits for a line, trains on a card
-that has only LIMIT bytes free, and prints its figures as JSON.
+With no arguments, each line of input is a request in JSON for `measure`, and is answered with a line of figures.
 """
 
 import contextlib
 import functools
+import gc
 import json
 import statistics
 import sys
@@ -132,12 +131,12 @@ def choose(job: Job, choice: str) -> None:
     return None
 
 
-def train(name: str, tokens: int, choice: str) -> dict[str, float]:
+def train(name: str, tokens: int, choice: str, steps: int) -> dict[str, float]:
     torch.manual_seed(0)
     choose(job := JOBS[name](tokens), choice)
     trained = [each for each in job.model.parameters() if each.requires_grad]
     optimizer, seconds = torch.optim.AdamW(trained, lr=1e-4, fused=True), []
-    for _ in range(SETTLING_STEPS + TIMED_STEPS):
+    for _ in range(steps):
         torch.cuda.synchronize()
         started = time.perf_counter()
         job.loss_of(job.model).backward()
@@ -150,22 +149,35 @@ def train(name: str, tokens: int, choice: str) -> dict[str, float]:
         "peak": torch.cuda.max_memory_allocated(),
         "reserved": torch.cuda.max_memory_reserved(),
         "state": sum(each.nbytes for each in job.model.parameters()) + 2 * sum(each.nbytes for each in trained),
-        "seconds": statistics.median(seconds[SETTLING_STEPS:]),
-        "first_seconds": seconds[0],
+        "seconds": statistics.median(seconds[steps // 2 :]),
     }
 
 
-def main(name: str, tokens: str, choice: str | None = None, limit: str = "0") -> None:
-    if choice is None:
-        train(name, int(tokens), "stock")
-        return
-    sys.stdin.readline()  # many jobs import side by side, and then take the card in turn
+def measure(name: str, tokens: int, choice: str, steps: int, limit: int) -> dict[str, float] | None:
+    """Train on a card that has only `limit` bytes free, unless that is 0. Return None if it runs out of memory.
+
+    A choice is the path of a plan, or words joined by "+": one of "stock", "liger" and "cce", then "compiled" to
+    compile each block, and "mlp" or "block" for what is checkpointed.
+    """
+    torch.cuda.reset_peak_memory_stats()
     try:
-        with card_with_room_for(int(limit)) if int(limit) else contextlib.nullcontext():
-            print(json.dumps(train(name, int(tokens), choice)))
+        with card_with_room_for(limit) if limit else contextlib.nullcontext():
+            return train(name, tokens, choice, steps)
     except torch.OutOfMemoryError:
-        print("null")
+        return None
+
+
+def serve() -> None:
+    for line in sys.stdin:
+        with contextlib.redirect_stdout(sys.stderr):
+            figures = measure(**json.loads(line))
+        gc.collect()
+        torch.cuda.empty_cache()  # many of these processes wait on one card
+        print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1:]:
+        train(sys.argv[1], int(sys.argv[2]), "stock", SETTLING_STEPS + TIMED_STEPS)
+    else:
+        serve()
