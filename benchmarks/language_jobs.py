@@ -50,7 +50,7 @@ def gpt2(tokens: int) -> Job:
     ids = torch.randint(50257, (tokens // 1024, 1024), device="cuda")
 
     def loss_of(call: nn.Module) -> torch.Tensor:
-        return nn.functional.cross_entropy(call(ids).logits[:, :-1].float().transpose(1, 2), ids[:, 1:])
+        return nn.functional.cross_entropy(call(ids).logits[:, :-1].float().flatten(0, 1), ids[:, 1:].flatten())
 
     return job._replace(loss_of=loss_of)
 

@@ -13,6 +13,7 @@ from torch._dynamo import eval_frame
 from torch._functorch import config as autograd_config
 from torch._inductor import ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._prims import rng_prims
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils._ordered_set import OrderedSet
 
@@ -36,6 +37,8 @@ _AUTOGRAD = {
     "donated_buffer": True,  # none is donated, but torch refuses retain_graph unless it has looked for some
 }
 _INDUCTOR = {"fallback_random": True, "reorder_for_locality": False, "triton.cudagraphs": False}
+# Torch dispatches a recomputed draw in Python, which takes longer than many of a block's kernels together.
+_WITHOUT_DISPATCH = ".py_kernels[torch._C.DispatchKey.BackendSelect]"
 
 
 class _Thread(threading.local):
@@ -120,10 +123,12 @@ def _lower(stock: Callable[..., Any], graph: Any, node: Node) -> Any:
             graph.env.update(_laid_out_as_in_eager_code(draw, inputs))
     count, result = len(graph.operations), stock(graph, node)
     graph.env.update(inputs)
-    if not graph.is_backward:  # which restores the generator for each operator
-        earlier = vars(graph).setdefault("_inductor_mem_draws", [])
-        for each in graph.operations[count:]:
-            if getattr(each, "fx_node", None) is node and not isinstance(each, ir.MultiOutput):
+    earlier = vars(graph).setdefault("_inductor_mem_draws", [])
+    for each in graph.operations[count:]:
+        if getattr(each, "fx_node", None) is node and not isinstance(each, ir.MultiOutput):
+            if node.target in (rng_prims.run_and_save_rng_state, rng_prims.run_with_rng_state):
+                each.python_kernel_name += _WITHOUT_DISPATCH
+            if not graph.is_backward:  # which restores the generator for each operator
                 graph.additional_buffer_deps[each.get_operation_name()].update(earlier)
                 earlier.append(each.get_name())
     return result

@@ -160,6 +160,13 @@ def test_the_same_state_is_harmless_if_it_stays_or_is_not_read(device, words):
         assert is_same(stock, planned)
 
 
+def test_an_error_in_forward_that_the_job_keeps_leaves_no_hook_behind():
+    with pytest.raises(ZeroDivisionError) as kept:
+        train(lambda self, x, h: 1 / 0, is_planned=True)
+    with torch.autograd.graph.disable_saved_tensors_hooks("a hook is still on"):  # which raises if one is
+        assert kept.traceback[-1].name == "<lambda>"
+
+
 def observes(self, x, h):
     self.shift.lerp_(h.detach().abs().mean(0), 0.5)
     return h + self.shift

@@ -16,12 +16,13 @@ from inductor_mem.analysis.timeline.phases import is_of_optimizer
 from inductor_mem.analysis.timeline.spans import Rows
 from inductor_mem.recording.labels import Label
 
+ALIGNMENT = 8  # items, to which the width of a product is rounded up on a GPU, by Inductor or by a plan
+
 _LOSS_OP = re.compile(r"NllLoss|nll_loss|log_softmax")
 _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 _MOST_ROUNDED_SUMS = 4  # each rounds the weight's gradient once more
 _TILE = 128  # rows
 _ROUNDING = 512  # of a block's size, by an allocator
-_MOST_ALIGNMENT = 8  # items, to which Inductor may round the width of a product up
 _EAGER_COPIES = 4  # of a chunk in float32, where no fused kernel takes its loss
 
 
@@ -69,7 +70,7 @@ def rows_of_logits(blocks: Blocks, head: Head, fewest_rows: int) -> Rows:
     def has_rows_of_classes(label: Label) -> bool:
         *leading, width = label.shape or [0]
         is_weight = leading == [head.features] and head.features != head.rows  # transposed
-        return isinstance(width, int) and 0 <= width - head.classes < _MOST_ALIGNMENT and not is_weight
+        return isinstance(width, int) and 0 <= width - head.classes < ALIGNMENT and not is_weight
 
     size = blocks.spans.size
     of_weight = {head.features * each for each in (2, 4, 8)} - {head.rows * each for each in (head.item_bytes, 4)}

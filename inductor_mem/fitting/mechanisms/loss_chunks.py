@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from inductor_mem._problems import warn
-from inductor_mem.analysis.advice.loss_head import Head, chunking
+from inductor_mem.analysis.advice.loss_head import ALIGNMENT, Head, chunking
 from inductor_mem.compat import deferred_tensors, recomputation
 from inductor_mem.tracking.simulated import simulated
 from inductor_mem.tracking.tracker import tracker
@@ -164,10 +164,11 @@ class ChunkedLoss:
         of_bias = x.new_zeros(len(weight), dtype=wide) if wanted[2] or (self._adds_bias and any(wanted)) else None
         losses = torch.empty_like(scales)
         options = class_weights, self._criterion.label_smoothing, self._classes, self._steps
+        sections = _sections_of(weight)
         for start in range(0, len(target), plan.rows):
             chunk = slice(start, start + plan.rows)
             inputs = x[chunk] if rows is None else x[rows[chunk]]
-            logits = functional.linear(inputs, weight, bias)
+            logits = _product(inputs, weight, bias, sections)
             losses[chunk], at_targets = _kernel(logits, target[chunk], scales[chunk], *options)
             if of_x is not None:
                 own = of_x[chunk] if rows is None else of_x.new_zeros(inputs.shape)
@@ -176,13 +177,15 @@ class ChunkedLoss:
                     # What each lost in rounding is therefore added back to the gradient of x.
                     lost = at_targets[:, None] - logits.gather(1, target[chunk, None])
                     torch.mul(weight[target[chunk]], lost.to(own.dtype), out=own)
-                _add_product(own, logits, weight)
+                for each in sections:
+                    _add_product(own, logits[:, each], weight[each])
                 if rows is not None:
                     of_x.index_add_(0, rows[chunk], own)
-            if of_weight is not None:
-                _add_product(of_weight, logits.T, inputs)
-            if of_bias is not None:
-                _add_product(of_bias[None], logits.new_ones(1, len(logits)), logits)
+            for each in sections:
+                if of_weight is not None:
+                    _add_product(of_weight[each], logits[:, each].T, inputs)
+                if of_bias is not None:
+                    _add_product(of_bias[None, each], logits.new_ones(1, len(logits)), logits[:, each])
             del logits  # before the next one is made
         if places is not None:
             losses = losses.new_zeros(len(counts)).index_copy_(0, places, losses)
@@ -195,6 +198,28 @@ def _counted_places(counts: Tensor) -> Tensor | None:
         return None
     places = counts.nonzero()[:, 0]
     return places if len(places) <= (1 - _LEAST_SKIPPED) * len(counts) else None
+
+
+def _sections_of(weight: Tensor) -> list[slice]:
+    """Return the classes of each product.
+
+    A GPU multiplies up to seven times faster if rows are aligned, so the last few classes of an odd count go apart.
+    """
+    aligned = len(weight) // ALIGNMENT * ALIGNMENT
+    is_odd = weight.is_cuda and weight.is_contiguous() and 0 < aligned < len(weight)
+    return [slice(aligned, None), slice(aligned)] if is_odd else [slice(None)]
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, sections: list[slice]) -> Tensor:
+    if len(sections) == 1:
+        return functional.linear(inputs, weight, bias)
+    logits = inputs.new_empty_strided((len(inputs), len(weight)), (sections[0].start + ALIGNMENT, 1))
+    for each in sections:
+        if bias is None:
+            torch.mm(inputs, weight[each].T, out=logits[:, each])
+        else:
+            torch.addmm(bias[each], inputs, weight[each].T, out=logits[:, each])
+    return logits
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ def _call(mode: str, module: nn.Module, stock: Callable[..., Any], /, *args: Any
         return stock(*args, **kwargs)
     count, names = len(args), tuple(kwargs)
     eager: list[_EagerCall] = []  # a graph break makes the call eager, even if Dynamo has traced it up to here
+    errors: list[BaseException] = []
 
     def run(*values: Any) -> Any:
         named = dict(zip(names, values[count:]))  # noqa: B905
@@ -52,16 +53,22 @@ def _call(mode: str, module: nn.Module, stock: Callable[..., Any], /, *args: Any
         if eager:
             return eager[0].recompute(stock, values[:count], named)
         eager.append(_EagerCall(module))
-        return eager[0].forward(stock, values[:count], named)
+        try:
+            return eager[0].forward(stock, values[:count], named)
+        except BaseException as error:  # torch 2.11 would leave its checkpoint's hooks on while the job holds this
+            errors.append(error)
+            return None
 
     # checkpoint finds the GPU whose random state to keep among its positional arguments alone.
     values = (*args, *kwargs.values())
     # Naming the default keeps torch's caches from giving us a graph made without save_overwritten_inputs().
     options: dict[str, Any] = {"use_reentrant": False, "determinism_check": "default"}
-    if mode == "recompute" or not torch.compiler.is_compiling():  # in eager code a policy runs Python for each operator
-        return checkpoint(run, *values, **options)
-    contexts = _keeping_products if mode == "recompute_elementwise" else _keeping_attention
-    return checkpoint(run, *values, context_fn=contexts, **options)
+    if mode != "recompute" and torch.compiler.is_compiling():  # in eager code a policy runs Python for each operator
+        options["context_fn"] = _keeping_products if mode == "recompute_elementwise" else _keeping_attention
+    result = checkpoint(run, *values, **options)
+    if errors:
+        raise errors.pop()
+    return result
 
 
 WRAPPERS: dict[str, Wrapper] = {mode: functools.partial(_call, mode) for mode in KEPT_WORDS}
