@@ -140,6 +140,10 @@ def is_weight(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def has_plain_elements(tensor: torch.Tensor) -> bool:
     """Return whether it is a dense, non-empty tensor of numbers. Bytes do not count: kernels use them as workspace."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or not torch._C._has_storage(tensor):

@@ -1,16 +1,22 @@
-"""Estimates how long an operator takes, in units of the time to move one byte."""
+"""Estimates how long an operator takes, in units of the time to move one byte. The figures are an H100's."""
 
 from typing import Any, NamedTuple
 
 import torch
 
+from inductor_mem.analysis.advice.loss_head import ALIGNMENT
 from inductor_mem.compat import recomputation
 from inductor_mem.fitting.mechanisms.recomputing import keeps_results
 from inductor_mem.tracking.simulated import simulated
 
 # How many operations of a product take as long as moving one byte. On a GPU's tensor cores, by the size of an element.
-_FLOPS_PER_BYTE_ON_TENSOR_CORES = {1: 400, 2: 200, 4: 100}
+_FLOPS_PER_BYTE_ON_TENSOR_CORES = {1: 480, 2: 240, 4: 120}
 _FLOPS_PER_BYTE_ELSEWHERE = 10
+
+# On a GPU, these take so many times as long as their arithmetic or their bytes would.
+_ATTENTION_SLOWNESS = 2
+_UNALIGNED_SLOWNESS = 4  # a product of matrices whose rows are not aligned
+_STRIDED_SLOWNESS = 2  # any other operator, if it broadcasts or its tensors have gaps
 
 
 class Cost(NamedTuple):
@@ -20,11 +26,26 @@ class Cost(NamedTuple):
 
 
 def cost_of(op: Any, args: Any, kwargs: Any, result: Any, made_bytes: int) -> Cost:
+    tensors = [each for each in recomputation.tree_leaves(args) if isinstance(each, torch.Tensor)]
     if not (flops := recomputation.flops_of(op, args, kwargs, result, has_values=simulated.gpu is None)):
-        return Cost(others=2 * made_bytes)  # about as much is read as is written
-    tensors = (each for each in recomputation.tree_leaves(args) if isinstance(each, torch.Tensor))
-    cost = flops / _flops_per_byte(op, next(tensors, None))
-    return Cost(cost, cost * keeps_results("recompute_except_attention", op))
+        return Cost(others=elementwise_cost(tensors, made_bytes))
+    speed = _flops_per_byte(op, next(iter(tensors), None))
+    cost, is_on_tensor_cores = flops / speed, speed > _FLOPS_PER_BYTE_ELSEWHERE
+    if keeps_results("recompute_except_attention", op):
+        cost *= _ATTENTION_SLOWNESS if is_on_tensor_cores else 1
+        return Cost(cost, cost)
+    is_unaligned = any(each.dim() == 2 and max(each.stride()) % ALIGNMENT for each in _matrices(tensors, result))
+    return Cost(cost * (_UNALIGNED_SLOWNESS if is_on_tensor_cores and is_unaligned else 1))
+
+
+def elementwise_cost(operands: list[torch.Tensor], made_bytes: int) -> int:
+    plain = [each for each in operands if each.is_cuda and each.layout == torch.strided and not each.is_nested]
+    is_strided = len({each.shape for each in plain if each.dim()}) > 1 or not all(it.is_contiguous() for it in plain)
+    return 2 * made_bytes * (_STRIDED_SLOWNESS if is_strided else 1)  # about as much is read as is written
+
+
+def _matrices(operands: list[torch.Tensor], result: Any) -> list[torch.Tensor]:
+    return [each for each in (*operands, result) if type(each) is torch.Tensor and each.layout == torch.strided]
 
 
 def _flops_per_byte(op: object, operand: torch.Tensor | None) -> int:

@@ -113,7 +113,8 @@ class Search:
             unsafe = (each for each in self._facts if each.name and each.hazard and each.saved_bytes)
             self._retired += map(LeftOut.for_hazard, unsafe)
             return None
-        self._step_cost = cost_of_a_step(reference.trial.blocks, self._facts)
+        seen = reference.trial.blocks, self._facts
+        self._step_cost = cost_of_a_step(*seen) + sum(it.cost_outside_modules(*seen) for it in techniques().values())
         landscape, aim = self._survey(reference)
         fitting = self._cheapest_that_fits()
         if fitting and not (fitting.choice.uses or fitting.trial.is_slowed_by_limit or self._goal.wants_speed):

@@ -11,7 +11,7 @@ from inductor_mem.analysis.timeline.extents import Extents
 from inductor_mem.analysis.timeline.spans import Mask, Rows
 from inductor_mem.fitting.facts import ModuleFacts, Use
 
-FUSED_SHARE = 0.3  # of the time that elementwise operators take one by one
+FUSED_SHARE = 0.4  # of the time that elementwise operators take one by one
 HOST_COPY_COST = 55  # of a byte between a GPU and pinned memory: about 50 GiB/s, against 3 TB/s within an H100
 
 _LEAST_GAIN = 0.001  # of the peak

@@ -120,6 +120,17 @@ def test_a_loss_and_its_gradients_are_stocks_with_no_whole_logits(name, planned,
     assert bool(work) == (name != "all_ignored")
 
 
+@pytest.mark.parametrize("product", ["module", "linear"])
+@pytest.mark.parametrize("name", ["shift", "padded_classes", "chain", "options_none"])
+def test_an_odd_count_of_classes_is_multiplied_in_aligned_sections(name, product, planned, monkeypatch):
+    strides, kernel = set(), loss_chunks._kernel
+    monkeypatch.setattr(loss_chunks, "_sections_of", lambda _: [slice(32, None), slice(32)])  # as on a GPU
+    monkeypatch.setattr(loss_chunks, "_kernel", lambda z, *rest: strides.add(z.stride()) or kernel(z, *rest))
+    model = Net(product).double()
+    assert_same(model, planned(model), step(IN_CHUNKS[name], *batch()))
+    assert strides == {(40, 1)}
+
+
 class Doubled(torch.autograd.Function):
     """Its backward is not the derivative of its forward."""
 
@@ -326,7 +337,7 @@ def test_copies_keep_the_plan_and_a_pickle_needs_nothing_of_ours(planned, work):
     ids=["bfloat16", "bfloat16_sums", "autocast", "float16"],
 )
 def test_half_precision_is_about_as_near_to_float64_as_stock(dtype, is_autocast, is_wide, device, planned, work):
-    length, classes = (40, 500) if device == "cpu" else (2500, 20_000)
+    length, classes = (40, 500) if device == "cpu" else (2500, 20_003)
     model = Net(features=(400 if device == "cpu" else 2048) if is_wide else 32, classes=classes).to(
         device, torch.float32 if is_autocast else dtype
     )

@@ -187,5 +187,25 @@ def test_a_product_that_runs_again_is_priced_as_on_its_own_device(device):
         target = torch.zeros(64, dtype=torch.long, device=device)
         torch.nn.functional.cross_entropy(logits, target, reduction="none").sum().backward()
     (head,) = (each for each in probe.facts() if each.name == "0")
-    flops_per_byte = 200 if device == "cuda" else 10
+    flops_per_byte = 240 if device == "cuda" else 10
     assert head.findings["chunk_loss"]["repeated_cost"] == pytest.approx(2 * 64 * 16 * 512 / flops_per_byte)
+
+
+@pytest.mark.usefixtures("tagging")
+@pytest.mark.parametrize("is_in_script", [False, True])
+def test_the_time_that_is_spared_is_that_of_each_new_tensor_up_to_the_loss(is_in_script):
+    class Net(torch.nn.Sequential):
+        def forward(self, x):
+            return self[0](x) if is_in_script else loss_of(self[0](x))
+
+    def loss_of(logits):
+        capped = logits.tanh().view(64, -1).float().contiguous()
+        return torch.nn.functional.cross_entropy(capped, torch.zeros(64, dtype=torch.long))
+
+    inductor_mem.name_modules(model := Net(torch.nn.Linear(16, 512)).bfloat16())
+    with (probe := Probe()).watching():
+        result = model(torch.ones(64, 16, dtype=torch.bfloat16))
+        (loss_of(result) if is_in_script else result).backward()
+    (found,) = (each.findings["chunk_loss"] for each in probe.facts() if each.name == "0")
+    moved = 2 * 64 * 512 * (2 + 4 + 4)  # by tanh, the cast and the loss
+    assert (found["spared_cost"], found["cost_in_script"]) == (moved, moved if is_in_script else 0)

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from inductor_mem.analysis.advice.loss_head import Head
 from inductor_mem.compat import deferred_tensors, dynamo_frames, recomputation
-from inductor_mem.fitting.costs import cost_of
+from inductor_mem.fitting.costs import cost_of, elementwise_cost
 from inductor_mem.fitting.facts import Findings
 from inductor_mem.fitting.mechanisms.loss_chunks import ChunkedLoss, Criterion
 from inductor_mem.fitting.mechanisms.loss_graphs import stays_compiled
@@ -44,6 +44,8 @@ class _Call:
     head: Head
     cost: float
     context: object  # of the compiled function that it runs in
+    spared_cost: float
+    cost_in_script: float = 0
     losses: int = 0
     repeats: int = 0
     is_read: bool = False
@@ -116,6 +118,8 @@ class LossObserver(Observer, TorchFunctionMode):
                     min(each.head.rows for each in calls),
                     sum(each.head.rows * each.head.classes for each in calls),
                     sum(each.cost * (each.repeats + each.is_read) for each in calls),
+                    sum(each.spared_cost for each in calls),
+                    sum(each.cost_in_script for each in calls),
                     any(each.is_read for each in calls),
                     next(filter(None, (each.obstacle for each in calls)), None),
                 )._asdict()
@@ -150,8 +154,11 @@ class LossObserver(Observer, TorchFunctionMode):
             each.is_past = each.has_stepped and bool(head.gradient_item_bytes)
         # The first operand's device and dtype set the price.
         shapes = result.new_empty(()).expand(head.rows, head.features), factors.weight.T
-        cost = cost_of(torch.ops.aten.mm.default, shapes, {}, result, 0).products
-        call = _Call(head, cost, _compiled_context())
+        cost, stock_cost = (
+            cost_of(torch.ops.aten.mm.default, shapes, {}, logits, 0).products
+            for logits in (None, result.detach().view(head.rows, head.classes))
+        )
+        call = _Call(head, cost, _compiled_context(), stock_cost - cost)
         if call.context is not None:
             self._in_compiled_call = call
             if self._checkpointed.intersection(self._running):
@@ -166,6 +173,7 @@ class LossObserver(Observer, TorchFunctionMode):
             return
         if _compiled_context() not in (None, calls[0].context):
             calls[0].refuse("the job passes the logits to a function that it compiles apart from the product")
+        cost = _cost_of_call(func, [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)], result)
         args, kwargs = deferred_tensors.tree_map_only(Tensor, lambda it: self._twins.get(it, (it,))[0], (args, kwargs))
         try:
             with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(())):
@@ -177,6 +185,8 @@ class LossObserver(Observer, TorchFunctionMode):
         if isinstance(twin, Deferred) and isinstance(result, Tensor):
             self._twins[result] = twin, calls[0]
         calls[0].has_loss |= func in LOSSES
+        calls[0].spared_cost += cost
+        calls[0].cost_in_script += 0 if self._running else cost
 
     def _note_read(self, call: _Call, func: Any, result: Any) -> None:
         name = getattr(func, "__name__", "an operator").strip("_")
@@ -202,6 +212,13 @@ class LossObserver(Observer, TorchFunctionMode):
             is_wide = isinstance(each, Tensor) and each.requires_grad and call.head.classes in each.shape
             if is_wide and hops < _MOST_HOPS and each not in self._twins:
                 self._descendants[each] = call, hops
+
+
+def _cost_of_call(func: Any, given: list[Tensor], result: Any) -> int:
+    if not given or not isinstance(result, Tensor) or result is given[0] or recomputation.is_view(result):
+        return 0
+    # A loss makes log-probabilities of all the logits, in its result's dtype.
+    return elementwise_cost(given[:1], (given[0] if func in LOSSES else result).numel() * result.element_size())
 
 
 def _compiled_context() -> object:

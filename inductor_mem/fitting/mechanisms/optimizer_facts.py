@@ -99,6 +99,7 @@ def _facts_of(optimizer: Optimizer, is_trained: Callable[[torch.Tensor], bool]) 
         piece_share=min(max([size, *uncut]) / max([1, *group_bytes]), 1),
         movable_bytes=[len(own) * host.home_bytes(each) for each, own in keys.items() if own],
         piece_state_bytes=size * max(map(len, keys.values()), default=0),
+        trained_bytes=sum(group_bytes),
     )
 
 

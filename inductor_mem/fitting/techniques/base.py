@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from inductor_mem.analysis.advice.blocks import Blocks
 from inductor_mem.analysis.timeline.extents import Extents
 from inductor_mem.fitting.facts import Entry, Findings, ModuleFacts, Use, Value
 from inductor_mem.fitting.survey import Survey
@@ -96,6 +97,10 @@ class Technique(abc.ABC):
 
     def host_bytes_of(self, use: Use, facts: list[ModuleFacts]) -> int:
         """Return how much one of its leanest uses pins."""
+        return 0
+
+    def cost_outside_modules(self, blocks: Blocks, facts: list[ModuleFacts]) -> float:
+        """Return the cost of the job's work that its observer has seen, and that no module's facts include."""
         return 0
 
     def observer(self) -> Observer | None:

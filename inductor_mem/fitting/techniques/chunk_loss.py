@@ -5,18 +5,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from inductor_mem.analysis.advice.blocks import Blocks
 from inductor_mem.analysis.advice.loss_head import Head, chunking, in_chunks, rows_of_logits
 from inductor_mem.analysis.timeline.extents import Extents
 from inductor_mem.fitting.facts import Entry, ModuleFacts, Use
-from inductor_mem.fitting.survey import Survey
+from inductor_mem.fitting.survey import PASSES_IN_A_STEP, Survey
 from inductor_mem.fitting.techniques.base import Layer, LeftOut, ModuleTechnique, Observer, Proposal
 
 if TYPE_CHECKING:
     from torch import nn
 
-# For each logit, in forward and backward together.
-_BYTES_MOVED_BY_EAGER_LOSS = 36
-_BYTES_MOVED_BY_KERNEL = 6
+_KERNEL_COST = 8  # for each logit
 _LEAST_COST = 0.002  # of a step, where no fused kernel replaces eager operators
 
 
@@ -27,6 +26,8 @@ class LossFacts(NamedTuple):
     fewest_rows: int
     logits: int
     repeated_cost: float  # of the products that would run again, for a reader or in backward
+    spared_cost: float  # in forward, of the operators up to the loss, and of what an unaligned product wastes
+    cost_in_script: float  # the part of that which runs in no module
     is_read: bool  # by something other than the loss
     obstacle: str | None
 
@@ -70,6 +71,9 @@ class ChunkLoss(ModuleTechnique):
     def leanest(self, facts: list[ModuleFacts], is_gpu: bool, host_budget: int) -> list[Use]:
         return [module.under(self.key) for module, seen in _worthwhile(facts, is_gpu) if seen.obstacle is None]
 
+    def cost_outside_modules(self, blocks: Blocks, facts: list[ModuleFacts]) -> float:
+        return PASSES_IN_A_STEP * sum(seen.cost_in_script for seen in map(LossFacts.of, facts) if seen)
+
 
 def _worthwhile(facts: list[ModuleFacts], is_gpu: bool) -> Iterator[tuple[ModuleFacts, LossFacts]]:
     """Yield the modules whose loss is worth taking in chunks.
@@ -103,7 +107,7 @@ def _cost(survey: Survey, module: ModuleFacts, seen: LossFacts) -> float:
     head = seen.head
     # Each chunk reads the weight twice, and reads and writes the sum of its gradient.
     for_weight = 4 * head.features * head.item_bytes / chunking(head, is_gpu=True).rows
-    return cost + seen.logits * (for_weight + _BYTES_MOVED_BY_KERNEL - _BYTES_MOVED_BY_EAGER_LOSS) / survey.step_cost
+    return cost + (seen.logits * (for_weight + _KERNEL_COST) - PASSES_IN_A_STEP * seen.spared_cost) / survey.step_cost
 
 
 TECHNIQUES = (ChunkLoss(),)

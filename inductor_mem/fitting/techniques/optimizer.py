@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inductor_mem._sizes import format_size
+from inductor_mem.analysis.advice.blocks import Blocks
 from inductor_mem.analysis.timeline.extents import Extents, levels_of
 from inductor_mem.analysis.timeline.phases import is_of_optimizer
 from inductor_mem.analysis.timeline.spans import Mask
@@ -18,6 +19,7 @@ from inductor_mem.recording.schema import Action
 SLOTS = 3  # on the GPU: one piece arrives, one is updated and one leaves
 
 _SIZES_PROPOSED = 24
+_UPDATE_COST = 14  # for each byte of the parameters, as measured for clipping and a fused Adam
 _PIECE_COST_ON_GPU = 3e8  # about 0.1 ms of Python and launches
 _PIECE_COST_ON_CPU = 1e6
 _DUPLEX_COST = 1.2  # Copying both ways at once takes this many times as long as one way.
@@ -36,6 +38,7 @@ class OptimizerFacts:
     piece_share: float  # of the largest group, which is what a foreach step takes at once
     movable_bytes: list[int]  # of each parameter's state, as it would be pinned
     piece_state_bytes: int
+    trained_bytes: int
 
 
 def chosen_within(sizes: list[int], room: int) -> list[int]:
@@ -77,6 +80,10 @@ class StepInPieces(Setting):
 
     def leanest(self, facts: list[ModuleFacts], is_gpu: bool, host_budget: int) -> list[Use]:
         return [Use(self.key)] if any(map(_gains_from_pieces, _optimizers_in(facts))) else []
+
+    def cost_outside_modules(self, blocks: Blocks, facts: list[ModuleFacts]) -> float:
+        optimizers = _optimizers_in(facts)
+        return _UPDATE_COST * sum(each.trained_bytes for each in optimizers) * _updates_in_probe(blocks, optimizers)
 
 
 class OptimizerStateOnHost(Setting):
@@ -181,14 +188,18 @@ def _is_much(survey: Survey, which: Mask) -> bool:
 
 
 def _cost_of(survey: Survey, optimizers: list[OptimizerFacts], moved: int) -> float:
-    """Return the cost as a share of a step. A job that accumulates gradients pays once for several passes."""
-    blocks = survey.blocks
-    steps = len(blocks.timeline.rows_with(Action.STEP)) / len(optimizers)
-    passes = len(blocks.first_after_each_backward(blocks.call_marks))
+    """Return the cost as a share of a step."""
     pieces = sum(each.pieces for each in optimizers if each.is_foreach and each.refusal is None)
     cost = pieces * (_PIECE_COST_ON_GPU if survey.is_gpu else _PIECE_COST_ON_CPU)
     cost += moved * HOST_COPY_COST * _DUPLEX_COST
-    return cost * PROBED_PASSES * min(max(steps, 1) / max(passes, 1), 1) / survey.step_cost
+    return cost * _updates_in_probe(survey.blocks, optimizers) / survey.step_cost
+
+
+def _updates_in_probe(blocks: Blocks, optimizers: list[OptimizerFacts]) -> float:
+    """Return how many updates go with the probe's passes. A job that accumulates gradients has one for several."""
+    steps = len(blocks.timeline.rows_with(Action.STEP)) / max(len(optimizers), 1)
+    passes = len(blocks.first_after_each_backward(blocks.call_marks))
+    return PROBED_PASSES * min(max(steps, 1) / max(passes, 1), 1)
 
 
 TECHNIQUES = (StepInPieces(), OptimizerStateOnHost())
