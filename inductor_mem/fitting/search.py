@@ -10,6 +10,7 @@ from inductor_mem.fitting.corrections import LEAST_WASTE, MARGIN, Aim, with_offe
 from inductor_mem.fitting.facts import ModuleFacts, Use
 from inductor_mem.fitting.graph_breaks import with_graph_breaks
 from inductor_mem.fitting.landscape import Choice, Landscape
+from inductor_mem.fitting.pace import host_cost_of, slowdown_of
 from inductor_mem.fitting.plan import Plan
 from inductor_mem.fitting.survey import Survey, cost_of_a_step
 from inductor_mem.fitting.techniques import techniques
@@ -44,6 +45,7 @@ class Outcome:
     faster: Choice | None = None  # for a job that fits, what asking for speed would try
     limited: Trial | None = None  # the best plan once more, if its own trial had no limit or no cudnn.benchmark
     was_benchmark_kept_off: bool = False
+    slowdown: float = 1.0  # the estimate for `faster` if there is one, or else for the best plan
 
 
 RunTrial = Callable[[Plan, int | None], Trial]
@@ -74,7 +76,7 @@ class Search:
         self._facts, self._goal, self._budget = facts, goal, goal.budget
         self._techniques = {key: each for key, each in techniques().items() if each.is_exact or not goal.is_exact}
         self._attempts: list[_Attempt] = []
-        self._trials_left = MOST_TRIALS - 1
+        self._trials_left, self._step_cost = MOST_TRIALS - 1, 0.0
         self._ruled_out: list[ModuleFacts] = []  # by trials whose plans changed training
         self._left_out: list[tuple[str, LeftOut]] = []  # with the key of the technique
         self._retired: list[LeftOut] = []  # Trials have shown that these must be left out.
@@ -101,6 +103,7 @@ class Search:
             faster=faster,
             limited=limited,
             was_benchmark_kept_off=self._run_benchmarked is not None,
+            slowdown=self._slowdown(best, (faster or choice).cost),
         )
 
     def _search(self) -> Choice | None:
@@ -247,11 +250,15 @@ class Search:
         if trial.is_rejected:
             self._blame(trial, choice)
             return trial
-        plain = self._attempts[0].trial.step_seconds if self._attempts else None
-        if choice.cost < 0 and plain and trial.step_seconds and trial.step_seconds > plain:  # it was to be faster
-            choice = dataclasses.replace(choice, cost=trial.step_seconds / plain - 1)
         self._attempts.append(_Attempt(trial, choice))
         return trial
+
+    def _slowdown(self, trial: Trial, cost: float) -> float:
+        """Estimate a step's time in this trial, against the job with no plan."""
+        first = self._attempts[0].trial
+        if not (trial.is_on_gpu and self._step_cost) or first.ran_out:
+            return 1 + cost
+        return slowdown_of(cost, self._step_cost, host_cost_of(first.blocks), host_cost_of(trial.blocks))
 
     def _blame(self, trial: Trial, choice: Choice) -> None:
         """Rule out the part of the plan that made this trial fail.
@@ -283,7 +290,14 @@ class Search:
 
     def _cheapest_that_fits(self) -> _Attempt | None:
         fitting = [each for each in self._attempts if each.trial.fits(self._budget)]
-        return min(fitting, key=lambda each: each.rank, default=None)
+        best = min(fitting, key=lambda each: each.rank, default=None)
+        if best is None or best.choice.cost >= 0:
+            return best
+        # It was to be faster. If it is not, as when the host sets the pace, a job that fits is better off without it.
+        before, after = self._attempts[0].trial.step_seconds, best.trial.step_seconds
+        slowdown = after / before if before and after else self._slowdown(best.trial, best.choice.cost)
+        others = (each for each in fitting if each.choice.cost >= 0 and each.rank < slowdown - 1)
+        return min(others, key=lambda each: each.rank, default=best)
 
     def _nearest(self) -> _Attempt:
         """Return the attempt with the lowest peak. Of peaks that hardly differ, take the earlier trial's."""

@@ -12,7 +12,8 @@ from inductor_mem.analysis.timeline.spans import Mask, Rows
 from inductor_mem.fitting.facts import ModuleFacts, Use
 
 FUSED_SHARE = 0.4  # of the time that elementwise operators take one by one
-HOST_COPY_COST = 55  # of a byte between a GPU and pinned memory: about 50 GiB/s, against 3 TB/s within an H100
+_RERUN_SHARE = 0.15  # of that time, if a compiler repeats them within the kernels of backward
+HOST_COPY_COST = 63  # of a byte between a GPU and pinned memory: about 48 GB/s, against 3 TB/s within an H100
 
 _LEAST_GAIN = 0.001  # of the peak
 PASSES_IN_A_STEP = 3  # backward costs about twice what forward does
@@ -74,7 +75,7 @@ class Survey:
     def rerun_cost(self, module: ModuleFacts) -> float:
         """Return the cost of running as much of the module again as backward needs."""
         is_fused = self.is_compiled(module) and not module.graph_break
-        return module.product_cost + module.elementwise_cost * (FUSED_SHARE if is_fused else 1)
+        return module.product_cost + module.elementwise_cost * (_RERUN_SHARE if is_fused else 1)
 
     @functools.cached_property
     def _modules(self) -> tuple[Rows, list[tuple[str, str]]]:

@@ -192,14 +192,15 @@ GPU_JOB = """
 
     kind = sys.argv[1]
     pynvml.nvmlInit()
-    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    others = {each.pid for card in cards for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card)}
     if kind == "nccl":
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     model = nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)).cuda()
     model = nn.parallel.DistributedDataParallel(model) if kind == "nccl" else model
     optimizer, batch = torch.optim.SGD(model.parameters()), torch.ones(2048, 1024, device="cuda")
-    assert ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(256 << 20)) == 0
+    driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    def take(size):
+        assert driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)) == 0
+    take(256 << 20)
     if kind == "graphs":
         model = torch.cuda.make_graphed_callables(model, (batch,))
     for _ in range(5):
@@ -208,9 +209,12 @@ GPU_JOB = """
         optimizer.step()
     torch.cuda.synchronize()
     card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
-    (ours,) = (each for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card) if each.pid not in others)
+    uses = lambda: {each.pid: each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card)}
+    before, _, after = uses(), take(mark := 346 << 20), uses()  # in a container, NVML knows us by another pid
+    driver.cuMemFree_v2(address)
+    (ours,) = (size for pid, size in before.items() if after.get(pid) == size + mark)
     in_pools = sum(each["total_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] != (0, 0))
-    print(ours.usedGpuMemory, torch.cuda.memory_reserved(), in_pools)
+    print(ours, torch.cuda.memory_reserved(), in_pools)
 """
 on_a_real_card = pytest.mark.real_gpu("NVML's own figure")
 

@@ -267,8 +267,8 @@ def loss_and_gradient(
 
 
 @functools.cache
-def _fused(is_recorded: bool) -> Callable[..., tuple[Tensor, Tensor]]:
-    backend = "inductor_mem" if is_recorded else "inductor"  # a plan alone needs no native build
+def _fused(is_tagging: bool) -> Callable[..., tuple[Tensor, Tensor]]:
+    backend = "inductor_mem" if is_tagging else "inductor"  # a plan alone needs no native build
     return torch.compile(loss_and_gradient, backend=backend, dynamic=False, options={"triton.cudagraphs": False})
 
 
@@ -283,7 +283,7 @@ class _Kernel:
             target, scales = target.clone(), scales.clone()  # Dynamo would guard on the base of a view
             deferred_tensors.mark_rows_dynamic(logits, target, scales)
             try:
-                return _fused(bool(tracker.open_recordings))(logits, target, scales, *options)
+                return _fused(tracker.tagging is not None)(logits, target, scales, *options)
             except deferred_tensors.compile_errors() as error:
                 self._can_compile = False
                 reason = str(error).strip().partition("\n")[0]

@@ -22,7 +22,7 @@ _SIZES_PROPOSED = 24
 _UPDATE_COST = 14  # for each byte of the parameters, as measured for clipping and a fused Adam
 _PIECE_COST_ON_GPU = 3e8  # about 0.1 ms of Python and launches
 _PIECE_COST_ON_CPU = 1e6
-_DUPLEX_COST = 1.2  # Copying both ways at once takes this many times as long as one way.
+_DUPLEX_COST = 1.6  # Copying both ways at once takes this many times as long as one way.
 _WORTH_A_REASON = 0.05  # of the peak
 _CLAIM = frozenset({"the optimizer's temporaries"})  # moving the state steps in pieces too
 
