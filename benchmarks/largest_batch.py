@@ -1,21 +1,24 @@
-"""Tries, on a real card, the largest batch that `predict` says fits.
+"""Tries, on a real card, the batch that `predict --largest` gives.
 
 With `--gpu NAME`, it searches for that batch on the simulator, and prints it as JOB=BATCH. Given those pairs on a
-machine with that card, it runs each job without this package, at that batch and at one 10% larger.
+machine with that card, it runs each job without this package, at that batch and at one 5% larger.
 """
 
 import argparse
-import bisect
+import inspect
+import json
 import math
+import subprocess
+import sys
 
-from predictions import peaks_of
+from predictions import JOBS, peaks_of
 
-MARGIN = 1.1
+MARGIN = 1.05
 
 
-def fits(job: str, batch: int, *launcher: str) -> bool:
+def fits(job: str, batch: int) -> bool:
     try:
-        peaks_of(job, *launcher, batch=batch)
+        peaks_of(job, batch=batch)
     except RuntimeError as failure:
         if "OutOfMemoryError" not in str(failure):
             raise
@@ -23,14 +26,11 @@ def fits(job: str, batch: int, *launcher: str) -> bool:
     return True
 
 
-def largest_batch(job: str, gpu: str) -> int:
-    def is_too_large(batch: int) -> bool:
-        return not fits(job, batch, "-m", "inductor_mem", "predict", "--gpu", gpu, "--steps", "0")
-
-    too_large = 64
-    while not is_too_large(too_large):
-        too_large *= 4
-    return bisect.bisect_left(range(too_large), True, lo=1, key=is_too_large) - 1
+def search(job: str, gpu: str) -> str:
+    command = [sys.executable, "-m", "inductor_mem", "predict", "--largest", "1..16384", "--gpu", gpu, "--json"]
+    printed = subprocess.check_output([*command, inspect.getfile(JOBS[job][0]), job, "--batch", "{}"])
+    (card,) = json.loads(printed)["cards"]
+    return f"{job}={card['largest']}, in {len(card['runs'])} runs"
 
 
 def main() -> None:
@@ -40,9 +40,9 @@ def main() -> None:
     arguments = parser.parse_args()
     for job, _, batch in (each.partition("=") for each in arguments.jobs):
         if arguments.gpu:
-            print(f"{job}={largest_batch(job, arguments.gpu)}", flush=True)
+            print(search(job, arguments.gpu), flush=True)
             continue
-        for size in (int(batch), math.floor(int(batch) * MARGIN)):
+        for size in (int(batch), math.ceil(int(batch) * MARGIN)):
             print(f"{job}, batch {size}: {'fits' if fits(job, size) else 'out of memory'}", flush=True)
 
 

@@ -8,8 +8,8 @@
 namespace inductor_mem::simulator {
 namespace {
 
-// A generator's state for each of 512 threads on each multiprocessor.
-constexpr size_t kDropoutBytesPerMultiprocessor = 512 * 48;
+// A generator's state for each of 1,024 threads on each multiprocessor.
+constexpr size_t kDropoutBytesPerMultiprocessor = 1024 * 48;
 
 // torch leaves longer targets to its own kernel.
 constexpr int kLongestCtcTarget = 255;

@@ -1,9 +1,10 @@
 // Stands in for cuFFT, which cannot plan without a device.
 //
-// Its manual says that a work area holds between one and eight complex copies of the data, and that transforms of up to
-// 4096 points can do with none. The least is allocated, and the rest counts against a close call.
+// Its manual says that a work area holds up to eight complex copies of the data. What benchmarks/workspaces.py found on
+// an H100 is allocated, and the rest counts against a close call.
 #include <library_types.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "simulator/planning.h"
@@ -14,7 +15,7 @@ namespace {
 
 constexpr int kFftSuccess = 0, kFftExecutionFailed = 6;
 constexpr uint64_t kMostCopies = 8;
-constexpr long long kMostPointsWithoutWorkArea = 4096;
+constexpr long long kMostPointsWithoutWorkArea = 8192;
 
 auto& streams_of_plans = *new std::vector<cudaStream_t>;
 
@@ -24,6 +25,16 @@ bool has_only_small_factors(long long points) {
     while (points > 1 && points % factor == 0) points /= factor;
   }
   return points == 1;
+}
+
+// Returns the size of the work area for one axis, in complex copies of the data.
+double copies_for(long long points, bool is_real) {
+  const bool is_smooth = has_only_small_factors(points);
+  const bool fits_one_kernel = (is_smooth ? points : 4 * points) <= kMostPointsWithoutWorkArea;
+  const double as_complex = fits_one_kernel ? 0 : is_smooth ? 1 : 4;
+  if (!is_real) return as_complex;
+  // An even count of real points is taken as half as many complex ones. An odd count is first made complex.
+  return points % 2 == 0 ? as_complex / 2 : std::max(1.0, as_complex * 0.64);
 }
 
 cudaStream_t stream_of_plan(int plan) {
@@ -54,16 +65,17 @@ int cufftSetStream(int plan, cudaStream_t stream) {
   return kFftSuccess;
 }
 
-int cufftXtMakePlanMany(int, int rank, long long* points, long long*, long long, long long, cudaDataType, long long*,
-                        long long, long long, cudaDataType, long long batch, size_t* bytes, cudaDataType arithmetic) {
+int cufftXtMakePlanMany(int, int rank, long long* points, long long*, long long, long long, cudaDataType input,
+                        long long*, long long, long long, cudaDataType output, long long batch, size_t* bytes,
+                        cudaDataType arithmetic) {
   uint64_t copy_bytes = batch * (arithmetic == CUDA_C_64F ? 16 : arithmetic == CUDA_C_32F ? 8 : 4);
-  bool needs_none = true;
+  double copies = 0;
   for (int axis = 0; axis < rank; ++axis) {
     copy_bytes *= points[axis];
-    needs_none = needs_none && points[axis] <= kMostPointsWithoutWorkArea && has_only_small_factors(points[axis]);
+    copies = std::max(copies, copies_for(points[axis], input != output && axis == rank - 1));
   }
-  *bytes = needs_none ? 0 : copy_bytes;
-  note_estimate("cuFFT's work area is taken to be the least that its manual allows", kMostCopies * copy_bytes - *bytes);
+  *bytes = copies * copy_bytes;
+  note_estimate("cuFFT's work area is taken to be as on an H100", kMostCopies * copy_bytes - *bytes);
   return kFftSuccess;
 }
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import importlib.util
 import json
 import os
 import subprocess
@@ -360,17 +361,31 @@ def test_inductor_asks_no_real_card_for_its_speed(predict, tmp_path):
 REAL = json.loads((FIXTURES / "real_peaks.json").read_text())
 
 
-@pytest.mark.parametrize("job", ["unet", "llama_eager_accumulating", "llama_lora", "gpt2_trainer"])
+LIBRARY_JOBS = ["qlora_paged", "dpo_lora", "audio_stft", "fourier_operator"]
+
+
+@pytest.mark.parametrize("job", ["unet", "llama_eager_accumulating", "llama_lora", "gpt2_trainer", *LIBRARY_JOBS])
 @pytest.mark.exhaustive("llama_eager_accumulating", "llama_lora")
 def test_peaks_are_those_of_a_real_h100(tmp_path, job):
     """These jobs allocate alike from torch 2.11 to 2.14. Releases of Transformers change what a model allocates."""
     if job != "unet" and importlib.metadata.version("transformers") != REAL["versions"]["transformers"]:
         pytest.skip(f"the real peaks are those of {REAL['versions']}")
-    script = PROJECT / "benchmarks" / "prediction_jobs.py"
-    cli("predict", "--steps", "0", script, job, cwd=tmp_path)
+    if job in LIBRARY_JOBS and not all(map(importlib.util.find_spec, ("bitsandbytes", "trl"))):
+        pytest.skip("needs bitsandbytes and TRL")
+    script = PROJECT / "benchmarks" / ("library_jobs.py" if job in LIBRARY_JOBS else "prediction_jobs.py")
+    cli("predict", "--steps", "0", "--skip-weights", script, job, cwd=tmp_path)
     (device,), real = report_of(tmp_path / "predicted.imem")["devices"], REAL["peaks"][job]
     assert device["peak_bytes"] == pytest.approx(real["requested"], rel=0.001)
     assert device["peak_reserved_bytes"] == pytest.approx(real["reserved"], rel=0.01)
+
+
+def test_workspaces_that_are_computed_here_are_those_of_a_real_h100(tmp_path):
+    """The libraries size the others themselves, and differently in each release."""
+    found = json.loads(cli("predict", PROJECT / "benchmarks" / "workspaces.py", "--here", cwd=tmp_path).stdout)
+    real = json.loads((FIXTURES / "real_workspaces.json").read_text())
+    ours = [name for name in real if "fft" in name or "ctc" in name]
+    assert len(ours) == 31
+    assert {name: found[name][0] for name in ours} == pytest.approx({name: real[name] for name in ours}, rel=0.01)
 
 
 def test_the_ci_script_gates_without_a_gpu(tmp_path):
