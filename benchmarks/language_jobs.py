@@ -178,6 +178,6 @@ def serve() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        train(sys.argv[1], int(sys.argv[2]), "stock", SETTLING_STEPS + TIMED_STEPS)
+        print(train(sys.argv[1], int(sys.argv[2]), "stock", SETTLING_STEPS + TIMED_STEPS))
     else:
         serve()

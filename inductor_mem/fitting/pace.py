@@ -5,9 +5,9 @@ import numpy as np
 from inductor_mem.analysis.advice.blocks import Blocks
 from inductor_mem.fitting.facts import PROBED_PASSES
 
-# The host's time for each block that a step allocates, in the units of ModuleFacts: 30 and 45 microseconds.
+# The host's time for each block that a step allocates, in the units of ModuleFacts: 30 and 40 microseconds.
 _EAGER_LAUNCH_COST = 9e7
-_COMPILED_LAUNCH_COST = 1.35e8
+_COMPILED_LAUNCH_COST = 1.2e8
 _OVERLAP = 3  # Host and GPU work side by side, but each waits at times. This norm of their times fits measured steps.
 
 
