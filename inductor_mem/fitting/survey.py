@@ -11,7 +11,7 @@ from inductor_mem.analysis.timeline.extents import Extents
 from inductor_mem.analysis.timeline.spans import Mask, Rows
 from inductor_mem.fitting.facts import ModuleFacts, Use
 
-FUSED_SHARE = 0.4  # of the time that elementwise operators take one by one
+FUSED_SHARE = 1 / 3  # of the time that elementwise operators take one by one
 _RERUN_SHARE = 0.15  # of that time, if a compiler repeats them within the kernels of backward
 HOST_COPY_COST = 63  # of a byte between a GPU and pinned memory: about 48 GB/s, against 3 TB/s within an H100
 
@@ -50,6 +50,11 @@ class Survey:
     def is_compiled(self, module: ModuleFacts) -> bool:
         rows = self.rows_of(module)
         return self.blocks.bytes_of(rows[self._is_compiled[rows]]) > 0.9 * self.blocks.bytes_of(rows)
+
+    def is_traced(self, module: ModuleFacts) -> bool:
+        """Return whether a wrapper of its forward is in a compiled graph. That of a compiled block's parent is not."""
+        is_planned = any(each.under("compile") in self.applied and module.is_within(each) for each in self.facts)
+        return (module.is_in_compiled_call or is_planned) and not module.graph_break
 
     def activations_of(self, module: ModuleFacts) -> frozenset[tuple[str, str]]:
         """Return the claims of a proposal that frees what the module saves. It conflicts with any above or below it."""

@@ -94,7 +94,7 @@ class OffloadInputs(ModuleTechnique):
             )
 
         yield way("recompute", 0)
-        if is_compiled and module.attention_bytes and module.under("recompute") not in survey.applied:
+        if survey.is_traced(module) and module.attention_bytes and module.under("recompute") not in survey.applied:
             yield way("recompute_except_attention", module.attention_bytes)
 
     def leanest(self, facts: list[ModuleFacts], is_gpu: bool, host_budget: int) -> Iterator[Use]:

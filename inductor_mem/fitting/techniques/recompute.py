@@ -49,9 +49,8 @@ class Recompute(ModuleTechnique):
             waits, is_compiled = survey.gaps(module) if is_hidden else survey.waits(module), survey.is_compiled(module)
             if is_compiled and not module.product_cost:  # the compiler has already chosen what to keep of it
                 continue
-            if (
-                way := self._way(survey, module, waits.size, is_compiled and not module.graph_break, is_hidden)
-            ) is None:
+            is_traced = is_compiled and survey.is_traced(module)
+            if (way := self._way(survey, module, waits.size, is_traced, is_hidden)) is None:
                 continue
             kept = module.boundary_bytes - (0 if is_hidden else _input_kept(survey, module, waits))
             freed = waits._replace(size=np.maximum(way[0] - kept, 0))
@@ -70,7 +69,7 @@ class Recompute(ModuleTechnique):
             )
 
     def _way(
-        self, survey: Survey, module: ModuleFacts, saved: Sizes, is_compiled: bool, is_hidden: bool
+        self, survey: Survey, module: ModuleFacts, saved: Sizes, is_traced: bool, is_hidden: bool
     ) -> tuple[Sizes, float] | None:
         """Return how much of what each call saves is made again, and the cost of that."""
         return saved, survey.rerun_cost(module)
@@ -86,9 +85,9 @@ class RecomputeExceptAttention(Recompute):
         return f"recompute all but the attention kernels of {modules}"
 
     def _way(
-        self, survey: Survey, module: ModuleFacts, saved: Sizes, is_compiled: bool, is_hidden: bool
+        self, survey: Survey, module: ModuleFacts, saved: Sizes, is_traced: bool, is_hidden: bool
     ) -> tuple[Sizes, float] | None:
-        if not (is_compiled and module.attention_bytes):
+        if not (is_traced and module.attention_bytes):
             return None
         return saved - module.attention_bytes, survey.rerun_cost(module) - module.attention_cost
 
@@ -100,9 +99,9 @@ class RecomputeElementwise(Recompute):
         return f"recompute the elementwise operators of {modules}"
 
     def _way(
-        self, survey: Survey, module: ModuleFacts, saved: Sizes, is_compiled: bool, is_hidden: bool
+        self, survey: Survey, module: ModuleFacts, saved: Sizes, is_traced: bool, is_hidden: bool
     ) -> tuple[Sizes, float] | None:
-        if is_hidden or not (is_compiled and module.product_bytes):
+        if is_hidden or not (is_traced and module.product_bytes):
             return None
         # Compiled code may save more than the probe saw, as when it takes attention apart. That may be products too.
         seen = np.minimum(saved, module.saved_bytes)
