@@ -41,7 +41,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "llama": Case("llama", 8192, (24576, 16384, 14336, 12288, 11264, 7168), ALL_PEERS),
+    "llama": Case("llama", 8192, (24576, 16384, 14336, 12544, 12288, 11264, 7168), ALL_PEERS),
     "lora": Case("lora", 32768, (8192,), ("liger+block",), steps=4),
     "lora-long": Case("lora", 45056, (), ("liger+block",), steps=2),
     "lora-twice-as-long": Case("lora", 90112, (8192,), (), steps=2),
@@ -102,7 +102,8 @@ def compile_all(runs: list[Run], room: int) -> dict[Run, float]:
         for run in queue:
             needed = run.budget or 28672
             with changed:
-                changed.wait_for(lambda needed=needed: room >= needed)
+                while room < needed:
+                    changed.wait()
                 room -= needed
             try:
                 first_steps[run] = run.ask(steps=1, limit=0)["seconds"]

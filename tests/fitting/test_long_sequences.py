@@ -1,5 +1,7 @@
 """What the two techniques for long sequences promise, against the peaks of a recorded job."""
 
+import dataclasses
+
 import pytest
 import torch
 from test_offload_inputs import PAGE, LateLink
@@ -118,3 +120,12 @@ def test_a_module_with_dropout_is_left_out_with_the_reason(survey_of):
     reasons = {each.module.name: each.sentence for _, each in landscape.left_out}
     assert "cannot run in pieces, since it draws random numbers" in reasons["blocks.0.mlp"]
     assert not chosen(landscape, "split_rows")
+
+
+def test_only_a_module_that_the_compiler_sees_is_recomputed_in_part(survey_of, monkeypatch):
+    monkeypatch.setattr("inductor_mem.fitting.survey.Survey.is_compiled", lambda self, module: True)
+    facts = facts_of(Net())
+    compiled = frozenset(each.under("compile") for each in facts if each.name in ("blocks.0", "blocks.1"))
+    survey = dataclasses.replace(survey_of(facts), applied=compiled)
+    names = {each.use.name for each in techniques()["recompute_elementwise"].propose(survey)}
+    assert names == {f"blocks.{number}{member}" for number in (0, 1) for member in ("", ".mlp")}
