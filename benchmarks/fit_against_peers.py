@@ -41,14 +41,14 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "llama": Case("llama", 8192, (24576, 16384, 14336, 12544, 12288, 11264, 7168), ALL_PEERS),
+    "llama": Case("llama", 8192, (24576, 16384, 14336, 12288, 11264, 7168), ALL_PEERS),
     "lora": Case("lora", 32768, (8192,), ("liger+block",), steps=4),
     "lora-long": Case("lora", 45056, (), ("liger+block",), steps=2),
     "lora-twice-as-long": Case("lora", 90112, (8192,), (), steps=2),
-    "gpt2": Case("gpt2", 8192, (4096,)),
+    "gpt2": Case("gpt2", 8192, (4096,), steps=40),
     "gemma": Case("gemma", 8192, (12288,)),
-    "bert": Case("bert", 16384, (4096,)),
-    "t5": Case("t5", 8192, (4400,)),
+    "bert": Case("bert", 16384, (4700,), steps=40),
+    "t5": Case("t5", 8192, (4700,), steps=40),
     "moe": Case("moe", 8192, (9216,)),
     "modernbert": Case("modernbert", 16384, (9216,)),
     "granite": Case("granite", 8192, (9216,)),
