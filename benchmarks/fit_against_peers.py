@@ -48,6 +48,7 @@ CASES = {
     "gpt2": Case("gpt2", 8192, (4096,), steps=40),
     "gemma": Case("gemma", 8192, (12288,)),
     "bert": Case("bert", 16384, (4700,), steps=40),
+    "bert-large-batch": Case("bert", 32768, (8704,), steps=20),
     "t5": Case("t5", 8192, (4700,), steps=40),
     "moe": Case("moe", 8192, (9216,)),
     "modernbert": Case("modernbert", 16384, (9216,)),

@@ -61,6 +61,7 @@ class ModuleFacts:
     hazard: str | None  # why running it a second time would change the job
     attention_bytes: int = 0  # Attention's bytes and cost are included in those of the products.
     attention_cost: float = 0.0
+    has_product: bool = False  # even one that backward does not depend on
     draws_random_numbers: bool = False  # from torch's default generators, which recomputing restores
     functions: tuple[Function, ...] = ()  # that run in it, other than torch's and ours
     graph_break: str | None = None  # the file and line of one within it, which only a compiled trial can tell

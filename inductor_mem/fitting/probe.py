@@ -146,6 +146,7 @@ class Probe(TorchDispatchMode):
             hazard=next(filter(None, (call.hazard for call in all_calls)), None),
             attention_bytes=sum(each.size for each in remade if each.is_attention) // len(calls),
             attention_cost=needed.attention,
+            has_product=whole.products > 0,
             draws_random_numbers=any(each.draws_random_numbers for each in all_calls),
             functions=tuple(filter(None, map(_as_function, code))),
             is_checkpointed=all(each.checkpoint is not None for each in all_calls),

@@ -47,7 +47,7 @@ class Recompute(ModuleTechnique):
             around = [each for each in checkpointed if module.is_within(each)]
             is_hidden = bool(around) or any(each.is_within(module) or module.is_within(each) for each in recomputed)
             waits, is_compiled = survey.gaps(module) if is_hidden else survey.waits(module), survey.is_compiled(module)
-            if is_compiled and not module.product_cost:  # the compiler has already chosen what to keep of it
+            if is_compiled and not module.has_product:  # the compiler has already chosen what to keep of it
                 continue
             is_traced = is_compiled and survey.is_traced(module)
             if (way := self._way(survey, module, waits.size, is_traced, is_hidden)) is None:
