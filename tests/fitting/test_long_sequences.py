@@ -129,3 +129,16 @@ def test_only_a_module_that_the_compiler_sees_is_recomputed_in_part(survey_of, m
     survey = dataclasses.replace(survey_of(facts), applied=compiled)
     names = {each.use.name for each in techniques()["recompute_elementwise"].propose(survey)}
     assert names == {f"blocks.{number}{member}" for number in (0, 1) for member in ("", ".mlp")}
+
+
+def test_a_compiled_module_is_offered_if_it_has_a_product_even_as_its_last_operator(survey_of, monkeypatch):
+    monkeypatch.setattr("inductor_mem.fitting.survey.Survey.is_compiled", lambda self, module: True)
+
+    def nested(self, dropout):
+        nn.Module.__init__(self)
+        acts = nn.Sequential(nn.GELU(), nn.GELU(), nn.GELU())
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 8 * WIDTH), nn.Sequential(acts, nn.Linear(8 * WIDTH, WIDTH)))
+
+    monkeypatch.setattr(Block, "__init__", nested)
+    names = {each.use.name for each in techniques()["recompute"].propose(survey_of(facts_of(Net())))}
+    assert ("blocks.0.mlp.1" in names, "blocks.0.mlp.1.0" in names) == (True, False)
