@@ -17,6 +17,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import inductor_mem
 from inductor_mem.fitting.facts import ModuleFacts
+from inductor_mem.fitting.mechanisms import recomputing
 from inductor_mem.fitting.plain_pytorch import plain_pytorch
 from inductor_mem.fitting.plan import Plan
 from inductor_mem.fitting.techniques.recompute import KEPT_WORDS
@@ -301,3 +302,11 @@ def test_the_printed_lines_keep_the_allocators_other_settings(tmp_path):
     lines += ["print(settings['expandable_segments'], settings['garbage_collection_threshold'])"]
     printed = run_script(tmp_path, "\n".join(lines), PYTORCH_ALLOC_CONF="garbage_collection_threshold:0.5").stdout
     assert printed.split() == ["True", "0.5"]
+
+
+def test_recomputing_elementwise_operators_in_eager_code_is_warned_of_once(plan):
+    recomputing._warn_of_no_effect.cache_clear()
+    inductor_mem.apply_plan(model := Net(), plan(elementwise=["blocks.*"]))
+    with pytest.warns(inductor_mem.InductorMemWarning, match="Block runs uncompiled") as caught:
+        model(torch.ones(4, 16))
+    assert len(caught) == 1

@@ -346,7 +346,7 @@ def test_on_a_simulated_card_the_plan_runs_under_a_limit_of_the_budgets_size(fol
     outcome = cli("fit", "--budget", "1800MiB", "--exact", "--gpu", "h100", "--steps", "3", "job.py", "cuda")
     assert "ran out of memory" not in outcome.stderr
     assert "A larger budget" not in outcome.stdout
-    assert f": {describe_plan(read_plan('plan.toml'))}, under a limit" in outcome.stderr
+    assert f": {describe_plan(read_plan('plan.toml'))}, with the budget enforced" in outcome.stderr
     assert read_plan("plan.toml").settings == {"expandable_segments": True, "separate_optimizer_state": True}
     cli("predict", "--plan", "plan.toml", "limited.py", "cuda")
     # Recomputing every MLP would fit too, with a peak of 1.2 GiB, but it costs more time.
@@ -403,7 +403,7 @@ def test_a_request_that_fails_under_the_limit_is_warned_of_though_the_job_goes_o
     write_script(folder, JOB.replace("# PLAIN", FAILS_UNDER_A_LIMIT))
     outcome = cli("fit", "--budget", "1800MiB", *card, "--steps", "3", "job.py", "cuda")
     assert "a request fails and the job goes on" in outcome.stdout
-    assert f": {describe_plan(read_plan('plan.toml'))}, under a limit" in outcome.stderr
+    assert f": {describe_plan(read_plan('plan.toml'))}, with the budget enforced" in outcome.stderr
 
 
 @pytest.mark.exhaustive("simulated")

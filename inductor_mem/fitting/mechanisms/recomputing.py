@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from inductor_mem._problems import warn
 from inductor_mem.compat import recomputation, runtime
 from inductor_mem.fitting.checking import Check, Guard, checks, explain_failed_backward
 from inductor_mem.fitting.facts import Entry
@@ -40,7 +41,10 @@ def _note_fixed_side_effect() -> None:
 
 
 def _call(mode: str, module: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled() or (mode == "recompute_elementwise" and not torch.compiler.is_compiling()):
+    if not torch.is_grad_enabled():
+        return stock(*args, **kwargs)
+    if mode == "recompute_elementwise" and not torch.compiler.is_compiling():
+        _warn_of_no_effect(type(module).__name__)
         return stock(*args, **kwargs)
     count, names = len(args), tuple(kwargs)
     eager: list[_EagerCall] = []  # a graph break makes the call eager, even if Dynamo has traced it up to here
@@ -69,6 +73,11 @@ def _call(mode: str, module: nn.Module, stock: Callable[..., Any], /, *args: Any
     if errors:
         raise errors.pop()
     return result
+
+
+@functools.cache
+def _warn_of_no_effect(kind: str) -> None:
+    warn(f"{kind} runs uncompiled, so recompute_elementwise saves nothing there. List its block under compile too.")
 
 
 WRAPPERS: dict[str, Wrapper] = {mode: functools.partial(_call, mode) for mode in KEPT_WORDS}

@@ -63,7 +63,7 @@ class Trials:
     def run(self, plan: Plan, limit: int | None, is_benchmarked: bool = False) -> Trial:
         what = wording.describe_plan(plan)
         if limit is not None:
-            what += ", under a limit"
+            what += ", with the budget enforced"
         if is_benchmarked:
             what += ", with cudnn.benchmark"
         request = self._next(what, limit_bytes=limit)
@@ -113,7 +113,7 @@ class Trials:
             offences=tuple(dict.fromkeys(answer.offences)) or agreement.offences,
             has_fixed_side_effects=answer.has_fixed_side_effects,
             failure=_last_error(request) if has_failed else None,
-            start_seconds=answer.start_seconds if request.gpu is None else None,
+            start_seconds=answer.start_seconds,
         )
         self._runs[id(process)] = self._latest
         say(f"  {wording.describe_trial(trial, self._budget)}")
