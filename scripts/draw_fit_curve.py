@@ -1,4 +1,4 @@
-"""Draws docs/fit-curve.svg from the table of plans in docs/measurements.md. It needs matplotlib."""
+"""Draws docs/fit-curve.svg from the Llama's table in docs/measurements.md. It needs matplotlib."""
 
 import re
 from pathlib import Path
@@ -6,24 +6,21 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
-SERIES = {
-    "Plan": ("Plans of fit", "o-"),
-    "Ratio": ("activation_memory_budget, from 0.9 to 0.0", "s:"),
-    "First blocks": ("The first 1 to 8 blocks", "^--"),
-    "Every MLP": ("Every MLP", "D"),
-}
+STYLES = ("o-", "s--", "D--", "^:", "v:")
 
 
 def main() -> None:
-    page = (DOCS / "measurements.md").read_text()
+    section = (DOCS / "measurements.md").read_text().partition("### A Llama")[2].partition("###")[0]
+    curves: dict[str, list[tuple[float, float]]] = {}
+    for choice, peak, time in re.findall(r"^\|([^|]*)\|[^|]*\| ([\d,]+) \| ([\d.]+) \|", section, re.M):
+        name = choice.strip(" `") or list(curves)[-1]
+        curves.setdefault(name, []).append((int(peak.replace(",", "")) / 1024, float(time)))
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fit"})  # the same table gives the same file
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
-    for choice, (label, style) in SERIES.items():
-        rows = re.findall(rf"^\| {choice} \|[^|]*\| ([\d,]+) \| ([\d.]+)x \|$", page, re.M)
-        peaks, times = [int(peak.replace(",", "")) for peak, _ in rows], [float(time) for _, time in rows]
-        axes.plot(peaks, times, style, label=label)
-    axes.set(xlabel="Peak, MiB", ylabel="Step time, as a ratio to no recomputation")
-    axes.legend(frameon=False)
+    for (name, points), style in zip(curves.items(), STYLES, strict=True):
+        axes.plot(*zip(*points, strict=True), style, label=name)
+    axes.set(xlabel="Peak, GiB", ylabel="Step time, ms")
+    figure.legend(frameon=False, loc="outside upper center", ncols=3)
     figure.savefig(DOCS / "fit-curve.svg", metadata={"Date": None, "Creator": None})
 
 
