@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <numeric>
 #include <system_error>
 #include <thread>
 
@@ -49,8 +50,8 @@ uint64_t thread_time_ns() {
   return uint64_t{1'000'000'000} * spent.tv_sec + spent.tv_nsec;
 }
 
-void write_sample(int16_t subject, uint64_t bytes, uint64_t detail = 0) {
-  ledger().mark({.address = detail, .size = bytes, .pool = subject, .action = Action::kSample});
+void write_sample(int16_t subject, uint64_t bytes, uint64_t detail = 0, uint64_t identity = 0) {
+  ledger().mark({.address = detail, .size = bytes, .stream = identity, .pool = subject, .action = Action::kSample});
 }
 
 // Writes the process's anonymous resident memory and shared memory, less the resident part of our CPU allocator's
@@ -90,7 +91,8 @@ void write_host_account(const std::vector<pid_t>& workers, uint64_t pinned_bytes
     const std::optional<host_account::Memory> own = host_account::memory_of(getpid());
     const uint64_t worker_bytes = host_account::worker_bytes(own, workers).value_or(kUnknownBytes);
     write_sample(kPinned, pinned_bytes);
-    write_sample(kWorkers, worker_bytes, workers.size());
+    // The sum of their pids tells a reader when the workers have been replaced.
+    write_sample(kWorkers, worker_bytes, workers.size(), std::accumulate(workers.begin(), workers.end(), uint64_t{0}));
     write_sample(kShared, shared_bytes);
     write_sample(kProcess, own ? own->anonymous : kUnknownBytes);
   } catch (const std::bad_alloc&) {

@@ -54,7 +54,7 @@ class DeviceReport:
     step_evidence: Evidence | None  # what ends most of the numbered steps
     loops: list[Loop]
     suspects: list[Leak]  # growth that may or may not be a leak
-    outside: list[Outside]  # for the device itself, and for the host on one device of each process
+    outside: list[Outside]  # for the device itself, and for the host and workers on one device of each process
     pools: list[Pool]
     account: Account | None  # None on the CPU, and unless NVML told this process's use of the GPU
     host_account: HostAccount | None  # on one device of a process that had loader workers or pinned memory

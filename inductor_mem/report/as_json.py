@@ -140,4 +140,11 @@ def _device_diff(device: DeviceDiff) -> _Json:
         {**vars(each), "change_bytes": each.change_bytes, "mostly": _label(each.mostly)} for each in device.changes
     ]
     causes = [vars(each).copy() for each in device.causes]
-    return {**vars(device), "change_bytes": device.change_bytes, "changes": changes, "causes": causes}
+    return {
+        **vars(device),
+        "change_bytes": device.change_bytes,
+        "changes": changes,
+        "causes": causes,
+        "before_host_account": device.before_host_account and dataclasses.asdict(device.before_host_account),
+        "after_host_account": device.after_host_account and dataclasses.asdict(device.after_host_account),
+    }

@@ -14,6 +14,14 @@ from inductor_mem.report.text import keep_end
 _ROWS = 14
 _OTHER_RANKS = 7
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer's step"}
+_HOST_PARTS = {
+    "process_bytes": "this process",
+    "worker_bytes": "data loader workers",
+    "shared_bytes": "batches in shared memory",
+    "pinned_bytes": "pinned memory",
+}
+_LEAST_HOST_CHANGE = 32 << 20
+_LEAST_SHARE = 0.25  # Sampled figures differ between two runs of one job, so a smaller change is not mentioned.
 
 
 def headline(diff: DeviceDiff, has_ranks: bool = False) -> str:
@@ -35,6 +43,30 @@ def moved_peak(diff: DeviceDiff) -> str | None:
     )
 
 
+def beyond_the_blocks(diff: DeviceDiff) -> list[str]:
+    """Return a line on the host's account and one on leaks, each only if it changed by more than noise."""
+    lines, parts = [], []
+    for field, name in _HOST_PARTS.items():
+        was, now = (getattr(each, field, None) for each in (diff.before_host_account, diff.after_host_account))
+        if was is not None and now is not None and _differ(was, now, _LEAST_HOST_CHANGE):
+            parts.append(f"{name} {format_size(was)} -> {format_size(now)} ({format_change(now - was)})")
+    if parts:
+        lines.append(f"On the host: {', '.join(parts)}")
+    if _differ(diff.before_leak_bytes or 0, diff.after_leak_bytes or 0, least=1):
+        lines.append(f"Leak: {_leak_rate(diff.before_leak_bytes)} -> {_leak_rate(diff.after_leak_bytes)}")
+    return lines
+
+
+def _differ(was: int, now: int, least: int) -> bool:
+    return abs(now - was) >= max(least, _LEAST_SHARE * min(was, now))
+
+
+def _leak_rate(size: int | None) -> str:
+    if size is None:
+        return "cannot tell"
+    return f"{format_size(size)} a step" if size else "none found"
+
+
 def print_diff(console: Console, diffs: Sequence[DeviceDiff], notes: Sequence[str]) -> None:
     """Print the diff. Only the rank that grew most, which comes first, is given in full."""
     others = [each for each in diffs if each.rank != diffs[0].rank]
@@ -50,6 +82,8 @@ def print_diff(console: Console, diffs: Sequence[DeviceDiff], notes: Sequence[st
             say(console, *_cause_line(cause, diff))
             if cause.fix:
                 say(console, f"  Fix: {cause.fix}", "dim")
+        for line in beyond_the_blocks(diff):
+            say(console, line, "cyan")
         for note in diff.notes:
             say(console, note, "dim")
         if diff.changes:

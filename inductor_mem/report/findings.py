@@ -9,7 +9,13 @@ from inductor_mem._sizes import format_size
 from inductor_mem.analysis.account import Account, HostAccount
 from inductor_mem.analysis.diff.comparison import Change
 from inductor_mem.analysis.leaks.causes import fastest_rate
-from inductor_mem.analysis.leaks.wording import leak_line, outside_line, suspect_line, unsampled_line
+from inductor_mem.analysis.leaks.wording import (
+    brief_workers_clause,
+    leak_line,
+    outside_line,
+    suspect_line,
+    unsampled_line,
+)
 from inductor_mem.analysis.out_of_memory import OutOfMemory
 from inductor_mem.analysis.ranks import Ranks, listed_ranks
 from inductor_mem.analysis.steps.loops import Loop
@@ -153,7 +159,8 @@ def steps_line(device: DeviceReport, most: int) -> str | None:
         return "; ".join([*(parts or ["No loop was found"]), "cannot tell whether it leaks"])
     is_clean = not leak_lines(device, 1) and not leak_doubts(device, 1)
     if is_clean:
-        parts.append(f"no leak in {device.steps_searched} steps" + ("" if device.outside else ", within the allocator"))
+        extent = brief_workers_clause(device.outside) if device.outside else ", within the allocator"
+        parts.append(f"no leak in {device.steps_searched} steps{extent}")
     return "; ".join(parts)
 
 

@@ -22,6 +22,7 @@ from inductor_mem.recording.reader import read_recording
 from inductor_mem.recording.schema import EVENT, UNKNOWN_BYTES, Action, HostPart
 from inductor_mem.tracking.recordings import nvml
 from inductor_mem.tracking.simulated import simulated
+from inductor_mem.tracking.tracker import tracker
 
 KIB, MIB = 2**10, 2**20
 
@@ -316,6 +317,22 @@ def test_a_worker_counts_for_what_it_adds_and_not_for_what_it_inherits(recording
     assert account.workers == 1
     assert 128 * MIB <= account.worker_bytes < 256 * MIB
     assert account.process_bytes >= inherited.nbytes
+
+
+@pytest.mark.parametrize("is_persistent", [True, False])
+def test_samples_tell_when_the_workers_were_replaced(recording, quick_collections, is_persistent):
+    loader = DataLoader(range(2), num_workers=1, persistent_workers=is_persistent, multiprocessing_context="fork")
+    pids = set()
+    with inductor_mem.record(recording):
+        torch.ones(8)
+        for _ in range(2):
+            next(batches := iter(loader))
+            pids.add(batches._workers[0].pid)
+            tracker.loader_watch.account_at_end()  # Other accounts are skipped if they come too soon.
+            list(batches)
+    events = read_recording(recording / "rank-0").devices[-1].events
+    samples = events[(events["action"] == Action.SAMPLE) & (events["pool"] == HostPart.WORKERS)]
+    assert set(samples["stream"][samples["address"] > 0].tolist()) == pids
 
 
 def test_the_loader_and_its_batches_are_left_as_they_were(recording, quick_collections):

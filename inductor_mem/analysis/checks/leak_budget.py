@@ -1,6 +1,6 @@
 """The verdict of --max-leak on one device. What was not searched, and could change the verdict, is no pass."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +9,14 @@ from inductor_mem._sizes import format_size
 from inductor_mem.analysis.checks.requirements import Outcome
 from inductor_mem.analysis.leaks.causes import rates_by_loop
 from inductor_mem.analysis.leaks.growth import floor_of, later_half
-from inductor_mem.analysis.leaks.wording import leak_line, outside_line, suspect_line, unsampled_line
+from inductor_mem.analysis.leaks.outside import WORKERS, outside_rates
+from inductor_mem.analysis.leaks.wording import (
+    brief_workers_clause,
+    leak_line,
+    outside_line,
+    suspect_line,
+    unsampled_line,
+)
 from inductor_mem.analysis.replayed import GraphPools
 from inductor_mem.analysis.steps.loops import FEWEST_STEPS, Loop, origin_of
 from inductor_mem.analysis.summary import DeviceReport
@@ -24,7 +31,7 @@ _DETAILS = 4
 
 
 def leaks_within(subject: str, view: View, pools: GraphPools, report: DeviceReport, limit: int) -> Outcome:
-    leaks, outside = report.leaks or [], _outside_rates(report)
+    leaks, outside = report.leaks or [], outside_rates(report.outside)
     rates = rates_by_loop(leaks) + outside
     growth, outside_growth = max(((rate, outside[loop]) for loop, rate in rates.items()), default=(0, 0))
     share = f", {format_size(outside_growth)} of it outside torch's allocators" if outside_growth else ""
@@ -47,17 +54,6 @@ def leaks_within(subject: str, view: View, pools: GraphPools, report: DeviceRepo
     if not report.steps_searched:
         return Outcome("max-leak", subject, True, "has no loop, and holds no more than at the start")
     return Outcome("max-leak", subject, True, f"{summary}, in {report.steps_searched} steps; {_extent(report)}")
-
-
-def _outside_rates(report: DeviceReport) -> Counter[Loop]:
-    """Return each loop's growth outside torch.
-
-    The host and the device add up. Of a loop's pieces the fastest counts.
-    """
-    by_memory: dict[str, Counter[Loop]] = defaultdict(Counter)
-    for each in report.outside:
-        by_memory[each.memory] |= Counter({origin_of(each.loop): each.bytes_per_step or 0})
-    return sum(by_memory.values(), Counter())
 
 
 def _unsearched(view: View, report: DeviceReport) -> Iterator[str]:
@@ -96,5 +92,11 @@ def _extent(report: DeviceReport) -> str:
     """Say how much growth outside the allocators a pass may hide."""
     if not report.outside:
         return "memory outside torch's allocators was not sampled"
-    least = max(each.least_visible_bytes or 0 for each in report.outside)
-    return f"outside torch's allocators, less than {format_size(least)} a step would not show"
+    own, in_workers = (
+        max((each.least_visible_bytes or 0 for each in report.outside if (each.memory == WORKERS) == wanted), default=0)
+        for wanted in (False, True)
+    )
+    extent = f"outside torch's allocators, less than {format_size(own)} a step would not show"
+    if in_workers:
+        extent += f", nor less than {format_size(in_workers)} in the data loader workers"
+    return extent + brief_workers_clause(report.outside)

@@ -7,8 +7,11 @@ from typing import Any
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem._sizes import format_change, format_size
+from inductor_mem.analysis.account import HostAccount
 from inductor_mem.analysis.diff.causes import Cause, describe, find_causes
 from inductor_mem.analysis.diff.matching import Block, Pair, Side, largest_part, match
+from inductor_mem.analysis.leaks.causes import rates_by_loop
+from inductor_mem.analysis.leaks.outside import WORKERS, outside_rates
 from inductor_mem.analysis.selection import Moment
 from inductor_mem.analysis.summary import DeviceReport
 from inductor_mem.analysis.timeline.owners import at_line, of_module
@@ -54,6 +57,10 @@ class DeviceDiff:
     notes: list[str]
     before_phase: Phase | None = None  # The part of a step that each peak is in. It is None if that is not known.
     after_phase: Phase | None = None
+    before_host_account: HostAccount | None = None
+    after_host_account: HostAccount | None = None
+    before_leak_bytes: int | None = None  # The growth in a step, in the allocators and outside. None if it is unknown.
+    after_leak_bytes: int | None = None
 
     @property
     def change_bytes(self) -> int:
@@ -102,7 +109,23 @@ def compare(before: DeviceReport, after: DeviceReport, at: Moment = "peak") -> D
         notes=list(_relabelling_notes(relabelled)),
         before_phase=old_phase,
         after_phase=new_phase,
+        before_host_account=before.host_account,
+        after_host_account=after.host_account,
+        before_leak_bytes=_leak_bytes(before, after),
+        after_leak_bytes=_leak_bytes(after, before),
     )
+
+
+def _leak_bytes(report: DeviceReport, other: DeviceReport) -> int | None:
+    """Return the growth in a step of the loop that leaks fastest, which is what --max-leak limits."""
+    if rates := rates_by_loop(report.leaks or []) + outside_rates(report.outside):
+        return max(rates.values())
+    # Workers that were not searched must not pass for a fix of the other run's leak in them.
+    workers_matter = any(each.memory == WORKERS for each in other.growing_outside)
+    is_in_doubt = report.suspects or any(
+        each.bytes_per_step is None or (workers_matter and each.is_too_brief) for each in report.outside
+    )
+    return 0 if report.steps_searched and not is_in_doubt else None
 
 
 def describe_change(change: Change) -> str:

@@ -1,39 +1,49 @@
 """Memory that grows outside torch's allocators, from the samples that a recording takes at its marks.
 
 Resident memory is noisy: heaps grow in jumps, and give pages back when they please. So growth counts only if it is
-large, and is spread over the later half of a loop.
+large, and is spread over the later half of a loop. A data loader's workers are one more memory, which is measured
+only about once a second.
 """
 
 import dataclasses
 import math
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from inductor_mem.analysis.leaks.growth import deepest_fall, floor_of, later_half
-from inductor_mem.analysis.steps.loops import FEWEST_STEPS, Loop, MarkedLoop
+from inductor_mem.analysis.steps.loops import FEWEST_STEPS, Loop, MarkedLoop, origin_of
 from inductor_mem.analysis.timeline.spans import Mask, Rows, Timeline
-from inductor_mem.recording.schema import CPU_DEVICE, Action
+from inductor_mem.recording.schema import CPU_DEVICE, UNKNOWN_BYTES, Action, HostPart
 from inductor_mem.recording.traces.conversion import TraceLog
 
 HOST = "host"
+WORKERS = "workers"
 
 _LEAST_GROWTH = 2 << 20
 _LEAST_IN_A_STEP = 4 << 10  # a list of losses and a log take less
 _OWN_BYTES_MARGIN = 3  # the writer's figure for its own labels is rough
+_WARM_UP_STEPS_PER_WORKER = 4  # a new worker's heap grows during its first few batches
 
 
 @dataclass(frozen=True)
 class Outside:
     """How the memory outside torch's allocators changed in one loop."""
 
-    memory: str  # "host", or the name of a GPU
+    memory: str  # "host", "workers" for those of data loaders, or the name of a GPU
     loop: Loop
     bytes_per_step: int | None  # 0 if no growth was seen; None if the samples cannot tell
     grown_bytes: int = 0  # in the steps that were measured
     steps: int = 0
     least_visible_bytes: int | None = None  # growth of less than this in a step would not have been seen
     is_whole_device: bool = False  # The samples include other processes, so growth in them proves nothing.
+    is_shared_memory: bool = False  # Most of the host's growth is batches that workers put into shared memory.
+
+    @property
+    def is_too_brief(self) -> bool:
+        """Whether these are workers that restarted, or ended, before they had enough samples to be searched."""
+        return self.memory == WORKERS and not self.steps
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,44 @@ class _Samples:
     own: Rows  # an estimate of the part that is our own labels
     disturbances: Rows  # A rise near one of these moments is not counted.
     is_whole_device: bool = False
+    noise_bytes: int = _LEAST_GROWTH  # It may rise by this much although nothing leaks.
+    may_level_off: bool = False  # Its warm-up may take most of a loop, so growth counts only if it lasts to the end.
+
+
+@dataclass(frozen=True)
+class _Workers:
+    """The accounts of the host in which data loaders had workers. A crew is the workers that were alive together."""
+
+    moments: Rows
+    size: Rows
+    count: Rows
+    crew: Rows
+    shared: Rows  # their batches
+
+    @classmethod
+    def of(cls, timeline: Timeline) -> "_Workers":
+        events = timeline.log.events
+        rows, shared_rows = (_rows_about(timeline, int(part)) for part in (HostPart.WORKERS, HostPart.SHARED))
+        rows = rows[(events["address"][rows] > 0) & (rows < shared_rows.max(initial=0))]
+        # Older recordings have no identity in `stream`, and tell crews apart only by their number of workers.
+        count, identity = (events[field][rows].astype(np.int64) for field in ("address", "stream"))
+        size = np.where(events["size"][rows] == UNKNOWN_BYTES, -1, events["size"][rows].astype(np.int64))
+        shared = events["size"][shared_rows[np.searchsorted(shared_rows, rows)]].astype(np.int64)
+        return cls(rows, size, count, np.where(identity == 0, -count, identity), shared)
+
+    def __getitem__(self, which: Mask) -> "_Workers":
+        return _Workers(*(column[which] for column in vars(self).values()))
+
+    def steps(self, loop: MarkedLoop) -> Rows:
+        """Return the step of each sample. It is -1 before the loop's first mark."""
+        return np.searchsorted(loop.marks, self.moments) - 1
+
+    def settled_in(self, loop: MarkedLoop) -> "_Workers":
+        """Return the samples within the loop that have a size, and were taken after their crew's warm-up."""
+        steps = self.steps(loop)
+        _, firsts, crews = np.unique(self.crew, return_index=True, return_inverse=True)
+        is_warm = steps - steps[firsts][crews] >= _WARM_UP_STEPS_PER_WORKER * self.count
+        return self[is_warm & (self.size >= 0) & (self.moments <= _end_of(loop.marks))]
 
 
 def find_outside_growth(timeline: Timeline, loops: list[MarkedLoop], with_host: bool) -> list[Outside]:
@@ -54,12 +102,51 @@ def find_outside_growth(timeline: Timeline, loops: list[MarkedLoop], with_host: 
     # The samples of a loop with pauses would show what happened in the pauses. The loop around it has them all.
     searched = [each for each in loops if len(each.marks) >= FEWEST_STEPS and not each.has_pauses]
     first_use = timeline.spans.start.min(initial=len(timeline))
-    return [
-        _attributed(_measure(memory, samples, loop), samples)
+    workers = _Workers.of(timeline)
+    found = [
+        _with_cause(_attributed(_measure(memory, samples, loop), samples), workers, loop)
         for memory, samples in memories.items()
         for loop in searched
         if memory == HOST or first_use < loop.marks[later_half(len(loop.marks) - 1)]
     ]
+    with_workers = [each for each in searched if with_host and (workers.moments <= each.marks[-1]).any()]
+    return found + [_measure_workers(workers, loop) for loop in with_workers]
+
+
+def _measure_workers(workers: _Workers, loop: MarkedLoop) -> Outside:
+    """Measure the crew that works through the later half of the loop. Workers that restart give everything back."""
+    settled, last = workers.settled_in(loop), len(loop.marks) - 1
+    steps = settled.steps(loop)
+    at_middle = settled.crew[(last <= 4 * steps) & (steps <= later_half(last))]
+    lasting = settled.crew[(4 * steps >= 3 * last) & np.isin(settled.crew, at_middle)]
+    too_brief = Outside(WORKERS, loop.public(), 0)
+    if not len(lasting):
+        return too_brief
+    crew = settled[settled.crew == lasting[-1]]
+    # A later crew that is larger may be this one together with an evaluation's workers.
+    later = workers[(workers.moments > crew.moments[-1]) & (workers.moments < loop.marks[-1])]
+    if ((later.crew != lasting[-1]) & (later.count <= crew.count[0])).any():
+        return too_brief
+    # A sample catches each worker somewhere in the making of a batch. The waiting batches show how large those are.
+    noise = int(crew.count[0]) * _LEAST_GROWTH + int(np.median(crew.shared))
+    samples = _Samples(
+        crew.moments, crew.size, np.zeros_like(crew.size), np.empty(0, np.intp), noise_bytes=noise, may_level_off=True
+    )
+    measured = _measure(WORKERS, samples, loop)
+    return measured if measured.steps else too_brief
+
+
+def _with_cause(measured: Outside, workers: _Workers, loop: MarkedLoop) -> Outside:
+    """Mark the host's growth if the batches in shared memory grew at about the same rate."""
+    if measured.memory != HOST or not measured.bytes_per_step:
+        return measured
+    settled = workers.settled_in(loop)
+    steps = settled.steps(loop)
+    # The number of batches that wait in the queue varies, so a small rise means nothing.
+    if len(np.unique(steps)) < 2 or 2 * settled.shared[-1] < 3 * settled.shared[0]:
+        return measured
+    share = (settled.shared[-1] - settled.shared[0]) / (steps[-1] - steps[0]) / measured.bytes_per_step
+    return dataclasses.replace(measured, is_shared_memory=bool(2 / 3 <= share <= 3 / 2))
 
 
 def _attributed(measured: Outside, samples: _Samples) -> Outside:
@@ -74,6 +161,14 @@ def _attributed(measured: Outside, samples: _Samples) -> Outside:
 def fastest_growing(measured: list[Outside]) -> list[Outside]:
     growing = sorted((each for each in measured if each.bytes_per_step), key=lambda each: each.bytes_per_step or 0)
     return list({each.memory: each for each in growing}.values())
+
+
+def outside_rates(measured: list[Outside]) -> Counter[Loop]:
+    """Return each loop's growth outside torch. The memories add up, and of a loop's pieces the fastest counts."""
+    by_memory: dict[str, Counter[Loop]] = defaultdict(Counter)
+    for each in measured:
+        by_memory[each.memory] |= Counter({origin_of(each.loop): each.bytes_per_step or 0})
+    return sum(by_memory.values(), Counter())
 
 
 def _rows_about(timeline: Timeline, device: int) -> Rows:
@@ -101,10 +196,14 @@ def _host_samples(timeline: Timeline) -> _Samples:
     return _Samples(rows, events["size"].astype(np.int64), events["address"].astype(np.int64), compiles)
 
 
+def _end_of(marks: Rows) -> int:
+    """Return the last moment at which a sample still belongs to the loop's last mark."""
+    return int(marks[-1] + np.diff(marks).min())
+
+
 def _one_for_each_step(samples: _Samples, marks: Rows) -> tuple[Rows, Rows]:
     """Return the steps that have a sample, and the index of the first in each, which is the nearest to the mark."""
-    limit = marks[-1] + np.diff(marks).min()
-    inside = np.flatnonzero((samples.moments > marks[0]) & (samples.moments <= limit))
+    inside = np.flatnonzero((samples.moments > marks[0]) & (samples.moments <= _end_of(marks)))
     steps, firsts = np.unique(np.searchsorted(marks, samples.moments[inside]) - 1, return_index=True)
     return steps, inside[firsts]
 
@@ -128,10 +227,14 @@ def _measure(memory: str, samples: _Samples, loop: MarkedLoop) -> Outside:
     levels = np.append([0], np.cumsum(np.diff(samples.outside[chosen])[is_undisturbed] - own))
     steps = np.append([0], np.cumsum(np.diff(steps)[is_undisturbed]))
     measured = int(steps[-1])
-    least = max(_LEAST_GROWTH, _LEAST_IN_A_STEP * measured, 2 * deepest_fall(levels)) + _OWN_BYTES_MARGIN * own.sum()
+    least = max(samples.noise_bytes, _LEAST_IN_A_STEP * measured, 2 * deepest_fall(levels))
+    least += _OWN_BYTES_MARGIN * own.sum()
     no_growth = Outside(memory, loop.public(), 0, 0, measured, math.ceil(least / measured))
     if levels[-1] < least or samples.outside[chosen[-1]] <= earlier_most:
         return no_growth
+    early, late = np.diff(np.interp([0, measured / 2, measured], steps, floor_of(levels)))
+    if samples.may_level_off and late < min(least, 2 / 3 * early):  # Only the late part vouches for this verdict.
+        return dataclasses.replace(no_growth, least_visible_bytes=math.ceil(2 * least / measured))
     if len(levels) < FEWEST_STEPS:
         return Outside(memory, loop.public(), None, int(levels[-1]), measured)
 

@@ -2,7 +2,7 @@
 
 from inductor_mem._sizes import format_size
 from inductor_mem.analysis.leaks.causes import Leak
-from inductor_mem.analysis.leaks.outside import HOST, Outside
+from inductor_mem.analysis.leaks.outside import HOST, WORKERS, Outside
 from inductor_mem.analysis.timeline.owners import describe_owner
 
 
@@ -26,6 +26,16 @@ def outside_line(growth: Outside) -> str:
     size = (
         f"{format_size(growth.bytes_per_step or 0)} a step, {format_size(growth.grown_bytes)} in {growth.steps} steps"
     )
+    if growth.memory == WORKERS:
+        return (
+            f"{size}: in the data loader workers. Look for a cache or a list that the data set fills, and for a large "
+            "list or dict of Python objects, which each worker copies as it reads them."
+        )
+    if growth.is_shared_memory:
+        return (
+            f"{size}: on the host, mostly in batches that a data loader's workers put into shared memory. Look for "
+            "code that keeps a batch, or a view of one."
+        )
     if growth.memory == HOST:
         return (
             f"{size}: on the host, outside the tracked allocators. Look for Python objects, arrays, batches from a "
@@ -44,8 +54,23 @@ def unsampled_line(growth: Outside) -> str:
             f"The use of {growth.memory} outside torch's allocator grew by {format_size(growth.grown_bytes)} in "
             f"{growth.steps} steps. Only the whole device was sampled, so that may be this process or another."
         )
+    if growth.memory == WORKERS:
+        return (
+            f"The data loader workers grew by {format_size(growth.grown_bytes)} in {growth.steps} steps, but have too "
+            "few samples to rule out a warm-up. Record more steps."
+        )
     place = "on the host" if growth.memory == HOST else f"on {growth.memory}"
     return (
         f"Memory {place} outside torch's allocators has too few samples, apart from compiling and capturing, in a "
         f"loop of {growth.loop.describe()}. Record more steps."
     )
+
+
+def brief_workers_clause(measured: list[Outside]) -> str:
+    """Return what to add to a clean verdict that does not cover the data loader workers, or an empty string."""
+    of_workers = [each for each in measured if each.memory == WORKERS]
+    brief = [each for each in of_workers if each.is_too_brief]
+    if not brief:
+        return ""
+    where = "" if brief == of_workers else f" in {sum(each.loop.steps for each in brief)} of the steps"
+    return f"; the data loader workers ran too briefly to be searched{where}"

@@ -123,6 +123,7 @@ def _environment() -> jinja2.Environment:
         prediction=prediction,
         diff_headline=differences.headline,
         moved_peak=differences.moved_peak,
+        beyond_the_blocks=differences.beyond_the_blocks,
         with_layers_joined=with_layers_joined,
         name_of=name_of,
         peak_names=peak_names,
