@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import bytes_by, compile_ours, device_report, label_of, labels_made, pick
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import inductor_mem
 
@@ -250,3 +251,25 @@ def test_dynamos_own_root_is_not_taken_for_the_model(tagging):
     root = torch._dynamo.output_graph.FakeRootModule({"L['fn']": model})
     assert label_of(model[0].weight)["module"] == "0"
     del root
+
+
+def test_state_within_a_tensor_subclass_has_its_role_and_module(device, recording):
+    def pair(like):
+        return TwoTensor(torch.ones_like(like), torch.ones_like(like))
+
+    with inductor_mem.record(recording):
+        model = nn.Sequential(nn.Linear(64, 64, bias=False)).to(device)
+        model[0].weight = nn.Parameter(pair(model[0].weight.detach()))
+        optimizer, x = torch.optim.SGD(model.parameters(), momentum=0.9, foreach=False), torch.ones(2, 64).to(device)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(TwoTensor(x, x)).sum().backward()
+            optimizer.step()
+        weight = model[0].weight
+        state = {
+            "parameter": weight,
+            "gradient": weight.grad,
+            "optimizer_state": optimizer.state[weight]["momentum_buffer"],
+        }
+        for role, each in state.items():
+            assert [pick(label_of(part), "role", "module") for part in (each.a, each.b)] == [(role, "0")] * 2

@@ -47,6 +47,11 @@ def owner_of(role: str, module: int | None, name: str | None, tensor: torch.Tens
     return tracker.labels.owner_id(role, module, name, **runtime.outline_of(distributed.local_part(tensor)))
 
 
+def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return the tensors that hold this rank's share of its memory."""
+    return runtime.tensors_within(distributed.local_part(tensor))
+
+
 def claim_model(native: Native, model: Model) -> None:
     claim_members(native, tracker.models.members(model))
 
@@ -85,13 +90,13 @@ def claim_loose_parameter(native: Native, parameter: torch.Tensor) -> None:
 
 
 def claim_gradients(native: Native, parameters: list[torch.Tensor | None]) -> None:
-    """Claim the parameters' gradients. One native call does it, except for DTensors and parts of a flat storage."""
+    """Claim the parameters' gradients. One native call does it, except for subclasses and parts of a flat storage."""
     parts: list[Part] = []
     for parameter in native.claim_gradients_of(parameters):
         if (slot := slot_of(parameter)) is not None:
-            gradient = distributed.local_part(runtime.gradient_of(parameter))
-            if not native.claim_gradient(gradient, slot.gradient_owner):
-                parts.append((gradient, "gradient", slot.known))
+            for gradient in parts_of(runtime.gradient_of(parameter)):
+                if not native.claim_gradient(gradient, slot.gradient_owner):
+                    parts.append((gradient, "gradient", slot.known))
     if parts:
         claim_shared_storages(native, parts)
 
@@ -125,7 +130,7 @@ def _claim_whole_tensors(native: Native, members: Members) -> list[Part]:
                 gradient_owner = owner_of("gradient", known.label, f"{attribute}.grad", tensor) if has_gradient else 0
                 known.slots.append(slot := Slot(known, role, attribute, gradient_owner))
                 tracker.models.slots_by_tensor[id(tensor)] = slot
-                for local in runtime.tensors_within(distributed.local_part(tensor)):
+                for local in parts_of(tensor):
                     if native.claim_state(local, owner_of(role, known.label, attribute, local), gradient_owner):
                         filled.add(native.storage_address(local))
                     else:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from inductor_mem._problems import report_fault
 from inductor_mem._signals import own
-from inductor_mem.compat import distributed, runtime
+from inductor_mem.compat import runtime
 from inductor_mem.compat.untraced import never_compiled
 from inductor_mem.native.api import Native
 from inductor_mem.tracking import metadata
@@ -92,9 +92,8 @@ def claim(native: Native, optimizer: Optimizer) -> None:
         slot = model_state.slot_of(parameter)
         for key, value in list(entries.items()) if isinstance(entries, dict) else ():
             for tensor in value if type(value) is list else (value,):
-                if isinstance(tensor, torch.Tensor):
-                    local = distributed.local_part(tensor)
-                    if not native.claim_state(local, _state_owner(slot, key, tensor), 0):
+                for local in model_state.parts_of(tensor) if isinstance(tensor, torch.Tensor) else ():
+                    if not native.claim_state(local, _state_owner(slot, key, local), 0):
                         parts.append((local, "optimizer_state", slot.known if slot else None))
     model_state.claim_shared_storages(native, parts)
 
