@@ -309,6 +309,54 @@ def test_a_workspace_is_no_part_of_what_has_leaked(suffix):
     assert (leak.bytes_per_step, leak.held_bytes) == (64 * KIB, 448 * KIB)
 
 
+@leaking_and_clean
+@pytest.mark.parametrize("steps", [10, 40])
+def test_a_moving_average_that_keeps_its_graph_leaks_only_what_the_graph_saves(recording, command, steps, is_leaking):
+    model, requested = nn.Linear(8, 4096, bias=False), []
+    averages = [model.weight.detach().clone()]
+
+    def update(_):
+        with torch.set_grad_enabled(is_leaking):
+            averages[0] = 0.99 * averages[0] + 0.01 * model.weight
+        requested.append(inductor_mem.memory_stats("cpu")["requested_bytes.all.current"])
+
+    with inductor_mem.record(recording):
+        train(model, steps, update)
+    growth = requested[-1] - requested[-2]  # some releases of torch save no tensor for a Python number
+    assert sizes_of(recording) == [(growth, pytest.approx(growth * (steps - 1), abs=growth))] * bool(growth)
+    assert all(each.label.shape != [4096, 8] for each in host_of(recording).leaks)
+    command("check", recording, "--device", "cpu", "--max-leak", "1KiB", status=0)
+
+
+@leaking_and_clean
+@pytest.mark.parametrize("loop", ["step", "calls"])
+@pytest.mark.parametrize("constant", ["replaced", "of_random_sizes", "queued", "every_fifth", "made_once"])
+def test_a_constant_amount_on_the_line_of_a_leak_is_no_growth(recording, constant, loop, is_leaking):
+    model, choose, kept = nn.Linear(8, 8), random.Random(0), []
+    latest = collections.deque(maxlen=4 if constant == "queued" else 1)
+    period = {"every_fifth": 5, "made_once": 100}.get(constant, 1)
+    with inductor_mem.record(recording):
+        for number in range(30):
+            model(torch.ones(8))
+            size = choose.randint(MIB // 2, MIB) if constant == "of_random_sizes" else MIB
+            for holder, length in [(latest, size)] * (number % period == 0) + [(kept, KIB)] * is_leaking:
+                holder.append(torch.empty(length, dtype=torch.uint8))
+            if loop == "step":
+                inductor_mem.step()
+    assert sizes_of(recording) == [(KIB, pytest.approx(30 * KIB, abs=KIB))] * is_leaking
+
+
+@pytest.mark.parametrize("dropped", [1, 2, 3])
+def test_a_queue_that_drops_less_than_it_gains_holds_all_that_is_in_it(recording, dropped):
+    queue = []
+    with inductor_mem.record(recording):
+        for _ in range(30):
+            queue += [torch.empty(KIB, dtype=torch.uint8) for _ in range(4)]
+            del queue[:dropped]
+            inductor_mem.step()
+    assert sizes_of(recording) == [((4 - dropped) * KIB, len(queue) * KIB)]
+
+
 def test_a_leak_in_every_tenth_step(recording):
     kept = []
     with inductor_mem.record(recording):

@@ -39,6 +39,17 @@ class Blocks:
     def stays(self) -> Mask:
         return self.died > self.steps
 
+    def settled_by(self) -> int:
+        """Return the last mark whose staying blocks have outlived those that were freed.
+
+        A later block may stay only because the loop ended before it was replaced. Where too few are left to go by,
+        all count.
+        """
+        lives = (self.died - self.born)[~self.stays & (self.born > 0)]
+        mark = self.steps - int(lives.max(initial=0))
+        births = np.unique(self.born[self.stays & (self.born > 0) & (self.born <= mark)])
+        return mark if len(births) > 1 else self.steps
+
     def at_each_mark(self, weights: Sizes | None = None) -> Rows:
         """Return how many blocks are alive at each mark, or the sum of their weights."""
         changes = (np.bincount(each, weights, self.steps + 2) for each in (self.born, self.died))
@@ -96,7 +107,6 @@ def find_growth(blocks: Blocks, is_one_place: bool) -> Growth | None:
     searches: list[Callable[[], Growth | None]] = [
         lambda: _cleared(blocks, blocks.at_each_mark(), piling),
         lambda: piling(blocks),
-        lambda: piling(_long_lived(blocks)),
         lambda: _cleared(blocks, blocks.at_each_mark(blocks.size), _swelling),
         lambda: _swelling(blocks),
     ]
@@ -132,13 +142,17 @@ def _piling(blocks: Blocks, is_one_place: bool) -> Growth | None:
         return None
     is_certain = goes_on and min(len(gains), births) >= _FEWEST_GAINS and gains[-2] > half and gained > 2 * noise
 
-    rate, steps = _rate(floor, gains, half)
-    kept = _leaked(blocks[blocks.stays], int(np.diff(floor)[gains[1:] - 1].max()), is_one_place)
+    # Blocks that are only replaced are a constant amount. It builds up at the start, and is still there at the end.
+    settled = blocks.settled_by()
+    rate, steps = _rate(floor, gains[gains >= min(blocks.steps - settled, gains[-2])], half)
+    most_in_a_step = int(np.diff(floor)[gains[1:] - 1].max())
+    kept = _leaked(blocks[blocks.stays & (blocks.born <= settled)], most_in_a_step, is_one_place)
     recent = kept.size[kept.born >= min(half + 1, kept.born.max())]
     # With random sizes, the mean of a few recent blocks is often far from that of all by chance.
     by_chance = 3 * float(kept.size.std() / kept.size.mean()) / len(recent) ** 0.5
     size = _settled(float(kept.size.mean()), float(recent.mean()), max(0.4, by_chance))
-    return Growth(rate * size, rate, int(kept.size.sum()), steps, len(gains), bool(is_certain), has_stopped=has_stopped)
+    held = int(kept.size.sum()) + round(size * int(floor[-1] - floor[settled]))
+    return Growth(rate * size, rate, held, steps, len(gains), bool(is_certain), has_stopped=has_stopped)
 
 
 def _rate(floor: Rows, gains: Rows, half: int) -> tuple[float, int]:
@@ -160,19 +174,13 @@ def _settled(whole: float, recent: float, tolerance: float) -> float:
 
 def _leaked(kept: Blocks, most_in_a_step: int, is_one_place: bool) -> Blocks:
     """Leave out what was made once, before the loop or in its first step: a data set, say, or a workspace."""
-    is_later = kept.born > (0 if is_one_place else 1)
+    is_later = kept.born > 1
     later = kept.size[is_later]
     is_alike = kept.size <= 16 * later.max() if is_one_place else np.isin(kept.size, later)
     is_leaked = is_later | (is_alike & (kept.born > 0))
     # The blocks are in order of their allocation, so those of the first step come last among the early ones.
     is_leaked[np.flatnonzero(is_alike & (kept.born == 0))[-most_in_a_step:]] = True
     return kept[is_leaked]
-
-
-def _long_lived(blocks: Blocks) -> Blocks:
-    """Return the blocks that far outlived all that were freed. This finds a small leak among many other blocks."""
-    lives = (blocks.died - blocks.born)[~blocks.stays & (blocks.born > 0)]
-    return blocks[blocks.stays].between(0, max(blocks.steps - 2 * int(lives.max(initial=blocks.steps)), 0))
 
 
 def _swelling(blocks: Blocks) -> Growth | None:

@@ -352,15 +352,17 @@ class _Search:
         is_shown: Mask = blocks.born > min(1, blocks.born.max() - 1)
         if not growth.is_cleared and (is_shown & blocks.stays).any():
             is_shown &= blocks.stays
-        held = growth.held_bytes
+        settled = blocks.settled_by() if growth.blocks_per_step and not growth.is_cleared else self._steps
+        is_shown &= blocks.born <= settled
+        held, rate = growth.held_bytes, max(round(growth.bytes_per_step), 1)
         if self._loop.is_of_calls and growth.blocks_per_step and not growth.is_cleared:
             # The last call comes after the last mark. What it adds to the pile stays for as long as the rest.
             added = self._spans_after(owner, self._last_step_limit)
             freed_at = spans.end[is_shown].min()
-            held += int(added.size[(added.start < freed_at) & (added.end >= freed_at - 4 * len(added))].sum())
+            last = int(added.size[(added.start < freed_at) & (added.end >= freed_at - 4 * len(added))].sum())
+            held += last if settled == self._steps else min(last, rate)  # the rest only replaces older blocks
         loop = dataclasses.replace(self._loop, marks=self.marks).public()
         label = _common_label(spans[is_shown], self._timeline)
-        rate = max(round(growth.bytes_per_step), 1)
         is_freed_later = bool(growth.blocks_per_step) and self._job.goes_on_after(int(spans.end[is_shown].max()))
         is_cleared = growth.is_cleared or is_freed_later
         leak = Leak(rate, growth.blocks_per_step, held, growth.steps, label, loop, is_cleared, doubt=doubt)
