@@ -15,7 +15,7 @@ def failure_line(advice: Advice) -> str:
 
 def advice_line(advice: Advice, device: DeviceReport) -> str:
     saving, after = format_size(advice.saves_bytes), format_size(advice.peak_after_bytes)
-    gain = f"save {saving}, so that at most {after} is {advice.measure}"
+    gain = f"save {saving}, so that roughly {after} is {advice.measure}"
     if advice.measure == "live" and device.compiling and device.compiling.bytes > advice.peak_after_bytes:
         gain += " while running"
     return f"{gain}. {advice.explanation} {advice.fix} {advice.cost}"

@@ -11,6 +11,15 @@ import inductor_mem
 
 
 @pytest.fixture
+def one_thread():
+    """Some kernels take a buffer for each thread, so the real savings would depend on the machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
 def run(device, tmp_path, host_tracked):
     """Runs a job, and returns its report and the peak that the allocator counted."""
 

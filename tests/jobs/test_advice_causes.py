@@ -13,16 +13,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-pytestmark = pytest.mark.usefixtures("unhurried_looks", "quick_collections")
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """Some kernels take a buffer for each thread, so the real savings would depend on the machine."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("unhurried_looks", "quick_collections", "one_thread")
 
 
 def codes_of(report):
@@ -153,6 +144,27 @@ def test_freezing_what_runs_before_all_that_is_trained_spares_its_activations(fo
         train(loss_of, trained.parameters())
 
     assert "those of Sequential" in follow("freeze", job, freezes=True).explanation
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_teacher_is_told_from_its_student_and_the_peak_without_its_activations_is_right(follow, run):
+    def layers(width, depth):
+        hidden = (nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(depth))
+        return nn.Sequential(nn.Linear(64, width), *hidden, nn.Linear(width, 10))
+
+    def job(freezes=False):
+        teacher, student = layers(512, 8).requires_grad_(not freezes), layers(128, 2)
+
+        def loss_of():
+            target = teacher(x := torch.randn(1024, 64))
+            return F.mse_loss(student(x), target)
+
+        train(loss_of, student.parameters())
+
+    advice = follow("freeze", job, freezes=True)
+    assert f"(called at {line_with('target = teacher(', job)})" in advice.explanation
+    assert "Another 34.0 MiB is activations" in advice.explanation  # 17 of float32[1024, 512]
+    assert advice.peak_after_bytes == pytest.approx(run(job, freezes=True)[0].running.bytes, rel=0.02)
 
 
 @pytest.mark.parametrize("reader", ["second_optimizer", "master_weights", "by_hand"])

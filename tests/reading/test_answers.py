@@ -113,7 +113,7 @@ Verdict: fragmentation. 18.0 GiB is reserved and unused, in pieces that cannot s
 Fix: Set PYTORCH_ALLOC_CONF=expandable_segments:True.
 Then 54.0 GiB of 72.0 GiB reserved was live:
     54.0 GiB  at record_snapshot_fixtures.py:32
-Advice: save 16.0 GiB, so that at most 56.0 GiB is reserved. The allocator reserved 72.0 GiB for at most 56.0 GiB of
+Advice: save 16.0 GiB, so that roughly 56.0 GiB is reserved. The allocator reserved 72.0 GiB for at most 56.0 GiB of
   tensors: its free pieces did not fit. A step ran out of memory, so these figures cover only the part of it that ran.
   Set PYTORCH_ALLOC_CONF=expandable_segments:True. Growing and shrinking the reservation is slower, and older kernels
   cannot share it between processes.""",

@@ -65,10 +65,10 @@ cuda:0: peak while running 205.0 MiB, at 34.51 s, in 0/0 backward, tag step 1
 cuda:0: peak while compiling 189.7 MiB, at 28.40 s, in 0/0 forward compiling, tag step 0
 81.6 MiB live at the end; at most 286.0 MiB reserved
 No loop was found; cannot tell whether it leaks
-Advice: save 44.0 MiB, so that at most 242.0 MiB is reserved. The allocator reserved 286.0 MiB for at most 205.0 MiB of
+Advice: save 44.0 MiB, so that roughly 242.0 MiB is reserved. The allocator reserved 286.0 MiB for at most 205.0 MiB of
   tensors: its free pieces did not fit. Set PYTORCH_ALLOC_CONF=expandable_segments:True. Growing and shrinking the
   reservation is slower, and older kernels cannot share it between processes.
-Advice: save 14.1 MiB, so that at most 190.9 MiB is live. At the peak, blocks.* of Transformer keep 87.1 MiB for
+Advice: save 14.1 MiB, so that roughly 190.9 MiB is live. At the peak, blocks.* of Transformer keep 87.1 MiB for
   backward. Checkpoint them: call each as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False). Their
   forward then runs twice.
 

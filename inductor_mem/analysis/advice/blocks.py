@@ -189,7 +189,8 @@ class Blocks:
         """Return when each of these activations would be freed if nothing saved it.
 
         The recording does not say which ops read a block. A layer of a Sequential is read by the next layer alone, so
-        it goes once the next block of a comparable size is made. Any other is given until the second such block.
+        it goes once that layer has made its last block of a comparable size. Any other is given until the second such
+        block.
         """
         is_in_sequence = self.where(lambda label: (label.module or "").rpartition(".")[2].isdigit())[rows]
         starts, classes = self.spans.start[rows], np.frexp(self.spans.size[rows])[1]
@@ -198,5 +199,24 @@ class Blocks:
             comparable = comparable[self.spans.size[comparable] >= 2**size_class // 8]
             chosen, moments = np.flatnonzero(classes == size_class), self.spans.start[comparable]
             first, second = (next_after(moments, starts[chosen], self.never, skipping) for skipping in (0, 1))
+            following = np.minimum(np.searchsorted(moments, starts[chosen], side="right"), len(moments) - 1)
+            for layer in self._layers_by_depth:
+                made_in = layer[comparable]
+                lasts = np.flatnonzero(np.diff(made_in, append=-2))
+                is_input = (made_in[following] >= 0) & (made_in[following] != layer[rows[chosen]])
+                first = np.where(is_input, np.maximum(first, moments[lasts[np.searchsorted(lasts, following)]]), first)
             ends[chosen] = np.where(is_in_sequence[chosen], first, second) + 1
         return np.minimum(ends, self.spans.end[rows])
+
+    @functools.cached_property
+    def _layers_by_depth(self) -> list[Rows]:
+        """For each depth of modules, number the layer in whose children's forward each span was made, or give -1."""
+
+        def layer_of(label: Label, depth: int) -> tuple[str | None, str] | None:
+            path = label.module_path()
+            is_layer = depth < len(path) - 1 and path[depth].rpartition(".")[2].isdigit()
+            return (label.model, path[depth]) if is_layer and not is_from_backward(label) else None
+
+        depths = range(max(len(each.module_path()) for each in self._labels) - 1)
+        numbered = (self.numbered(functools.partial(layer_of, depth=depth)) for depth in depths)
+        return [numbers for numbers, names in numbered if names]

@@ -42,15 +42,23 @@ def propose(replay: Replay) -> Iterator[Proposal]:
     largest = blocks.labels(at_peak[np.argsort(-spans.size[at_peak], kind="stable")])
     names_shown = dict.fromkeys(any_layer(each.module or "") for each in largest if each.model == largest[0].model)
     owner = " in ".join(filter(None, (listed([each for each in names_shown if each.strip("*.")]), largest[0].model)))
+    of_model = np.flatnonzero(
+        blocks.is_forward_activation & blocks.where(lambda label: label.model == largest[0].model)
+    )
+    if len(of_model) and (line := blocks.line_of_call(of_model[-1])):
+        owner += f" (called at {line})"
+    ends = blocks.ends_if_not_saved(inputs)
+    explanation = (
+        f"{format_size(blocks.bytes_of(at_peak))} of the peak is gradients that no optimizer reads, "
+        f"such as those of {owner}."
+    )
+    if len(saved := replay.overdue_at_peak(inputs, ends)):
+        explanation += f" Another {format_size(blocks.bytes_of(saved))} is activations that are saved to compute them."
     yield Proposal(
         "freeze",
-        [
-            replay.without(np.flatnonzero(is_unread | is_addend)),
-            replay.freed_at(inputs, blocks.ends_if_not_saved(inputs)),
-        ],
-        f"{format_size(blocks.bytes_of(at_peak))} of the peak is gradients that no optimizer reads, "
-        f"such as those of {owner}.",
-        "Unless the job reads them itself, call requires_grad_(False) on the parameters that no optimizer has.",
+        [replay.without(np.flatnonzero(is_unread | is_addend)), replay.freed_at(inputs, ends)],
+        explanation,
+        "Unless the job reads the gradients, call requires_grad_(False) on the parameters that no optimizer has.",
     )
 
 
