@@ -52,6 +52,10 @@ def why_math_attention(facts: set[str], is_cpu: bool) -> tuple[str, str]:
     return f"{cause}, because {', and '.join(each.cause for each in found)}.", f"{fix[0].upper()}{fix[1:]}."
 
 
+def cost_of_fusing(changes_training: bool) -> str:
+    return "That changes what the model learns." if changes_training else "Its results may differ in their rounding."
+
+
 def propose(replay: Replay) -> Iterator[Proposal]:
     blocks, spans = replay.blocks, replay.blocks.spans
     is_scores = with_fact(blocks.timeline, "math_attention")
@@ -75,5 +79,5 @@ def propose(replay: Replay) -> Iterator[Proposal]:
         [replay.without(np.flatnonzero(is_spared))],
         f"At {label.source}, {cause} Its scores{shape} are {format_size(blocks.bytes_of(at_peak))} of the peak.",
         fix,
-        "That changes what the model learns." if changes_training else "Its results may differ in their rounding.",
+        cost_of_fusing(changes_training),
     )

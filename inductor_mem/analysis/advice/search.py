@@ -13,6 +13,7 @@ from inductor_mem.analysis.advice import (
     loss_head,
     no_grad,
     optimizer,
+    plain_attention,
     release,
     reserved,
     weight_copies,
@@ -29,6 +30,7 @@ from inductor_mem.recording.schema import Action
 _PROPOSERS = (
     no_grad.propose,
     attention.propose,
+    plain_attention.propose,
     gradients.propose,
     weight_copies.propose,
     workspaces.propose,
