@@ -180,7 +180,8 @@ def summarize_device(view: View, device_memory: int | None) -> DeviceReport:
         leaks=None if timeline.log.history == "none" else leaks,
         steps_searched=sum(int((each.marks >= window.start).sum()) for each in loops if each.public().is_searched),
         step_evidence=view.steps.evidence,
-        loops=[each.public() for each in loops],
+        # The search starts from the end of the step before the chosen ones, which is not one of them.
+        loops=[chosen for each in loops if (chosen := each.between(window.start, last).public()).steps],
         suspects=suspects,
         outside=find_outside_growth(view.whole, loops, view.includes_host) if timeline is view.whole else [],
         pools=pools_in(view.whole, view.shows_peak),

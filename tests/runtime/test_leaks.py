@@ -357,6 +357,13 @@ def test_a_queue_that_drops_less_than_it_gains_holds_all_that_is_in_it(recording
     assert sizes_of(recording) == [((4 - dropped) * KIB, len(queue) * KIB)]
 
 
+@pytest.mark.parametrize(("chosen", "words"), [("0", "1 step,"), ("5", "1 step,"), ("2..7", "6 steps,")])
+def test_a_report_counts_only_the_chosen_steps(recording, command, chosen, words):
+    with inductor_mem.record(recording):
+        train(nn.Linear(8, 8), 10)
+    assert f"\n{words} " in command("report", recording, "--step", chosen, status=0)
+
+
 def test_a_leak_in_every_tenth_step(recording):
     kept = []
     with inductor_mem.record(recording):
