@@ -59,7 +59,7 @@ def verdict(process: ProcessReport) -> str:
     if doubts:
         return f"{CANNOT_TELL} whether it fits on {where}: {_first_of(doubts)} As it ran here: {figures}"
     if not has_run_out and (risk := close_call(card, gpu)):
-        return f"{CANNOT_TELL} whether it fits on {where}: {figures}, but {risk}"
+        return f"{CANNOT_TELL} whether it fits on {where}: it is a close call, since {risk}. As it ran here: {figures}"
     return f"{DOES_NOT_FIT if has_run_out else FITS} on {where}: {figures}"
 
 

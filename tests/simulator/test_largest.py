@@ -161,6 +161,19 @@ def test_the_end_of_the_range_is_no_answer_if_the_memory_did_not_follow(job, cau
         search([LARGE], range(1, 513), planted(lambda value: "room", job))
 
 
+@pytest.mark.parametrize("end", [600, 4096])
+@pytest.mark.parametrize("size_of", [lambda value: min(value, 300), lambda value: value * (value <= 300)])
+def test_too_little_data_for_the_batch_soon_ends_the_search_with_no_answer(size_of, end):
+    def job(value):
+        tried.add(value)
+        return training(size_of(value) * 3 * MIB) if size_of(value) else [("weights", GIB)]
+
+    tried = set()
+    with pytest.raises(InductorMemError, match="enough data"):
+        search([SMALL], range(1, end + 1), on_allocator(job))
+    assert len(tried) <= 8
+
+
 def test_a_value_that_stays_below_the_optimizers_peak_is_an_answer():
     (answer,) = search([LARGE], range(1, 65), on_allocator(JOBS["flat at first"]))
     assert (answer.largest, len({each.trial.peak_bytes for each in answer.runs})) == (64, 1)

@@ -32,8 +32,8 @@ class Program:
             self._set_first_path(os.path.dirname(os.path.realpath(name)))
         elif shutil.which(name):
             raise InductorMemError(
-                f"{name} is a program, and run takes a script: write `inductor-mem run train.py`, or have the launcher "
-                "start `-m inductor_mem run train.py`"
+                f"{name} is a program, and not a script. Put train.py in its place, or to record under a launcher, "
+                "have that start `-m inductor_mem run train.py`"
             )
         else:
             raise InductorMemError(f"{name}: {'not a file' if os.path.exists(name) else 'no such script'}")

@@ -24,7 +24,9 @@ from inductor_mem.simulator import build, profiles
 PLACE = "{}"
 _INTERRUPTED = [128 + each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
 _SHOWN_LINES = 20
-_SAME = 0.99
+_SAME, _FALLEN = 0.99, 0.5  # as shares of a smaller value's peak
+_PADDING = 1.1
+_HINT = "The script must use the value, and have enough data to fill such a batch"
 
 Predict = Callable[[str, int, str], int]
 """Takes a card, a value and the path of the recording, and returns the status."""
@@ -83,17 +85,21 @@ def _refuse_idle_value(last: Trial, trials: Sequence[Trial], values: range) -> N
 
     The end of the range is no answer if the job took no notice of it, or had too little data for such a batch.
     """
-    if last.value != values[-1] or not last.is_whole:
+    if not last.is_whole:
         return
-    own = [each for each in trials if each.card == last.card and each.is_whole and each is not last]
-    # A near value may well be padded to the same size.
-    for other in (each for each in own if 2 * each.value <= last.value or each.value <= max(values[0], 2)):
-        peak = f"the peak is {format_size(other.peak_bytes)} with {other.value}"
-        if last.peak_bytes < _SAME * other.peak_bytes:
+    own = [each for each in trials if each.card == last.card and each.is_whole and each.value < last.value]
+    is_end, least = last.value == values[-1], min((each.peak_bytes for each in own), default=0)
+    for other in own:
+        peak, is_far = f"the peak is {format_size(other.peak_bytes)} with {other.value}", 2 * other.value <= last.value
+        if is_far and last.peak_bytes < (_SAME if is_end else _FALLEN) * other.peak_bytes:
             now = f"{format_size(last.peak_bytes)} with {last.value}"
-            raise InductorMemError(f"the memory does not grow with the value: {peak}, and {now}")
-        if last.peak_bytes == other.peak_bytes and {*last.requests.sizes.values()} == {*other.requests.sizes.values()}:
-            raise InductorMemError(f"the value does not change the memory: {peak} and with {last.value}")
+            raise InductorMemError(f"the memory does not grow with the value: {peak}, and {now}. {_HINT}")
+        # Near values may be padded to one size, and so may small ones.
+        is_near = _PADDING * other.value > last.value and other.value > max(values[0], 2)
+        is_telling = not is_near if is_end else is_far and other.peak_bytes > least
+        has_same_sizes = {*last.requests.sizes.values()} == {*other.requests.sizes.values()}
+        if is_telling and last.peak_bytes == other.peak_bytes and has_same_sizes:
+            raise InductorMemError(f"the value does not change the memory: {peak} and with {last.value}. {_HINT}")
 
 
 def _run(card: Card, value: int, predict: Predict) -> Run:
