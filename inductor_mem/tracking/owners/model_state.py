@@ -93,8 +93,8 @@ def claim_gradients(native: Native, parameters: list[torch.Tensor | None]) -> No
     """Claim the parameters' gradients. One native call does it, except for subclasses and parts of a flat storage."""
     parts: list[Part] = []
     for parameter in native.claim_gradients_of(parameters):
-        if (slot := slot_of(parameter)) is not None:
-            for gradient in parts_of(runtime.gradient_of(parameter)):
+        if (slot := slot_of(parameter)) is not None and (whole := runtime.gradient_of(parameter)) is not None:
+            for gradient in parts_of(whole):
                 if not native.claim_gradient(gradient, slot.gradient_owner):
                     parts.append((gradient, "gradient", slot.known))
     if parts:
