@@ -161,6 +161,12 @@ def test_the_end_of_the_range_is_no_answer_if_the_memory_did_not_follow(job, cau
         search([LARGE], range(1, 513), planted(lambda value: "room", job))
 
 
+def test_a_peak_that_falls_within_a_narrow_range_is_no_answer():
+    run = planted(lambda value: "room", lambda value: training(GIB if value < 120 else 0))
+    with pytest.raises(InductorMemError, match="does not grow with the value"):
+        search([LARGE], range(100, 151), run)
+
+
 @pytest.mark.parametrize("end", [600, 4096])
 @pytest.mark.parametrize("size_of", [lambda value: min(value, 300), lambda value: value * (value <= 300)])
 def test_too_little_data_for_the_batch_soon_ends_the_search_with_no_answer(size_of, end):

@@ -90,15 +90,22 @@ def _refuse_idle_value(last: Trial, trials: Sequence[Trial], values: range) -> N
     own = [each for each in trials if each.card == last.card and each.is_whole and each.value < last.value]
     is_end, least = last.value == values[-1], min((each.peak_bytes for each in own), default=0)
     for other in own:
-        peak, is_far = f"the peak is {format_size(other.peak_bytes)} with {other.value}", 2 * other.value <= last.value
-        if is_far and last.peak_bytes < (_SAME if is_end else _FALLEN) * other.peak_bytes:
+        peak, ratio = (
+            f"the peak is {format_size(other.peak_bytes)} with {other.value}",
+            last.value / max(other.value, 1),
+        )
+        if is_end:  # Near values may be padded to one size.
+            is_first = other.value <= max(values[0], 2)
+            has_fallen = (is_first or ratio >= 2) and last.peak_bytes < _SAME * other.peak_bytes
+            should_differ = is_first or ratio >= _PADDING
+        else:  # So may small ones, until the memory has once grown.
+            has_fallen = ratio >= 2 and last.peak_bytes < _FALLEN * other.peak_bytes
+            should_differ = ratio >= 2 and other.peak_bytes > least
+        if has_fallen:
             now = f"{format_size(last.peak_bytes)} with {last.value}"
             raise InductorMemError(f"the memory does not grow with the value: {peak}, and {now}. {_HINT}")
-        # Near values may be padded to one size, and so may small ones.
-        is_near = _PADDING * other.value > last.value and other.value > max(values[0], 2)
-        is_telling = not is_near if is_end else is_far and other.peak_bytes > least
         has_same_sizes = {*last.requests.sizes.values()} == {*other.requests.sizes.values()}
-        if is_telling and last.peak_bytes == other.peak_bytes and has_same_sizes:
+        if should_differ and last.peak_bytes == other.peak_bytes and has_same_sizes:
             raise InductorMemError(f"the value does not change the memory: {peak} and with {last.value}. {_HINT}")
 
 
