@@ -95,7 +95,7 @@ def _expected(outcome: Outcome, budget: int, device: str) -> Expected:
     least = _LEAST_CREDIBLE_SLOWDOWN if outcome.choice.cost >= 0 and not outcome.choice.inexact else 0
     if before and after and after >= least * before and not outcome.first.ran_out:
         return Expected(device, budget, outcome.best.peak_bytes, round(after / before, 2), is_slowdown_measured=True)
-    return Expected(device, budget, outcome.best.peak_bytes, round(1 if outcome.faster else outcome.slowdown, 2))
+    return Expected(device, budget, outcome.best.peak_bytes, round(outcome.slowdown, 2))
 
 
 def _start_lines(outcome: Outcome) -> list[str]:

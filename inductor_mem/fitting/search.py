@@ -45,7 +45,7 @@ class Outcome:
     faster: Choice | None = None  # for a job that fits, what asking for speed would try
     limited: Trial | None = None  # the best plan once more, if its own trial had no limit or no cudnn.benchmark
     was_benchmark_kept_off: bool = False
-    slowdown: float = 1.0  # the estimate for `faster` if there is one, or else for the best plan
+    slowdown: float = 1.0  # the estimate for the best plan
 
 
 RunTrial = Callable[[Plan, int | None], Trial]
@@ -100,10 +100,10 @@ class Search:
             list(dict.fromkeys((*reasons, *self._retired, *offenders))),
             self._facts,
             has_failed_cheaper=any(each.cost and each.cost < choice.cost for each in failed),
-            faster=faster,
+            faster=faster and dataclasses.replace(faster, cost=self._slowdown(best, faster.cost) - 1),
             limited=limited,
             was_benchmark_kept_off=self._run_benchmarked is not None,
-            slowdown=self._slowdown(best, (faster or choice).cost),
+            slowdown=self._slowdown(best, choice.cost),
         )
 
     def _search(self) -> Choice | None:

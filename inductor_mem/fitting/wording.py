@@ -51,9 +51,9 @@ def plan_lines(plan: Plan, choice: Choice) -> Iterator[str]:
 
 
 def faster_lines(outcome: Outcome) -> Iterator[str]:
-    if (choice := outcome.faster) is not None and outcome.slowdown <= 1 - _WORTH_MENTIONING:
+    if (choice := outcome.faster) is not None and choice.cost <= -_WORTH_MENTIONING:
         what = describe_plan(Plan.of(choice.uses, outcome.facts))
-        yield f"With --faster, a step might take {outcome.slowdown:.2f}x its time, by estimate: {what}."
+        yield f"With --faster, a step might take {1 + choice.cost:.2f}x its time, by estimate: {what}."
 
 
 def describe_trial(trial: Trial, budget: int) -> str:
