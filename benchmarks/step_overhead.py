@@ -4,7 +4,7 @@ Each case has three groups of processes: stock, a second stock group as the cont
 turns on the same cores, in shuffled order. The model is small, so that the host sets the pace. Two processes of one
 program differ by about 2%, which is why a group has several.
 
-With --parts there are more recorded groups. Each leaves out one more part of the work, to show what that part costs.
+With --parts the recorded processes then switch off one part of the work after another, to show what each part costs.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -80,8 +80,8 @@ def serving_step(case: str) -> Callable[[], None]:
     return lambda: list(pool.map(serve, range(THREADS))) and None
 
 
-def work(case: str, parts_left_out: int) -> None:
-    """Answers each line on standard input with the median time of a few steps."""
+def work(case: str) -> None:
+    """Answer each empty line on standard input with the median time of a few steps. Other lines name a part."""
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -94,21 +94,22 @@ def work(case: str, parts_left_out: int) -> None:
 
     for _ in range(WARM_UP_STEPS):
         step()
-    for switch_off in list(PARTS.values())[:parts_left_out]:
-        switch_off(sys.modules["inductor_mem.tracking.tracker"].tracker)
     if case in TRAINING:
         cores = sorted(os.sched_getaffinity(0))[-2:]
         for thread in os.listdir("/proc/self/task"):
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), cores)
     print("=0", flush=True)
-    for _ in sys.stdin:
+    for line in sys.stdin:
+        if part := line.strip():
+            PARTS[part](sys.modules["inductor_mem.tracking.tracker"].tracker)
+            continue
         print(f"={statistics.median([timed() for _ in range(8)][2:])}", flush=True)
 
 
 class Worker:
-    def __init__(self, case: str, *launcher: str, parts_left_out: int = 0) -> None:
-        command = [sys.executable, *launcher, __file__, "--worker", case, str(parts_left_out)]
+    def __init__(self, case: str, *launcher: str) -> None:
+        command = [sys.executable, *launcher, __file__, "--worker", case]
         hidden_gpu = {"CUDA_VISIBLE_DEVICES": ""} if case in SERVING else {}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         self.process = subprocess.Popen(command, env={**os.environ, **hidden_gpu}, **pipes)
@@ -120,19 +121,20 @@ class Worker:
         self.process.stdin.write("\n")
         return self.answer()
 
+    def switch_off(self, part: str) -> None:
+        self.process.stdin.write(f"{part}\n")
 
-def start_workers(case: str, stack: contextlib.ExitStack, with_parts: bool) -> dict[str, Worker]:
-    workers = {"stock": Worker(case), "control": Worker(case)}
-    recorded = ["recording", *(f"less {part}" for part in PARTS if with_parts)]
-    for count, group in enumerate(recorded):
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        workers[group] = Worker(case, "-m", "inductor_mem", "run", "-o", folder, parts_left_out=count)
+
+def start_workers(case: str, stack: contextlib.ExitStack) -> dict[str, Worker]:
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    recorded = Worker(case, "-m", "inductor_mem", "run", "-o", folder)
+    workers = {"stock": Worker(case), "control": Worker(case), "recording": recorded}
     for each in workers.values():
         stack.callback(each.process.wait)
     return workers
 
 
-def measure(case: str, sets: list[dict[str, Worker]], rounds: int) -> str:
+def measure(name: str, sets: list[dict[str, Worker]], rounds: int) -> str:
     trials = {f"{group} {index}": each.time_steps for index, one in enumerate(sets) for group, each in one.items()}
     times = shuffled_rounds(trials, rounds)
 
@@ -147,7 +149,15 @@ def measure(case: str, sets: list[dict[str, Worker]], rounds: int) -> str:
         return f"{statistics.mean(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f})"
 
     ratios = "; ".join(f"{group} {describe(group)}" for group in sets[0] if group != "stock")
-    return f"{case}, of {statistics.median(stock) * 1e3:.2f} ms: {ratios}"
+    return f"{name}, of {statistics.median(stock) * 1e3:.2f} ms: {ratios}"
+
+
+def measure_parts(sets: list[dict[str, Worker]], rounds: int) -> Iterator[str]:
+    pairs = [{group: each[group] for group in ("stock", "recording")} for each in sets]
+    for part in PARTS:
+        for each in pairs:
+            each["recording"].switch_off(part)
+        yield measure(f"  less {part}", pairs, rounds)
 
 
 def main() -> None:
@@ -156,10 +166,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--processes", type=int, default=3, help="in each group")
     parser.add_argument("--parts", action="store_true", help=f"also leave out, in turn: {', '.join(PARTS)}")
-    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
-        return work(arguments.worker[0], int(arguments.worker[1]))
+        return work(arguments.worker)
     cases = arguments.cases or [each for each in TRAINING + SERVING if DEVICE == "cuda" or each != "replayed"]
     if unknown := set(cases) - {*TRAINING, *SERVING}:
         parser.error(f"no such case: {', '.join(unknown)}")
@@ -168,7 +178,7 @@ def main() -> None:
         sets: dict[str, list[dict[str, Worker]]] = {case: [] for case in cases}
         inputs = contextlib.ExitStack()  # all are closed before any process is waited for, so that they exit together
         for count in (1, arguments.processes - 1):  # the first compile, and the others find that in the cache
-            started = [(case, start_workers(case, stack, arguments.parts)) for case in cases for _ in range(count)]
+            started = [(case, start_workers(case, stack)) for case in cases for _ in range(count)]
             for case, workers in started:
                 sets[case].append(workers)
                 for each in workers.values():
@@ -179,6 +189,8 @@ def main() -> None:
                     each.answer()
         for case in cases:
             print(measure(case, sets[case], arguments.rounds), flush=True)
+            for line in measure_parts(sets[case], arguments.rounds) if arguments.parts else ():
+                print(line, flush=True)
 
 
 if __name__ == "__main__":
