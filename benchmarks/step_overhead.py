@@ -27,7 +27,7 @@ from common import DEVICE, machine, shuffled_rounds, synchronize
 TRAINING = ("one_graph", "eager_loss", "blocks", "replayed", "uncompiled")
 SERVING = ("threads", "threads_compiled")
 THREADS = 16
-WARM_UP_STEPS = 60
+WARM_UP_TURNS = 8
 # Each switches off one part of recording, given the tracker. What remains after the last is the floor.
 PARTS: dict[str, Callable[[Any], object]] = {
     "samples": lambda tracker: tracker.native.charge_for_sample(10**12),  # which puts them off for a day
@@ -92,19 +92,25 @@ def work(case: str) -> None:
         step()
         return time.perf_counter() - started
 
-    for _ in range(WARM_UP_STEPS):
-        step()
-    if case in TRAINING:
-        cores = sorted(os.sched_getaffinity(0))[-2:]
-        for thread in os.listdir("/proc/self/task"):
-            with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), cores)
-    print("=0", flush=True)
-    for line in sys.stdin:
-        if part := line.strip():
-            PARTS[part](sys.modules["inductor_mem.tracking.tracker"].tracker)
-            continue
-        print(f"={statistics.median([timed() for _ in range(8)][2:])}", flush=True)
+    def turns() -> Iterator[bool]:
+        """Yield whether each turn counts. The warm-up runs in the same loop, as the first steps of a real job do."""
+        yield from [False] * WARM_UP_TURNS
+        if case in TRAINING:
+            cores = sorted(os.sched_getaffinity(0))[-2:]
+            for thread in os.listdir("/proc/self/task"):
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), cores)
+        print("=0", flush=True)
+        for line in sys.stdin:
+            if part := line.strip():
+                PARTS[part](sys.modules["inductor_mem.tracking.tracker"].tracker)
+            else:
+                yield True
+
+    for counts in turns():
+        seconds = statistics.median([timed() for _ in range(8)][2:])
+        if counts:
+            print(f"={seconds}", flush=True)
 
 
 class Worker:

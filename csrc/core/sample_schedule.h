@@ -4,9 +4,9 @@
 // - A series asks for a sample at each of its first 31 marks, and then 16 times in each doubling of its count. So
 //   however long a loop is, each eighth of it has a sample.
 // - Any mark asks for one if the latest is a quarter of a second old.
-// - Samples may take a quarter of a second of CPU time in all, plus 1% of the time that passes. Beyond that only 4 in
-//   each doubling are due, so that the dense early ones cannot leave the rest of a loop with none. Those may go on
-//   to three seconds.
+// - Samples may take an allowance of CPU time in all, plus 1% of the time that passes. Beyond that only 4 in each
+//   doubling are due, so that the dense early ones cannot leave the rest of a loop with none. Those may go on to three
+//   seconds.
 //
 // Locking: only one thread at a time may call count() and request_if_due(). Any thread may call the other methods.
 #pragma once
@@ -22,7 +22,8 @@ namespace inductor_mem {
 
 class SampleSchedule {
  public:
-  void start_afresh() {
+  void start_afresh(uint64_t allowance_ns = kAllowanceNs) {
+    allowance_ns_ = allowance_ns;
     counts_.clear();
     paid_until_ns_ = 0;
   }
@@ -36,7 +37,7 @@ class SampleSchedule {
 
   bool request_if_due(uint64_t number, uint64_t now_ns) {
     if (!is_among(kSamplesInDoubling, number) && now_ns < requested_at_ns_ + kLongestPauseNs) return false;
-    const uint64_t allowance_ns = is_among(kFewestInDoubling, number) ? kReserveNs : kAllowanceNs;
+    const uint64_t allowance_ns = is_among(kFewestInDoubling, number) ? kReserveNs : allowance_ns_;
     if (paid_until_ns_ > now_ns + allowance_ns * kTimeForEachSampled) return false;
     requested_at_ns_ = now_ns;
     return is_requested_ = true;
@@ -61,6 +62,7 @@ class SampleSchedule {
   static constexpr uint64_t kReserveNs = 3'000'000'000;
   static constexpr uint64_t kTimeForEachSampled = 100;
 
+  uint64_t allowance_ns_ = kAllowanceNs;
   SharedCache<10> counts_;
   std::atomic<uint64_t> requested_at_ns_ = 0;
   std::atomic<uint64_t> paid_until_ns_ = 0;  // when the samples so far will have been 1% of the time

@@ -54,6 +54,10 @@ PyObject* write_gpu_sample(PyObject*, Arguments args) {
   Py_RETURN_NONE;
 }
 
+PyObject* is_account_due(PyObject*, Arguments args) {
+  return PyBool_FromLong(steps::is_account_due(as_integer(args[0])));
+}
+
 PyObject* account_for_host(PyObject*, Arguments args) {
   std::vector<pid_t> workers;
   for (PyObject* each : as_items(args[0])) workers.push_back(as_id(each));
@@ -81,6 +85,7 @@ PyMethodDef methods[] = {
     method<take_sample_request, 0>("take_sample_request"),
     method<set_label_bytes, 1>("set_label_bytes"),
     method<write_gpu_sample, 4>("write_gpu_sample"),
+    method<is_account_due, 1>("is_account_due"),
     method<account_for_host, 3>("account_for_host"),
     method<charge_for_sample, 1>("charge_for_sample"),
     {},

@@ -24,17 +24,16 @@ namespace {
 // In place of a device, a sample may name a part of the host's account. recording/schema.py has the same numbers.
 enum HostPart : int16_t { kPinned = -2, kWorkers = -3, kShared = -4, kProcess = -5 };
 constexpr uint64_t kUnknownBytes = UINT64_MAX;
-constexpr uint64_t kTimeForEachAccounted = 100;
+constexpr uint64_t kAccountAllowanceNs = 1'000'000'000;  // more than for samples, since the job does not wait for it
 
 // It is also held during a sample, so that other threads cannot finish a loop while one of them is still measuring it.
 SpinLock marks_lock;
-Lasting<SampleSchedule> the_schedule;
+Lasting<SampleSchedule> the_schedule, account_schedule;
 HostMeter host_meter;
 Ledger::Position collection_start;
 std::atomic<uint64_t> label_bytes = 0;
 // The process in which an account of the host is being taken. A forked child does not have that thread.
 std::atomic<pid_t> accounting_process = 0;
-std::atomic<uint64_t> accounts_paid_until_ns = 0;
 thread_local uint64_t marked_call = 0;
 thread_local bool is_marked_call_bare = false;
 
@@ -98,13 +97,16 @@ void write_host_account(const std::vector<pid_t>& workers, uint64_t pinned_bytes
   } catch (const std::bad_alloc&) {
     // The host is out of memory, and the job's own next allocation will say so.
   }
-  accounts_paid_until_ns = EventClock().read() + (thread_time_ns() - started_ns) * kTimeForEachAccounted;
+  account_schedule.value.charge(thread_time_ns() - started_ns, EventClock().read());
   accounting_process = 0;
 }
 
 }  // namespace
 
-void start_afresh() { the_schedule.value.start_afresh(); }
+void start_afresh() {
+  the_schedule.value.start_afresh();
+  account_schedule.value.start_afresh(kAccountAllowanceNs);
+}
 
 void after_fork_in_child() { marks_lock.unlock(); }
 
@@ -184,8 +186,10 @@ void account_for_host(const std::vector<pid_t>& workers, uint64_t pinned_bytes) 
   write_host_account(workers, pinned_bytes);
 }
 
+bool is_account_due(uint64_t batch) { return account_schedule.value.request_if_due(batch, EventClock().read()); }
+
 void account_for_host_soon(std::vector<pid_t> workers, uint64_t pinned_bytes) {
-  if (EventClock().read() < accounts_paid_until_ns || !take_turn_to_account()) return;
+  if (!take_turn_to_account()) return;
   try {
     std::thread(write_host_account, std::move(workers), pinned_bytes).detach();
   } catch (const std::system_error&) {  // no thread is to be had

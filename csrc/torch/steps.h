@@ -59,7 +59,9 @@ void set_label_bytes(uint64_t bytes);
 // Writes what this process and these workers of data loaders hold on the host. It is slow, and may not be called under
 // an allocator's lock.
 void account_for_host(const std::vector<pid_t>& workers, uint64_t pinned_bytes);
-// The same on a thread of its own, unless one is still at work or these have taken over 1% of one core's time.
+// Whether to take an account at this batch of a loader, counted from 1. Needs the GIL.
+bool is_account_due(uint64_t batch);
+// The same as account_for_host on a thread of its own, unless one is still at work.
 void account_for_host_soon(std::vector<pid_t> workers, uint64_t pinned_bytes);
 
 }  // namespace inductor_mem::steps

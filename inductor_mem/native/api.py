@@ -205,6 +205,9 @@ class Native(Protocol):
 
     def write_gpu_sample(self, device: int, used_bytes: int, is_of_process: bool, context_bytes: int, /) -> None: ...
 
+    def is_account_due(self, batch: int, /) -> bool:
+        """Return whether to account for the host at this batch of a loader, counted from 1."""
+
     def account_for_host(self, workers: list[int], pinned_bytes: int, waits: bool, /) -> None:
         """Record the host memory of this process and its workers. Without `waits`, a thread does it, or skips it."""
 

@@ -10,7 +10,6 @@ from inductor_mem.analysis.account import Account, HostAccount
 from inductor_mem.analysis.diff.comparison import Change
 from inductor_mem.analysis.leaks.causes import fastest_rate
 from inductor_mem.analysis.leaks.wording import (
-    brief_workers_clause,
     leak_line,
     outside_line,
     suspect_line,
@@ -159,7 +158,7 @@ def steps_line(device: DeviceReport, most: int) -> str | None:
         return "; ".join([*(parts or ["No loop was found"]), "cannot tell whether it leaks"])
     is_clean = not leak_lines(device, 1) and not leak_doubts(device, 1)
     if is_clean:
-        extent = brief_workers_clause(device.outside) if device.outside else ", within the allocator"
+        extent = "" if device.outside else ", within the allocator"
         parts.append(f"no leak in {device.steps_searched} steps{extent}")
     return "; ".join(parts)
 

@@ -21,7 +21,6 @@ from inductor_mem.recording.schema import CPU_DEVICE, EVENT, UNKNOWN_BYTES, Acti
 from inductor_mem.report.api import Report
 
 MIB = 2**20
-TOO_BRIEF = "the data loader workers ran too briefly to be searched"
 
 
 class Workers(NamedTuple):
@@ -85,6 +84,9 @@ LEAKING = {
     "in a file with no pids": lambda step: caching(step)._replace(pids=0),
     "after another loader": lambda step: caching(step) if step else Workers(900, pids=7),
     "beside an evaluation's workers": lambda step: Workers(2000, 5000 + step, 4) if step % 45 == 0 else caching(step),
+    "in the first half only": lambda step: caching(step) if step < 50 else Workers(0, 0, 0),
+    "two epochs": restarting(50),
+    "a restart near the end": restarting(85),
     "with a failed sample": lambda step: Workers(None) if step == 90 else caching(step),
 }
 
@@ -117,14 +119,13 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize("every", [1, 5, 19])
+@pytest.mark.parametrize("every", [1, 5, 12])
 @pytest.mark.parametrize("case", HEALTHY)
 def test_healthy_workers_pass_with_a_bound_of_their_own(case, every):
     job = Job(HEALTHY[case], every)
     assert job.check(0).passed
     assert "in the data loader workers" in job.check(0).summary
     assert "no leak in 100 steps" in job.text
-    assert TOO_BRIEF not in job.text
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.3, 0.6, 1, 2])
@@ -134,29 +135,49 @@ def test_growth_is_found_unless_it_is_below_the_bound_that_is_claimed(rate):
 
 
 UNSEARCHED = {
-    "one sample": (caching, 100),
-    "no sample after the middle": (lambda step: caching(step) if step < 50 else Workers(0, 0, 0), 5),
+    "two samples": (caching, 99),
+    "sizes only at the start": (lambda step: healthy(step) if step < 30 else Workers(None), 1),
+    "warm only once they are idle": (lambda step: Workers(100 + 6 * min(step, 64), number=18), 1),
     "no sizes": (lambda step: Workers(None), 5),
     "many workers that still warm up": (lambda step: caching(step)._replace(number=32), 5),
-    "two epochs": (restarting(50), 1),
-    "a restart near the end": (restarting(85), 5),
-    "each sample is later in its epoch": (restarting(10), 11),
+    "those beside an evaluation's": (lambda step: Workers(90, 1 if step % 20 else 50 + step, 32), 5),
+    "those in three epochs": (lambda step: restarting(34)(step)._replace(number=32), 1),
 }
 
 
 @pytest.mark.parametrize("case", UNSEARCHED)
-def test_no_bound_is_claimed_for_workers_that_were_not_searched(case):
+def test_workers_that_were_not_searched_are_no_pass(case):
     job = Job(*UNSEARCHED[case])
-    assert (job.growth, job.device.outside[-1].least_visible_bytes) == ({}, None)
-    assert job.check().passed
-    assert job.check().summary.endswith(f"would not show; {TOO_BRIEF}")
-    assert f"no leak in 100 steps; {TOO_BRIEF}" in job.text
+    assert (job.growth, job.check().passed) == ({}, False)
+    assert "Cannot tell: The data loader workers have too few samples" in job.text
+    assert "no leak" not in job.text
+
+
+@pytest.mark.parametrize(("epoch", "every"), [(10, 11), (6, 1)])
+def test_workers_that_restart_many_times_before_they_are_warm_hold_nothing_for_long(epoch, every):
+    outcome = Job(restarting(epoch), every).check()
+    assert outcome.passed
+    assert outcome.summary.endswith("keep restarting, which frees all that they hold")
+
+
+def test_growth_within_an_epoch_is_said_to_end_with_it():
+    assert "in the data loader workers, until they restart." in Job(restarting(25), 1).text
+    assert "until they restart" not in Job(caching).text
+
+
+def test_a_loader_that_had_finished_before_the_loop_leaves_no_doubt():
+    assert Job(caching, every=100).check().passed
 
 
 def test_growth_in_too_few_samples_is_no_pass():
     job = Job(caching, every=45)
     assert not job.check().passed
     assert "Cannot tell: The data loader workers grew by 270.0 MiB in 45 steps" in job.text
+
+
+def test_growth_in_a_few_samples_with_one_pause_is_no_pass():
+    assert not Job(lambda step: Workers(100 + 6 * (min(step, 60) + max(step - 75, 0))), every=15).check().passed
+    assert not Job(HEALTHY["copy-on-write that ends"], every=19).check().passed  # which so few cannot tell from that
 
 
 def keeping_batches() -> Job:
@@ -186,5 +207,5 @@ def test_a_diff_gives_what_changed_on_the_host_and_a_new_leak():
 
 def test_a_diff_is_silent_on_noise_and_claims_no_fix_that_it_has_not_seen():
     assert len(str(inductor_mem.diff(Job(healthy).report, Job(lambda step: Workers(120)).report)).splitlines()) == 1
-    for unsure in (Job(caching, every=45), Job(caching, every=100)):
+    for unsure in (Job(caching, every=45), Job(caching, every=99)):
         assert "6.0 MiB a step -> cannot tell" in str(inductor_mem.diff(Job(caching).report, unsure.report))

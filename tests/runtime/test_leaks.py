@@ -4,9 +4,11 @@ import collections
 import concurrent.futures
 import copy
 import cProfile
+import itertools
 import mmap
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -563,6 +565,32 @@ def test_the_mask_that_grows_beside_a_generations_cache_is_no_leak(recording, co
     with inductor_mem.record(recording):
         generate()
     check(command, recording, passes=True)
+
+
+class Caching:
+    def __init__(self, length, is_leaking):
+        self.length, self.is_leaking, self.cache = length, is_leaking, []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.cache += [b"x" * (2 * MIB)] * self.is_leaking
+        time.sleep(0.02)
+        return torch.ones(8)
+
+
+@leaking_and_clean
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_cache_in_a_worker_is_found_in_a_job_of_seconds(recording, command, is_leaking, epochs):
+    model = nn.Linear(8, 8)
+    loader = torch.utils.data.DataLoader(Caching(48, is_leaking), num_workers=1, multiprocessing_context="fork")
+    batches = itertools.chain.from_iterable([loader] * epochs)
+    with inductor_mem.record(recording):
+        train(model, 48 * epochs, lambda number: next(batches))
+    growth = {each.memory: each.bytes_per_step for each in host_of(recording).growing_outside}
+    assert growth == ({"workers": pytest.approx(2 * MIB, rel=0.3)} if is_leaking else {})
+    assert ("until they restart" in check(command, recording, passes=not is_leaking)) == (is_leaking and epochs > 1)
 
 
 @leaking_and_clean

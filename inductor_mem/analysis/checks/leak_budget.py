@@ -10,13 +10,7 @@ from inductor_mem.analysis.checks.requirements import Outcome
 from inductor_mem.analysis.leaks.causes import rates_by_loop
 from inductor_mem.analysis.leaks.growth import floor_of, later_half
 from inductor_mem.analysis.leaks.outside import WORKERS, outside_rates
-from inductor_mem.analysis.leaks.wording import (
-    brief_workers_clause,
-    leak_line,
-    outside_line,
-    suspect_line,
-    unsampled_line,
-)
+from inductor_mem.analysis.leaks.wording import leak_line, outside_line, suspect_line, unsampled_line
 from inductor_mem.analysis.replayed import GraphPools
 from inductor_mem.analysis.steps.loops import FEWEST_STEPS, Loop, origin_of
 from inductor_mem.analysis.summary import DeviceReport
@@ -99,4 +93,6 @@ def _extent(report: DeviceReport) -> str:
     extent = f"outside torch's allocators, less than {format_size(own)} a step would not show"
     if in_workers:
         extent += f", nor less than {format_size(in_workers)} in the data loader workers"
-    return extent + brief_workers_clause(report.outside)
+    elif any(each.ends_with_workers for each in report.outside):
+        extent += "; the data loader workers keep restarting, which frees all that they hold"
+    return extent

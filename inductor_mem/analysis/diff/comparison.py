@@ -11,7 +11,7 @@ from inductor_mem.analysis.account import HostAccount
 from inductor_mem.analysis.diff.causes import Cause, describe, find_causes
 from inductor_mem.analysis.diff.matching import Block, Pair, Side, largest_part, match
 from inductor_mem.analysis.leaks.causes import rates_by_loop
-from inductor_mem.analysis.leaks.outside import WORKERS, outside_rates
+from inductor_mem.analysis.leaks.outside import outside_rates
 from inductor_mem.analysis.selection import Moment
 from inductor_mem.analysis.summary import DeviceReport
 from inductor_mem.analysis.timeline.owners import at_line, of_module
@@ -111,20 +111,16 @@ def compare(before: DeviceReport, after: DeviceReport, at: Moment = "peak") -> D
         after_phase=new_phase,
         before_host_account=before.host_account,
         after_host_account=after.host_account,
-        before_leak_bytes=_leak_bytes(before, after),
-        after_leak_bytes=_leak_bytes(after, before),
+        before_leak_bytes=_leak_bytes(before),
+        after_leak_bytes=_leak_bytes(after),
     )
 
 
-def _leak_bytes(report: DeviceReport, other: DeviceReport) -> int | None:
+def _leak_bytes(report: DeviceReport) -> int | None:
     """Return the growth in a step of the loop that leaks fastest, which is what --max-leak limits."""
     if rates := rates_by_loop(report.leaks or []) + outside_rates(report.outside):
         return max(rates.values())
-    # Workers that were not searched must not pass for a fix of the other run's leak in them.
-    workers_matter = any(each.memory == WORKERS for each in other.growing_outside)
-    is_in_doubt = report.suspects or any(
-        each.bytes_per_step is None or (workers_matter and each.is_too_brief) for each in report.outside
-    )
+    is_in_doubt = report.suspects or any(each.bytes_per_step is None for each in report.outside)
     return 0 if report.steps_searched and not is_in_doubt else None
 
 

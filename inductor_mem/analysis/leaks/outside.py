@@ -2,7 +2,7 @@
 
 Resident memory is noisy: heaps grow in jumps, and give pages back when they please. So growth counts only if it is
 large, and is spread over the later half of a loop. A data loader's workers are one more memory, which is measured
-only about once a second.
+over the life of one set of workers.
 """
 
 import dataclasses
@@ -24,6 +24,7 @@ WORKERS = "workers"
 _LEAST_GROWTH = 2 << 20
 _LEAST_IN_A_STEP = 4 << 10  # a list of losses and a log take less
 _OWN_BYTES_MARGIN = 3  # the writer's figure for its own labels is rough
+_BATCHES_AHEAD_PER_WORKER = 2  # a data loader's default
 _WARM_UP_STEPS_PER_WORKER = 4  # a new worker's heap grows during its first few batches
 
 
@@ -39,11 +40,7 @@ class Outside:
     least_visible_bytes: int | None = None  # growth of less than this in a step would not have been seen
     is_whole_device: bool = False  # The samples include other processes, so growth in them proves nothing.
     is_shared_memory: bool = False  # Most of the host's growth is batches that workers put into shared memory.
-
-    @property
-    def is_too_brief(self) -> bool:
-        """Whether these are workers that restarted, or ended, before they had enough samples to be searched."""
-        return self.memory == WORKERS and not self.steps
+    ends_with_workers: bool = False  # The workers restart within the loop, which frees all that they hold.
 
 
 @dataclass(frozen=True)
@@ -85,6 +82,18 @@ class _Workers:
         """Return the step of each sample. It is -1 before the loop's first mark."""
         return np.searchsorted(loop.marks, self.moments) - 1
 
+    def are_alive_in(self, loop: MarkedLoop) -> bool:
+        before_end, after_start = self.crew[self.moments <= loop.marks[-1]], self.crew[self.moments > loop.marks[0]]
+        return bool(np.isin(before_end, after_start).any())
+
+    def lives_in(self, loop: MarkedLoop) -> Rows:
+        """Return the most steps for which each crew can have lived, which is up to the sample after its last."""
+        inside = self[self.moments <= loop.marks[-1]]
+        steps = np.append(inside.steps(loop), len(loop.marks) - 1)
+        firsts, from_end = (np.unique(each, return_index=True)[1] for each in (inside.crew, inside.crew[::-1]))
+        afters = len(inside.crew) - from_end
+        return (steps[afters] - steps[firsts])[steps[afters] >= 0]
+
     def settled_in(self, loop: MarkedLoop) -> "_Workers":
         """Return the samples within the loop that have a size, and were taken after their crew's warm-up."""
         steps = self.steps(loop)
@@ -109,31 +118,41 @@ def find_outside_growth(timeline: Timeline, loops: list[MarkedLoop], with_host: 
         for loop in searched
         if memory == HOST or first_use < loop.marks[later_half(len(loop.marks) - 1)]
     ]
-    with_workers = [each for each in searched if with_host and (workers.moments <= each.marks[-1]).any()]
-    return found + [_measure_workers(workers, loop) for loop in with_workers]
+    of_workers = [_measure_workers(workers, loop) for loop in searched if with_host and workers.are_alive_in(loop)]
+    # A brief evaluation leaves no doubt. Its workers either end with it, or are in the main loop's later samples.
+    return found + of_workers[:1] + [each for each in of_workers[1:] if each.steps]
 
 
 def _measure_workers(workers: _Workers, loop: MarkedLoop) -> Outside:
-    """Measure the crew that works through the later half of the loop. Workers that restart give everything back."""
-    settled, last = workers.settled_in(loop), len(loop.marks) - 1
+    lives = workers.lives_in(loop)
+    restart = len(lives) > 1 and 2 * lives.max() <= len(loop.marks)
+    measured = _measure_longest_crew(workers.settled_in(loop), loop)
+    if measured.bytes_per_step == 0 and 4 * measured.steps < lives.max():  # The samples cover little of their life.
+        measured = Outside(WORKERS, loop.public(), None)
+    if measured.bytes_per_step is None and restart and len(lives) >= FEWEST_STEPS:
+        measured = Outside(WORKERS, loop.public(), 0)  # like a buffer that is emptied in each round
+    return dataclasses.replace(measured, ends_with_workers=bool(restart))
+
+
+def _measure_longest_crew(settled: _Workers, loop: MarkedLoop) -> Outside:
+    if not len(settled.crew):
+        return Outside(WORKERS, loop.public(), None)
     steps = settled.steps(loop)
-    at_middle = settled.crew[(last <= 4 * steps) & (steps <= later_half(last))]
-    lasting = settled.crew[(4 * steps >= 3 * last) & np.isin(settled.crew, at_middle)]
-    too_brief = Outside(WORKERS, loop.public(), 0)
-    if not len(lasting):
-        return too_brief
-    crew = settled[settled.crew == lasting[-1]]
-    # A later crew that is larger may be this one together with an evaluation's workers.
-    later = workers[(workers.moments > crew.moments[-1]) & (workers.moments < loop.marks[-1])]
-    if ((later.crew != lasting[-1]) & (later.count <= crew.count[0])).any():
-        return too_brief
+    crew = settled[settled.crew == max(np.unique(settled.crew), key=lambda each: np.ptp(steps[settled.crew == each]))]
+    first, last = crew.steps(loop)[[0, -1]]
+    born = max(first - _WARM_UP_STEPS_PER_WORKER * crew.count[0], 0)
     # A sample catches each worker somewhere in the making of a batch. The waiting batches show how large those are.
     noise = int(crew.count[0]) * _LEAST_GROWTH + int(np.median(crew.shared))
     samples = _Samples(
         crew.moments, crew.size, np.zeros_like(crew.size), np.empty(0, np.intp), noise_bytes=noise, may_level_off=True
     )
-    measured = _measure(WORKERS, samples, loop)
-    return measured if measured.steps else too_brief
+    # Workers run ahead of the job, and so idle in its last steps. With samples there, the rate would come out too low.
+    busy_until = last - _BATCHES_AHEAD_PER_WORKER * crew.count[0]
+    if busy_until - first < FEWEST_STEPS:
+        return Outside(WORKERS, loop.public(), None)
+    end = busy_until + 1 if np.count_nonzero(crew.steps(loop) > busy_until) > 1 else last + 2
+    life = dataclasses.replace(loop, marks=loop.marks[born:end])
+    return dataclasses.replace(_measure(WORKERS, samples, life), loop=loop.public())
 
 
 def _with_cause(measured: Outside, workers: _Workers, loop: MarkedLoop) -> Outside:
@@ -235,7 +254,8 @@ def _measure(memory: str, samples: _Samples, loop: MarkedLoop) -> Outside:
     early, late = np.diff(np.interp([0, measured / 2, measured], steps, floor_of(levels)))
     if samples.may_level_off and late < min(least, 2 / 3 * early):  # Only the late part vouches for this verdict.
         return dataclasses.replace(no_growth, least_visible_bytes=math.ceil(2 * least / measured))
-    if len(levels) < FEWEST_STEPS:
+    # Workers idle at the end of each epoch, so they need a sample for each quarter, and one of those may be flat.
+    if len(levels) < (5 if samples.may_level_off else FEWEST_STEPS):
         return Outside(memory, loop.public(), None, int(levels[-1]), measured)
 
     quarters = np.unique(np.linspace(0, len(levels) - 1, 5).round().astype(int))

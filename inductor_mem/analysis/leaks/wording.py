@@ -27,9 +27,10 @@ def outside_line(growth: Outside) -> str:
         f"{format_size(growth.bytes_per_step or 0)} a step, {format_size(growth.grown_bytes)} in {growth.steps} steps"
     )
     if growth.memory == WORKERS:
+        until = ", until they restart" if growth.ends_with_workers else ""
         return (
-            f"{size}: in the data loader workers. Look for a cache or a list that the data set fills, and for a large "
-            "list or dict of Python objects, which each worker copies as it reads them."
+            f"{size}: in the data loader workers{until}. Look for a cache or a list that the data set fills, and for a "
+            "large list or dict of Python objects, which each worker copies as it reads them."
         )
     if growth.is_shared_memory:
         return (
@@ -54,6 +55,11 @@ def unsampled_line(growth: Outside) -> str:
             f"The use of {growth.memory} outside torch's allocator grew by {format_size(growth.grown_bytes)} in "
             f"{growth.steps} steps. Only the whole device was sampled, so that may be this process or another."
         )
+    if growth.memory == WORKERS and not growth.grown_bytes:
+        return (
+            f"The data loader workers have too few samples after their warm-up, in a loop of {growth.loop.describe()}. "
+            "Record more steps, or use fewer workers."
+        )
     if growth.memory == WORKERS:
         return (
             f"The data loader workers grew by {format_size(growth.grown_bytes)} in {growth.steps} steps, but have too "
@@ -64,13 +70,3 @@ def unsampled_line(growth: Outside) -> str:
         f"Memory {place} outside torch's allocators has too few samples, apart from compiling and capturing, in a "
         f"loop of {growth.loop.describe()}. Record more steps."
     )
-
-
-def brief_workers_clause(measured: list[Outside]) -> str:
-    """Return what to add to a clean verdict that does not cover the data loader workers, or an empty string."""
-    of_workers = [each for each in measured if each.memory == WORKERS]
-    brief = [each for each in of_workers if each.is_too_brief]
-    if not brief:
-        return ""
-    where = "" if brief == of_workers else f" in {sum(each.loop.steps for each in brief)} of the steps"
-    return f"; the data loader workers ran too briefly to be searched{where}"

@@ -1,13 +1,12 @@
 """Follows the data loaders that have workers: what those hold on the host, and whether their batches are mostly unused.
 
-A loader is looked at on its batches 1, 2, 4, 8 and so on. The host is accounted for then, and once a second.
+A loader's batches 1, 2, 4, 8 and so on are looked at. The native library says when to account for the host.
 """
 
 import contextlib
 import functools
 import gc
 import re
-import time
 import types
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -24,7 +23,6 @@ from inductor_mem.recording.schema import WorkerBatch
 from inductor_mem.tracking.registry import Registry
 
 _ACTIVITY = "watching a data loader"
-_PAUSE_SECONDS = 1.0
 _LEAST_UNUSED_BYTES = 64 << 10
 _MOST_OBJECTS = 1 << 14  # of one batch
 _NOT_DATA = (type, types.FunctionType, types.ModuleType)  # through these, a batch refers to the whole process
@@ -46,16 +44,16 @@ class LoaderWatch:
         self._labels = labels
         self._loaders: WeakTable[Any, _Loader] = WeakTable()
         self._most_unused: Counter[str] = Counter()  # by data set
-        self._accounted_at: float | None = None
+        self._has_account = False
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
-        self._most_unused, self._accounted_at = Counter(), None
+        self._most_unused, self._has_account = Counter(), False
         return patches.NEXT_BATCH.applied(self._next_batch)
 
     def account_at_end(self) -> None:
         """Measure the host's memory a last time, and wait for it. Skip a job with no workers and no pinned memory."""
         with contained(_ACTIVITY):
-            if loaders.pinned_bytes() or self._accounted_at is not None:
+            if loaders.pinned_bytes() or self._has_account:
                 self._account(waits=True)
 
     def _account(self, waits: bool) -> None:
@@ -72,12 +70,11 @@ class LoaderWatch:
         batch = stock(iterator)
         if loader is not None and self._labels.recordings:
             loader.taken += 1
-            last = self._accounted_at
-            if last is None or loader.taken.bit_count() == 1 or time.monotonic() > last + _PAUSE_SECONDS:
+            if not self._has_account or self._labels.native.is_account_due(loader.taken):
                 with contained(_ACTIVITY):
                     # The job waits only for the first account, so that even a short one has it while its workers live.
-                    self._account(waits=last is None)
-                self._accounted_at = time.monotonic()
+                    self._account(waits=not self._has_account)
+                self._has_account = True
         return batch
 
     def _see_arrival(self, loader: _Loader, batch: object) -> None:
