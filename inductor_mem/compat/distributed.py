@@ -1,34 +1,38 @@
-"""Where DDP and FSDP2 allocate, and where FSDP2 and DTensor keep a rank's share of a tensor."""
+"""Where DDP, FSDP2 and ZeRO allocate, and where FSDP2 and DTensor keep a rank's share of a tensor."""
 
 import functools
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from inductor_mem.compat import patches
+from inductor_mem.compat import patches, zero
 
-Holder = tuple[nn.Module | None, str | None]
-"""The module that memory is for, and the name of its parameter if it is for just one."""
+Holder = tuple[nn.Module | Collection[torch.Tensor] | torch.Tensor | None, str | None]
+"""What memory is for, and the name of its parameter if it is for just one.
+
+That is a module, the narrowest module around some parameters, or the whole model that has a parameter.
+"""
 
 _CALLERS_SEARCHED = 3
 
 
 class Allocating(NamedTuple):
-    """A function of DDP's or FSDP2's, and what its allocations are."""
+    """A function of DDP's, FSDP2's or ZeRO's, and what its allocations are."""
 
     patch: patches.Patch
     role: str
     op: str
-    holder_of: Callable[[Any], Holder]  # from its first argument
+    holder_of: Callable[..., Holder]  # from its arguments
     makes_gradients: bool = False
+    takes_gradient: bool = False  # of the parameter that is its second argument
 
 
-def _calling_module(_: object) -> Holder:
+def _calling_module(*_: object) -> Holder:
     """Find DDP's module on the call stack, since the reducer does not know which module it serves."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     callers = (frame for frame in frames if frame.f_globals.get("__name__", "").startswith("torch."))
@@ -38,12 +42,20 @@ def _calling_module(_: object) -> Holder:
     return None, None
 
 
-def _of_group(group: Any) -> Holder:
+def _of_group(group: Any, *_: object) -> Holder:
     return group.modules[0] if len(group.modules) == 1 else None, None
 
 
-def _of_parameter(parameter: Any) -> Holder:
+def _of_parameter(parameter: Any, *_: object) -> Holder:
     return parameter._module_info.module, parameter._module_info.param_name
+
+
+def _of_zero(optimizer: Any, *_: object) -> Holder:
+    return zero.any_parameter_of(optimizer), None
+
+
+def _of_argument(_: object, parameters: Collection[torch.Tensor], *rest: object) -> Holder:
+    return parameters, None
 
 
 ALLOCATING = [
@@ -56,6 +68,16 @@ ALLOCATING = [
     Allocating(patches.FSDP_WAIT_FOR_UNSHARD, "gathered_parameter", "FSDP.all_gather", _of_group),
     Allocating(patches.FSDP_INIT_GATHERED, "gathered_parameter", "FSDP.all_gather", _of_parameter),
     Allocating(patches.FSDP_ALLOC_GATHERED, "gathered_parameter", "FSDP.all_gather", _of_parameter),
+    Allocating(patches.ZERO_2_BUCKETS, "communication", "ZeRO.buckets", _of_zero),
+    Allocating(patches.ZERO_2_GRADIENTS, "gradient", "ZeRO.partition", _of_zero),
+    Allocating(patches.ZERO_2_FLAT_GRADIENTS, "gradient", "ZeRO.partition", _of_zero),
+    Allocating(patches.ZERO_3_FLAT_GRADIENTS, "gradient", "ZeRO.partition", _of_zero),
+    Allocating(patches.ZERO_2_REDUCE, "communication", "ZeRO.reduce", _of_zero, takes_gradient=True),
+    Allocating(patches.ZERO_3_REDUCE, "communication", "ZeRO.reduce", _of_zero, takes_gradient=True),
+    Allocating(patches.ZERO_3_LAST_REDUCE, "communication", "ZeRO.reduce", _of_zero),
+    Allocating(patches.ZERO_3_FETCH, "gathered_parameter", "ZeRO.all_gather", _of_argument),
+    Allocating(patches.ZERO_3_GATHER, "gathered_parameter", "ZeRO.all_gather", _of_argument),
+    Allocating(patches.ZERO_3_WAIT, "gathered_parameter", "ZeRO.all_gather", lambda handle, *_: (handle.params, None)),
 ]
 
 
@@ -77,7 +99,7 @@ def sharded_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str, Any]
 
 def shard_of(record: Any) -> torch.Tensor | None:
     """Return this rank's shard of a parameter. The module holds the gathered parameter instead while it runs."""
-    return None if record is None else record.sharded_param
+    return record if record is None or isinstance(record, torch.Tensor) else record.sharded_param
 
 
 def local_part(tensor: Any) -> Any:

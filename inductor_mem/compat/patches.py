@@ -136,6 +136,25 @@ FSDP_WAIT_FOR_UNSHARD = Patch(_FSDP, "FSDPParamGroup.wait_for_unshard", awaits_i
 FSDP_POST_BACKWARD = Patch(_FSDP, "FSDPParamGroup.post_backward", awaits_import=True)
 FSDP_INIT_GATHERED = Patch(_FSDP, "FSDPParam.init_all_gather_outputs", awaits_import=True)
 FSDP_ALLOC_GATHERED = Patch(_FSDP, "FSDPParam.alloc_all_gather_outputs", awaits_import=True)
+_DEEPSPEED = "deepspeed.runtime.zero"
+_of_stage_2 = functools.partial(Patch, f"{_DEEPSPEED}.stage_1_and_2", awaits_import=True)
+_of_stage_3 = functools.partial(Patch, f"{_DEEPSPEED}.stage3", awaits_import=True)
+ZERO_2_INIT = _of_stage_2("DeepSpeedZeroOptimizer.__init__")
+ZERO_2_BUCKETS = _of_stage_2("DeepSpeedZeroOptimizer.setup_buckets")
+ZERO_2_REDUCE = _of_stage_2("DeepSpeedZeroOptimizer.reduce_ready_partitions_and_remove_grads")
+ZERO_2_GRADIENTS = _of_stage_2("DeepSpeedZeroOptimizer.copy_grads_in_partition")
+ZERO_2_FLAT_GRADIENTS = _of_stage_2("DeepSpeedZeroOptimizer.get_flat_partition")
+ZERO_3_INIT = _of_stage_3("DeepSpeedZeroOptimizer_Stage3.__init__")
+ZERO_3_REDUCE = _of_stage_3("DeepSpeedZeroOptimizer_Stage3.reduce_ready_partitions_and_remove_grads")
+ZERO_3_LAST_REDUCE = _of_stage_3("DeepSpeedZeroOptimizer_Stage3.independent_gradient_partition_epilogue")
+ZERO_3_FLAT_GRADIENTS = _of_stage_3("DeepSpeedZeroOptimizer_Stage3._prepare_fp32_grad_for_sub_group")
+ZERO_3_FETCH = Patch(
+    f"{_DEEPSPEED}.partitioned_param_coordinator",
+    "PartitionedParameterCoordinator._PartitionedParameterCoordinator__all_gather_params",
+    awaits_import=True,
+)
+ZERO_3_GATHER = Patch(f"{_DEEPSPEED}.partition_parameters", "Init._all_gather", awaits_import=True)
+ZERO_3_WAIT = Patch(f"{_DEEPSPEED}.partition_parameters", "AllGatherCoalescedHandle.wait", awaits_import=True)
 
 # While record() awaits its rank.
 SET_DEFAULT_GROUP = Patch("torch.distributed.distributed_c10d", "_update_default_pg")

@@ -269,7 +269,7 @@ def _registry(module: nn.Module, name: str) -> dict[str, Any]:
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The user's module inside a wrapper that compiling, data parallelism or checkpointing put around it."""
     children = children_of(module)
-    if isinstance(module, _DATA_PARALLEL):
+    if isinstance(module, _DATA_PARALLEL) or type(module).__module__ == "deepspeed.runtime.engine":
         return children.get("module")
     return next((children[name] for name in _WRAPPED if name in children), None)
 

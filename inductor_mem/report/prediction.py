@@ -56,6 +56,8 @@ def verdict(process: ProcessReport) -> str:
         figures += f"; this card was {NOT_CHECKED}"
     if _has(card, simulation.STOPPED_EARLY) and not has_run_out:
         figures += f"; only the first {gpu.steps} steps ran"
+    if _trains_without_a_step(gpu) and not has_run_out:
+        figures += "; no optimizer step ran, so an optimizer's state is not in that"
     if doubts:
         return f"{CANNOT_TELL} whether it fits on {where}: {_first_of(doubts)} As it ran here: {figures}"
     if not has_run_out and (risk := close_call(card, gpu)):
@@ -93,6 +95,13 @@ def lack_of_a_result(process: ProcessReport, gpu: DeviceReport | None) -> str | 
     if process.lacks_memory:
         return "its memory was not observed"
     return "the job used no GPU memory" if gpu is None else None
+
+
+def _trains_without_a_step(gpu: DeviceReport) -> bool:
+    """Return whether it computed gradients and never used them, as when the data ends before enough are accumulated."""
+    roles = {each.label.role for each in gpu.peak.holders} if gpu.peak else set()
+    has_steps = "optimizer_state" in roles or any(each.evidence in ("optimizer", "step") for each in gpu.loops)
+    return "gradient" in roles and not has_steps
 
 
 def _what_set_the_peak(gpu: DeviceReport) -> str:

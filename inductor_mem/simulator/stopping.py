@@ -33,11 +33,11 @@ def call_after_each_step(end_step: Callable[[int], None]) -> None:
     """Call `end_step` with the optimizer's id after each step. A step within another step is not counted again."""
     import torch
 
-    from inductor_mem.compat import runtime
+    from inductor_mem.compat import runtime, zero
 
     @never_compiled
     def after_optimizer_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and not runtime.is_in_nested_step(optimizer):
+        if not torch.compiler.is_compiling() and not (runtime.is_in_nested_step(optimizer) or zero.has_groups_left()):
             end_step(id(optimizer))
 
     runtime.call_after_optimizer_steps(after_optimizer_step)

@@ -94,7 +94,7 @@ class Reads:
         self._counts: Counter[str] = Counter()
 
     def note(self, site: str, reading: Reading, is_drawn: bool) -> None:
-        is_flag = reading.type == "Flag" or (reading.type == "Bool" and reading.size == 1)
+        is_flag = reading.type == "Flag" or (reading.type in ("Bool", "Byte") and reading.size == 1)
         kind = FLAG if is_flag else DRAWN if is_drawn else COUNT if reading.most else NUMBER
         kind = kind if reading.address and (reading.type or is_drawn) else FIXED
         self.log.append(Read(time.monotonic_ns(), site, kind, is_drawn))
@@ -127,7 +127,8 @@ def _values_for(reading: Reading, kind: str, how: Variation, turn: int) -> Any:
     is_high, is_middle = how.direction == "high", how.direction == "middle"
     values: Any
     if kind == FLAG:  # all of its bytes are set alike
-        values = np.full_like(places, turn % 2 if is_middle else is_high)
+        most = 255 if reading.type == "Byte" else 1  # A single byte is nearly always a flag, but it may be a size.
+        values = np.full_like(places, most * (turn % 2 if is_middle else is_high))
     elif reading.type == "Bool":
         values = wandering >= 0.5 if is_middle else np.full_like(places, is_high)
     elif kind == COUNT:

@@ -2,8 +2,11 @@
 
 import dataclasses
 import json
+import os
+import sys
 import textwrap
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,13 +14,14 @@ from types import SimpleNamespace
 import pytest
 from helpers import cli, python, report_of, write_script
 
+import inductor_mem
 from inductor_mem.analysis.diff.excess import Excess
 from inductor_mem.launch.predict import prediction
 from inductor_mem.recording.simulation import Assumption
 from inductor_mem.simulator import other_ranks, post
 from inductor_mem.simulator.other_runs import Run
 from inductor_mem.simulator.ranks import PARTNERS_MAY_DIFFER, UNSEEN_RANKS
-from inductor_mem.simulator.variation import read_notes
+from inductor_mem.simulator.variation import RECORDING, read_notes
 
 MIB, GIB = 2**20, 2**30
 HEAD = """import os, sys, torch, torch.distributed as dist
@@ -240,26 +244,51 @@ LIGHTNING = """
     fabric.launch()
     print(torch.distributed.get_world_size(), type(fabric.strategy.cluster_environment).__name__)
 """
-DEEPSPEED = """
-    import deepspeed, torch
-    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(16)))
-    config = {"train_micro_batch_size_per_gpu": 4, "bf16": {"enabled": True}, "zero_optimization": {"stage": %d}}
-    optimizer = torch.optim.Adam(model.parameters())
-    engine, optimizer, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    engine.backward(engine(torch.ones(4, 1024, device="cuda", dtype=torch.bfloat16)).sum()); engine.step()
-    print(engine.dp_world_size, sum(each["exp_avg"].numel() for each in optimizer.optimizer.state.values()))
-"""
-FRAMEWORKS = {
-    "lightning": (LIGHTNING, "64 TorchElasticEnvironment"),
-    "deepspeed 2": (DEEPSPEED % 2, f"64 {16 * MIB // 64}"),
-    "deepspeed 3": (DEEPSPEED % 3, f"64 {16 * MIB // 64}"),
-}
 
 
 @pytest.mark.cuda_build
-@pytest.mark.parametrize("name", FRAMEWORKS)
-@pytest.mark.exhaustive("deepspeed 2", "deepspeed 3")
-def test_a_framework_joins_the_world_that_it_is_given(tmp_path, name):
-    pytest.importorskip(name.split()[0])
-    source, expected = FRAMEWORKS[name]
-    assert one_rank(tmp_path, source, 64).splitlines()[-1] == expected
+def test_lightning_joins_the_world_that_it_is_given(tmp_path):
+    assert one_rank(tmp_path, LIGHTNING, 64).splitlines()[-1] == "64 TorchElasticEnvironment"
+
+
+DEEPSPEED = """
+    import deepspeed, torch
+    from torch import nn
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(16)))
+            self.head = nn.Linear(1024, 4096, bias=False)
+        def forward(self, x):
+            return self.head(self.body(x))
+    model = Net()
+    zero = {"stage": %d, "reduce_bucket_size": 2**23}
+    config = {"train_micro_batch_size_per_gpu": 4, "bf16": {"enabled": True}, "zero_optimization": zero}
+    optimizer = torch.optim.Adam([{"params": each.parameters()} for each in (model.body, model.head)])
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    for _ in range(3):
+        engine.backward(engine(torch.ones(4, 1024, device="cuda", dtype=torch.bfloat16)).sum()); engine.step()
+"""
+
+
+@pytest.mark.cuda_build
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeed_gets_its_world_and_its_flat_buffers_their_roles(tmp_path, monkeypatch, stage):
+    # It is installed apart, since other libraries import it wherever they find it.
+    if not (folder := Path(sys.prefix, "deepspeed")).is_dir():
+        pytest.skip("needs DeepSpeed, which scripts/test-cuda-build.sh installs")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    one_rank(tmp_path, DEEPSPEED % stage, 4)
+    device = inductor_mem.analyze(tmp_path / RECORDING).devices[0]
+    held = Counter()
+    for each in device.peak.holders:
+        held[each.label.role, each.label.module] += each.bytes / MIB
+    assert device.steps == 3
+    assert {each.label.model for each in device.peak.holders if each.bytes >= MIB} == {"Net"}
+    assert sum(size for (role, _), size in held.items() if role in ("user_tensor", "unknown", "saved_activation")) < 1
+    # A quarter of 16M and 4M parameters, in float32. Their bfloat16 copies are whole before stage 3.
+    assert (held["optimizer_state", "body"], held["optimizer_state", "head"]) == (32, 8)
+    weights = [held["parameter", each] for each in ("body", "head", "")]
+    assert weights == ([16 + 32, 4 + 8, 0] if stage == 2 else [16, 4, 10])
+    assert held["gradient", ""] >= 10
+    assert held["temporary", "head"] < 16  # Adam's temporary for the body is not the head's

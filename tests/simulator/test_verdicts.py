@@ -41,6 +41,13 @@ def verdict(tmp_path):
     return run
 
 
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_job_that_only_accumulates_gradients_is_told_so(tmp_path, steps):
+    work = f"for _ in range(3): model(model.weight).sum().backward()\nfor _ in range({steps}): optimizer.step()"
+    last = cli("predict", write_script(tmp_path, HEAD + work), cwd=tmp_path).stderr.splitlines()[-1]
+    assert ("no optimizer step ran" in last) == (steps == 0)
+
+
 DOUBT = (CANNOT_TELL, "made_up_value")
 READS = {
     "through an object": ("logger.log(step().item())\nif logger.last > 1e-6: take(2**30)", DOUBT),
@@ -56,6 +63,8 @@ READS = {
     "a range that only prints": ("if 71 < step().item() / 2 < 72: print('odd')", (FITS,)),
     "through a file": ("torch.save(step(), 'a.pt')\nif torch.load('a.pt', map_location='cpu') > 9: take(2**30)", DOUBT),
     "behind an exit": ("loss = step()\nif loss > 1e3: sys.exit()\nif loss < -1: take(2**30)", DOUBT),
+    "a flag in a byte": ("for _ in range(3):\n    if not model.weight.isinf().any().byte().item(): step()", (FITS,)),
+    "a size in a byte": ("take(step().byte().item() << 23)", DOUBT),
     "a mask": ("x = torch.randn(2**22, device='cuda'); x[x > 0].repeat(16)", DOUBT),
     "below the peak": ("take(2**30)\nif step() > 1: torch.empty(2**23, device=0)", (FITS, "value_below_peak")),
     "an exit that zeros take": ("for _ in range(3):\n    if step() < 0.01: break\n    take(2**30)", (FITS,)),

@@ -43,6 +43,11 @@ def slot_of(tensor: object) -> Slot | None:
     return slot if slot is not None and slot.tensor() is tensor else None
 
 
+def module_around(parameters: Iterable[object]) -> int | None:
+    """Return the label of the narrowest module that contains them all."""
+    return common_ancestor(slot.known if slot else None for slot in map(slot_of, parameters))
+
+
 def owner_of(role: str, module: int | None, name: str | None, tensor: torch.Tensor) -> int:
     return tracker.labels.owner_id(role, module, name, **runtime.outline_of(distributed.local_part(tensor)))
 
@@ -144,4 +149,4 @@ def _store(module: nn.Module, known: KnownModule, role: str) -> Mapping[str, tor
     if not known.shards:
         return runtime.parameters_of(module)
     shards = {name: distributed.shard_of(record()) for name, record in known.shards.items()}
-    return {**runtime.parameters_of(module), **shards}
+    return dict(runtime.parameters_of(module).items()) | shards  # Under ZeRO, indexing that dict gathers a parameter.

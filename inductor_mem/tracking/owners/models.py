@@ -34,7 +34,7 @@ class KnownModule:
     name: str
     parent: "KnownModule | None"
     slots: list[Any] = field(default_factory=list)  # model_state.py keeps these, and they go with the module
-    shards: dict[str, weakref.ref[Any]] = field(default_factory=dict)  # FSDP2's records of its parameters
+    shards: dict[str, weakref.ref[Any]] = field(default_factory=dict)  # FSDP2's records, and ZeRO's flat parameters
 
 
 class _Titles:

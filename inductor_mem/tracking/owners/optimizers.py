@@ -10,13 +10,12 @@ from torch.optim import Optimizer
 
 from inductor_mem._problems import report_fault
 from inductor_mem._signals import own
-from inductor_mem.compat import runtime
+from inductor_mem.compat import runtime, zero
 from inductor_mem.compat.untraced import never_compiled
 from inductor_mem.native.api import Native
 from inductor_mem.tracking import metadata
 from inductor_mem.tracking.owners import census, model_state
 from inductor_mem.tracking.owners.model_state import Part, Slot
-from inductor_mem.tracking.owners.models import common_ancestor
 from inductor_mem.tracking.tracker import tracker
 
 _STEPS_BETWEEN_WRITES = 64
@@ -57,7 +56,7 @@ def _end_step(native: Native, optimizer: Optimizer) -> None:
     if progress.passes in (0, earlier_passes):
         for group in optimizer.param_groups:
             model_state.claim_gradients(native, group["params"])
-    if progress.has_nested_steps and runtime.is_in_nested_step(optimizer):
+    if (progress.has_nested_steps and runtime.is_in_nested_step(optimizer)) or zero.has_groups_left():
         return
     progress.steps += 1
     native.mark_step(id(optimizer), progress.steps)
@@ -77,11 +76,10 @@ def claim(native: Native, optimizer: Optimizer) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if native.unclaimed([each for each in parameters if model_state.slot_of(each) is None]):
         census.find_models(native)
-    slots = list(map(model_state.slot_of, parameters))
-    context = tracker.labels.eager_context_id(common_ancestor(slot.known if slot else None for slot in slots))
+    context = tracker.labels.eager_context_id(model_state.module_around(zero.parameters_being_stepped() or parameters))
     tracker.models.native_names.give(native, optimizer, context, f"{type(optimizer).__name__}.step")
-    for parameter, slot in zip(parameters, slots, strict=True):
-        if slot is None:
+    for parameter in parameters:
+        if (slot := model_state.slot_of(parameter)) is None:
             model_state.claim_loose_parameter(native, parameter)
         else:
             tracker.labels.note_optimized(slot.known.label, slot.attribute)
