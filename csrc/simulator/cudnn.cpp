@@ -21,6 +21,26 @@ struct DnnHandle {
 
 auto& card_attributes = *new std::unordered_map<cudnnBackendDescriptor_t, cudnnBackendAttributeName_t>;
 
+// Finalizing a plan for attention compiles a kernel, which takes half a second for each new length, and so for each
+// token of a generation. Torch only asks such a plan for its workspace, which the engine's configuration knows too.
+auto& attention_workspaces = *new std::unordered_map<cudnnBackendDescriptor_t, int64_t>;
+thread_local bool is_planning_convolution = false;
+
+void note_workspace(cudnnBackendDescriptor_t plan, cudnnBackendDescriptor_t configuration) {
+  int64_t bytes = 0, count = 0;
+  if (REAL(cudnnBackendGetAttribute)(configuration, CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &count,
+                                     &bytes) == CUDNN_STATUS_SUCCESS) {
+    const std::lock_guard lock(machine_lock());
+    attention_workspaces[plan] = bytes;
+  }
+}
+
+std::optional<int64_t> attention_workspace_of(cudnnBackendDescriptor_t plan) {
+  const std::lock_guard lock(machine_lock());
+  const auto found = attention_workspaces.find(plan);
+  return found == attention_workspaces.end() ? std::nullopt : std::optional(found->second);
+}
+
 std::string card_as_json() {
   std::ostringstream text;
   const auto three = [](const int (&sizes)[3]) {
@@ -125,12 +145,16 @@ cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type, cu
   const cudnnStatus_t status = REAL(cudnnBackendCreateDescriptor)(type, descriptor);
   const std::lock_guard lock(machine_lock());
   if (const auto name = card_attribute_of(type); name && !status) card_attributes[*descriptor] = *name;
+  if (type == CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR) is_planning_convolution = true;
+  if (type == CUDNN_BACKEND_MATMUL_DESCRIPTOR) is_planning_convolution = false;
   return status;
 }
 
 cudnnStatus_t cudnnBackendDestroyDescriptor(cudnnBackendDescriptor_t descriptor) {
   const WithoutDriver scope;
   take_card_attribute(descriptor);
+  const std::lock_guard lock(machine_lock());
+  attention_workspaces.erase(descriptor);
   return REAL(cudnnBackendDestroyDescriptor)(descriptor);
 }
 
@@ -138,16 +162,26 @@ cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor, cudn
                                        cudnnBackendAttributeType_t type, int64_t count, const void* values) {
   const WithoutDriver scope;
   if (type == CUDNN_TYPE_HANDLE) return CUDNN_STATUS_SUCCESS;
+  if (name == CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG && !is_planning_convolution) {
+    note_workspace(descriptor, *static_cast<const cudnnBackendDescriptor_t*>(values));
+  }
   return REAL(cudnnBackendSetAttribute)(descriptor, name, type, count, values);
 }
 
 cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_t name,
                                        cudnnBackendAttributeType_t type, int64_t room, int64_t* count, void* values) {
   const WithoutDriver scope;
+  if (const auto bytes = attention_workspace_of(descriptor);
+      bytes && name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE) {
+    give(count, 1);
+    give(static_cast<int64_t*>(values), *bytes);
+    return CUDNN_STATUS_SUCCESS;
+  }
   return REAL(cudnnBackendGetAttribute)(descriptor, name, type, room, count, values);
 }
 
 cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
+  if (attention_workspace_of(descriptor)) return CUDNN_STATUS_SUCCESS;
   {
     const WithoutDriver scope;
     const auto name = take_card_attribute(descriptor);

@@ -92,7 +92,7 @@ class _Workers:
         steps = np.append(inside.steps(loop), len(loop.marks) - 1)
         firsts, from_end = (np.unique(each, return_index=True)[1] for each in (inside.crew, inside.crew[::-1]))
         afters = len(inside.crew) - from_end
-        return (steps[afters] - steps[firsts])[steps[afters] >= 0]
+        return np.extract(steps[afters] >= 0, steps[afters] - steps[firsts])
 
     def settled_in(self, loop: MarkedLoop) -> "_Workers":
         """Return the samples within the loop that have a size, and were taken after their crew's warm-up."""
