@@ -5,7 +5,9 @@
 #include <ATen/Context.h>
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/label_ids.h"
@@ -60,5 +62,17 @@ struct MathAttention {
     return tensors::has_plain_shape(tensor) && tensor.layout() == c10::kStrided && tensor.dim() >= 2;
   }
 };
+
+// Whether this operator does to square matrices what no fused kernel does to its scores, although its result looks
+// the same: a softmax over another dimension, or most changes in place.
+inline bool is_unlike_attention(std::string_view name, c10::ArrayRef<const c10::IValue> arguments, bool is_outermost) {
+  constexpr std::string_view kFused[] = {"aten::mul_", "aten::div_", "aten::add_", "aten::masked_fill_",
+                                         "aten::dropout_"};
+  if (arguments.empty() || !arguments[0].isTensor() || !arguments[0].toTensor().defined()) return false;
+  const c10::TensorImpl& input = *arguments[0].toTensor().unsafeGetTensorImpl();
+  if (!tensors::has_plain_shape(input) || input.dim() < 2 || input.size(-1) != input.size(-2)) return false;
+  if (name == "aten::_softmax") return arguments[1].toInt() != -1 && arguments[1].toInt() != input.dim() - 1;
+  return is_outermost && name.ends_with('_') && std::ranges::count(kFused, name) == 0;
+}
 
 }  // namespace inductor_mem

@@ -133,6 +133,16 @@ void publish(const Operator& outermost, const std::string& name) {
   if (label_ids().has_new_labels()) run().on_update.load()();
 }
 
+// An operation with facts and no name tells how a block was used, and not how it was made.
+void note_use(const c10::TensorImpl& tensor, const char* fact) {
+  const uint64_t address = tensors::storage_address(tensor);
+  const auto block = address == 0 ? std::nullopt : ledger().find(address);
+  if (!block || block->size < kLargeBytes || block->origin.label.site == 0) return;
+  LabelIds::Operation use{block->origin.label.site, block->size};
+  use.facts = {fact};
+  label_ids().add_operation(std::move(use));
+}
+
 std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& call);
 
 at::CallbackHandle own_callback() {
@@ -196,6 +206,9 @@ std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& c
   }
   if (std::string_view(call.name()) == "aten::_scaled_dot_product_attention_math") {
     begun->attention = MathAttention::of(call.inputs());
+  }
+  if (is_unlike_attention(call.name(), call.inputs(), begun->outer == nullptr)) {
+    note_use(*call.inputs()[0].toTensor().unsafeGetTensorImpl(), "unlike_attention");
   }
   watch.running = begun.get();
   return begun;

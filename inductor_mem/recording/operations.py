@@ -19,8 +19,12 @@ class Making(NamedTuple):
 class Operations:
     def __init__(self, operations: Iterable[Operation]) -> None:
         self._seen: dict[SiteAndSize, list[Operation]] = defaultdict(list)
+        self._uses: dict[SiteAndSize, set[str]] = defaultdict(set)
         for each in {each.id: each for each in operations}.values():  # each label file repeats them
-            self._seen[each.site, each.size].append(each)
+            if each.facts and not each.name:
+                self._uses[each.site, each.size].update(each.facts)
+            else:
+                self._seen[each.site, each.size].append(each)
 
     def known(self) -> Collection[SiteAndSize]:
         return self._seen.keys()
@@ -37,6 +41,10 @@ class Operations:
         return Making(
             _joined([each.name for each in seen if each.name]), *((shape, dtype) if is_agreed else (None, None))
         )
+
+    def uses_of(self, site: int, size: int) -> Collection[str]:
+        """Return the facts about what other operators did with any such block."""
+        return self._uses.get((site, size), ())
 
     def with_fact(self, fact: str) -> dict[SiteAndSize, set[str]]:
         """Return the kinds of block of which this was always true, each with all that was."""

@@ -146,9 +146,11 @@ OTHERS = {
     "square_router": lambda: Router(LENGTH),
     "contrastive": lambda: Mixing(contrastive),
     "capped": lambda: Mixing(capped),
+    "rectified_in_place": lambda: Mixing(rectified_in_place),
+    "over_the_queries": lambda: Mixing(lambda q, k, v: (q @ k.mT).softmax(-2) @ v),
+    "pruned_in_place": lambda: Mixing(lambda q, k, v: (q @ k.mT).softmax(-1).data.clamp_(min=0.01) @ v),
 }
 SHOWN_BY_BACKWARD = {
-    "rectified_in_place": lambda: Mixing(rectified_in_place),
     "loss_on_weights": lambda: Mixing(with_a_loss_on_the_weights),
     "loss_on_returned_weights": lambda: Stock(reads_weights=True),
 }

@@ -4,7 +4,7 @@ A recording does not say what an operator reads, so attention is known by this s
 
 1. A product of matrices makes square scores. Only nn.MultiheadAttention is trusted with other shapes.
 2. Each later matrix of that shape is made while the one before is alive, by an operator that the fused kernels have
-   too. One of these is a softmax.
+   too. One of these is a softmax over the last dimension, and none is changed in place in another way.
 3. A second product makes something smaller, while the last matrix is alive.
 
 Backward, if there is one, must make matrices of that shape only on those lines, and by those operators.
@@ -129,6 +129,9 @@ class _Search:
         operators = {name for each in series for name in _operators_of(self._label(each))}
         is_module = softmax.op == _MODULE
         if row not in series or not operators <= (_MODULE_OPERATORS if is_module else _OPERATORS):
+            return None
+        uses_of = blocks.timeline.labels.operations.uses_of
+        if any("unlike_attention" in uses_of(int(self._spans.site[at]), int(self._spans.size[at])) for at in series):
             return None
         # What outlives its step is kept by the job, which therefore reads it.
         if not blocks.is_brief[series].all() or (not is_module and self._may_be_of_a_parameter(softmax)):
