@@ -8,7 +8,8 @@ from typing import NoReturn, TextIO
 
 from inductor_mem._problems import InductorMemError
 from inductor_mem._version import __version__
-from inductor_mem.cli import annotate, build, check, diff, doctor, export, fit, predict, report, run
+from inductor_mem.cli import annotate, build, check, diff, export, fit, predict, report, run
+from inductor_mem.cli.doctor import command as doctor
 from inductor_mem.report.text import printable
 
 _RUNNING_A_SCRIPT = (["run"], ["predict"])

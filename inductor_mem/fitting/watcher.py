@@ -16,7 +16,7 @@ from inductor_mem.compat.untraced import never_compiled
 from inductor_mem.fitting.facts import PROBED_PASSES, ModuleFacts, Offence
 from inductor_mem.fitting.gradients import StepSamples, packed
 from inductor_mem.simulator.seeding import seeded
-from inductor_mem.simulator.stopping import Stopped, call_after_each_step
+from inductor_mem.simulator.stopping import Stopped
 from inductor_mem.simulator.variation import RECORDING
 
 _MOST_PASSES_IN_A_STEP = 1024
@@ -95,11 +95,12 @@ class Watcher:
 
     def attach(self, torch: Any) -> None:
         from inductor_mem.compat import recomputation, runtime
+        from inductor_mem.tracking.tracker import tracker
 
         self._started = time.perf_counter()
         self._stack.enter_context(patches.COUNTED_BACKWARD.applied(self._backward))
         self._stack.enter_context(patches.COUNTED_OPTIMIZER_INIT.applied(self._make_optimizer))
-        call_after_each_step(self._end_step)
+        tracker.step_listeners.append(lambda optimizer: self._end_step(optimizer) if optimizer else None)
         recomputation.forget_autotuning()
         if self._request.plan is not None:
             from inductor_mem.fitting.checking import checks

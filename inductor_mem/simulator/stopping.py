@@ -1,14 +1,11 @@
 """Ends a predicted job once its steps repeat, or have long varied below one peak."""
 
-import functools
 import threading
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from inductor_mem._sizes import format_size
-from inductor_mem.compat.untraced import never_compiled
 from inductor_mem.recording.simulation import STILL_CHANGING, STOPPED_EARLY, Assumption
 from inductor_mem.tracking.simulated import simulated
 
@@ -26,21 +23,6 @@ _VARYING = "Its steps differ in size"
 
 class Stopped(SystemExit):
     """Raised in the job. It passes `except Exception`, and lets `finally` blocks run."""
-
-
-@functools.cache  # so that no step is counted twice
-def call_after_each_step(end_step: Callable[[int], None]) -> None:
-    """Call `end_step` with the optimizer's id after each step. A step within another step is not counted again."""
-    import torch
-
-    from inductor_mem.compat import runtime, zero
-
-    @never_compiled
-    def after_optimizer_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and not (runtime.is_in_nested_step(optimizer) or zero.has_groups_left()):
-            end_step(id(optimizer))
-
-    runtime.call_after_optimizer_steps(after_optimizer_step)
 
 
 @dataclass
@@ -66,9 +48,9 @@ class SteadySteps:
         self._patience = max(wanted, _STEPS_WITHOUT_A_NEW_PEAK)
         self.steps = 0  # of all series
         self.stopped_after: int | None = None
-        self._series: dict[int, _Series] = defaultdict(_Series)
+        self._series: dict[int | None, _Series] = defaultdict(_Series)
 
-    def after_step(self, key: int = 0) -> None:
+    def after_step(self, key: int | None) -> None:
         import torch
 
         from inductor_mem.tracking.tracker import tracker

@@ -1,6 +1,5 @@
 """Whether this process's GPU is simulated, and what was assumed so far. Recordings copy both. Imports no torch."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from inductor_mem.recording.simulation import Assumption, SimulatedGpu, Simulation, with_assumptions
@@ -10,7 +9,6 @@ from inductor_mem.recording.simulation import Assumption, SimulatedGpu, Simulati
 class Simulated:
     gpu: SimulatedGpu | None = None
     assumptions: dict[Assumption, None] = field(default_factory=dict)  # a set that keeps its order
-    after_step: Callable[[], None] | None = None  # how `predict` hears of step()
 
     def assume(self, assumption: Assumption) -> None:
         self.assumptions[assumption] = None

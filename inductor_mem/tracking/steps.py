@@ -1,7 +1,6 @@
 """step(), with which a job says where its steps end."""
 
 from inductor_mem.compat.untraced import untraced
-from inductor_mem.tracking.simulated import simulated
 from inductor_mem.tracking.tracker import tracker
 
 
@@ -13,5 +12,5 @@ def step() -> None:
     """
     if (native := tracker.tagging) is not None:
         native.mark_user_step()
-    if simulated.after_step is not None:
-        simulated.after_step()
+    for listener in tracker.step_listeners:
+        listener(None)

@@ -49,6 +49,8 @@ class Tracker:
         self.loader_watch = LoaderWatch(self.labels)
         self.sums: Sums | None = None  # from the first call of metrics()
 
+        # Each gets the optimizer's id, or None from step(). It may raise, to stop the job.
+        self.step_listeners: list[Callable[[int | None], object]] = []
         self.failure_observers: list[tuple[str, Callable[[Any], object]]] = []  # each with its device, or type of one
         self.failure_explained_at = float("-inf")
         self.warned_of: set[str] = set()

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inductor_mem.allocator_settings import SettingsError, keys, parse, parser, register_device_keys
+from inductor_mem.cli.doctor import environment
 from inductor_mem.compat import runtime
-from inductor_mem.doctor import environment
 
 POWERS = st.integers(0, 6).map(lambda bits: 1 << bits)
 VALUES = {

@@ -77,8 +77,8 @@ class Prediction:
         return 2
 
     def _attach_to_torch(self, torch: Any) -> None:
-        from inductor_mem.compat import runtime
         from inductor_mem.simulator.uninitialized import UninitializedWeights
+        from inductor_mem.tracking.tracker import tracker
 
         self._stack.enter_context(UninitializedWeights(self._machine.values).watching())
         assert self._machine.notices is not None
@@ -90,9 +90,7 @@ class Prediction:
             handle = Collectives(self._machine.values, self._mailbox, self._machine.reads).handle
             self._stack.enter_context(ranks.faking_process_groups(self._options.ranks, self._variation.rank, handle))
         if self._options.steady_steps:
-            # By then the recording has its own hook, which thus marks the last step before this one stops the job.
-            runtime.when_cuda_starts(lambda: stopping.call_after_each_step(self._steady.after_step))
-            simulated.after_step = self._steady.after_step
+            tracker.step_listeners.append(self._steady.after_step)
 
     def _write_notes(self, is_refused: bool = False) -> None:
         if os.getpid() == self._pid:

@@ -33,16 +33,20 @@ class _Progress:
 def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if torch.compiler.is_dynamo_compiling() or (native := tracker.tagging) is None:
         return
+    is_whole_step = True
     try:
         if tracker.threads_with_waiting_metadata:
             metadata.hand_over()
         with tracker.lock:
-            native.shielded(_end_step)(native, optimizer)
+            is_whole_step = native.shielded(_end_step)(native, optimizer)
     except own(Exception) as error:
         report_fault("labelling optimizer state", error)
+    for listener in tracker.step_listeners if is_whole_step else ():
+        listener(id(optimizer))
 
 
-def _end_step(native: Native, optimizer: Optimizer) -> None:
+def _end_step(native: Native, optimizer: Optimizer) -> bool:
+    """Return whether this ends a step of the job, and is not one part of a larger step."""
     known: dict[weakref.ref[Optimizer], _Progress] = tracker.models.optimizers
     if (progress := known.get(weakref.ref(optimizer))) is None:
         progress = known[weakref.ref(optimizer, known.pop)] = _Progress(runtime.overrides_step(optimizer))
@@ -57,11 +61,12 @@ def _end_step(native: Native, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:
             model_state.claim_gradients(native, group["params"])
     if (progress.has_nested_steps and runtime.is_in_nested_step(optimizer)) or zero.has_groups_left():
-        return
+        return False
     progress.steps += 1
     native.mark_step(id(optimizer), progress.steps)
     if progress.steps % _STEPS_BETWEEN_WRITES == 0:
         tracker.labels.write([])  # a recording then notices that its disk is full
+    return True
 
 
 def among(values: Iterable[Any]) -> Callable[[], Optimizer | None]:

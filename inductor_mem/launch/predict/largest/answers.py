@@ -114,6 +114,8 @@ def _notes(answers: Sequence[Answer]) -> list[str]:
             best, run = each.best, each.deciding
             before = f"{outcome_of(best)}. " if best and best is not run else ""
             notes.append(f"{each.card.gpu}: {before}With {run.trial.value}, {run.conclusion}")
+    if any(each.largest and each.beyond and each.beyond.trial.outcome == "close call" for each in answers):
+        notes.append("A close call ran, but left less room than the margin for what the simulator has to guess.")
     if unchecked := [each.card.gpu for each in answers if not each.card.is_checked]:
         notes.append(f"{NOT_CHECKED.capitalize()}: {', '.join(unchecked)}.")
     if any(each.largest and each.deciding.is_stopped_early for each in answers):

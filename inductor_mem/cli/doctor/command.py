@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from inductor_mem._files import write_whole
+from inductor_mem.cli.doctor.checks import examine, gpu_profile
 from inductor_mem.cli.help import add_command
-from inductor_mem.doctor.checks import examine, gpu_profile
 from inductor_mem.report.text import escape_what_stdout_cannot_encode, printable
 
 

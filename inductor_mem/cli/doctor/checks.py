@@ -12,8 +12,8 @@ from typing import Any
 from inductor_mem._problems import InductorMemError
 from inductor_mem._version import NEWEST_TESTED_TORCH, OLDEST_TORCH
 from inductor_mem.allocator_settings import parser
-from inductor_mem.doctor import environment, probe
-from inductor_mem.doctor.environment import Finding
+from inductor_mem.cli.doctor import environment, probe
+from inductor_mem.cli.doctor.environment import Finding
 
 _PATIENCE_SECONDS = 600
 
