@@ -105,7 +105,7 @@ void write_host_account(const std::vector<pid_t>& workers, uint64_t pinned_bytes
 
 void start_afresh() {
   the_schedule.value.start_afresh();
-  account_schedule.value.start_afresh(kAccountAllowanceNs);
+  account_schedule.value.start_afresh(kAccountAllowanceNs, /*shortest_pause_ns=*/0);
 }
 
 void after_fork_in_child() { marks_lock.unlock(); }

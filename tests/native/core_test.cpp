@@ -652,11 +652,11 @@ void thread_that_overtakes_another_leaves_it_its_nodes() {
   CHECK(!table->find(slower + 1000));
 }
 
-// Returns the marks, of 4,096 that are a microsecond apart, at which a sample of this cost is taken.
-std::set<uint64_t> sampled_marks(uint64_t cost_ns) {
+// Returns the marks, of 4,096 that are this far apart, at which a sample of this cost is taken.
+std::set<uint64_t> sampled_marks(uint64_t cost_ns, uint64_t step_ns) {
   const auto schedule = std::make_unique<SampleSchedule>();
   std::set<uint64_t> sampled;
-  for (uint64_t now_ns = 1000; now_ns <= 4'096'000; now_ns += 1000) {
+  for (uint64_t now_ns = step_ns; now_ns <= 4096 * step_ns; now_ns += step_ns) {
     const uint64_t number = schedule->count(1);
     if (!schedule->request_if_due(number, now_ns)) continue;
     sampled.insert(number);
@@ -666,9 +666,11 @@ std::set<uint64_t> sampled_marks(uint64_t cost_ns) {
 }
 
 void samples_thin_out_and_costly_ones_stay_spread() {
-  const std::set<uint64_t> cheap = sampled_marks(0), costly = sampled_marks(40'000'000);
+  const std::set<uint64_t> cheap = sampled_marks(0, 1'000'000), costly = sampled_marks(40'000'000, 1000);
+  const std::set<uint64_t> quick = sampled_marks(0, 1000);
   for (uint64_t mark = 1; mark < 32; ++mark) CHECK(cheap.contains(mark) && (mark > 7 || costly.contains(mark)));
   for (uint64_t mark = 2048; mark <= 4096; ++mark) {
+    CHECK(quick.contains(mark) == (mark % 512 == 0));
     CHECK(cheap.contains(mark) == (mark % 128 == 0) && costly.contains(mark) == (mark % 512 == 0));
   }
   CHECK(cheap.size() < 256 && costly.size() < 64);
