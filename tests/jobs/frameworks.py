@@ -32,9 +32,14 @@ def train(model, call, **batch):
     digest(*model.parameters())
 
 
+def full_size(kind, name, **shape):
+    """A GPU machine may have no network, so there the model has only the shape of the pretrained one."""
+    return kind(kind.config_class(**shape)).to(DEVICE) if DEVICE == "cuda" else kind.from_pretrained(name)
+
+
 def trainer(pretrained=False):
     if pretrained:
-        model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+        model = full_size(transformers.GPT2LMHeadModel, "distilbert/distilgpt2", n_layer=6)
     else:
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2))
     under_trainer(model, torch.randint(50257, (6, 64)), batch=2)
@@ -55,13 +60,13 @@ def distilgpt2():
 
 
 def t5():
-    model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small").to(DEVICE)
+    model = full_size(transformers.T5ForConditionalGeneration, "google-t5/t5-small", decoder_start_token_id=0)
     tokens = torch.randint(32000, (2, 64))
     train(model, torch.compile(model), input_ids=tokens, labels=tokens)
 
 
 def vit():
-    model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224").to(DEVICE)
+    model = full_size(transformers.ViTForImageClassification, "google/vit-base-patch16-224", num_labels=1000)
     train(model, torch.compile(model), pixel_values=torch.randn(2, 3, 224, 224), labels=torch.arange(2))
 
 
