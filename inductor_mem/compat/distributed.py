@@ -74,6 +74,7 @@ ALLOCATING = [
     Allocating(patches.ZERO_3_FLAT_GRADIENTS, "gradient", "ZeRO.partition", _of_zero),
     Allocating(patches.ZERO_2_REDUCE, "communication", "ZeRO.reduce", _of_zero, takes_gradient=True),
     Allocating(patches.ZERO_3_REDUCE, "communication", "ZeRO.reduce", _of_zero, takes_gradient=True),
+    Allocating(patches.ZERO_2_LAST_REDUCE, "communication", "ZeRO.reduce", _of_zero),
     Allocating(patches.ZERO_3_LAST_REDUCE, "communication", "ZeRO.reduce", _of_zero),
     Allocating(patches.ZERO_3_FETCH, "gathered_parameter", "ZeRO.all_gather", _of_argument),
     Allocating(patches.ZERO_3_GATHER, "gathered_parameter", "ZeRO.all_gather", _of_argument),

@@ -142,6 +142,7 @@ _of_stage_3 = functools.partial(Patch, f"{_DEEPSPEED}.stage3", awaits_import=Tru
 ZERO_2_INIT = _of_stage_2("DeepSpeedZeroOptimizer.__init__")
 ZERO_2_BUCKETS = _of_stage_2("DeepSpeedZeroOptimizer.setup_buckets")
 ZERO_2_REDUCE = _of_stage_2("DeepSpeedZeroOptimizer.reduce_ready_partitions_and_remove_grads")
+ZERO_2_LAST_REDUCE = _of_stage_2("DeepSpeedZeroOptimizer.reduce_ipg_grads")
 ZERO_2_GRADIENTS = _of_stage_2("DeepSpeedZeroOptimizer.copy_grads_in_partition")
 ZERO_2_FLAT_GRADIENTS = _of_stage_2("DeepSpeedZeroOptimizer.get_flat_partition")
 ZERO_3_INIT = _of_stage_3("DeepSpeedZeroOptimizer_Stage3.__init__")

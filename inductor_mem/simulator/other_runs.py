@@ -114,11 +114,13 @@ def _may_have_failed_on_zeros(run: Run) -> bool:
 def _vary(first: Run, run_again: RunAgain) -> tuple[list[tuple[Variation, Run]], set[str]]:
     """Return the other runs, and the sites at which they prove nothing."""
     has_a_middle = len(_sites(first)) > 1 or first.reads[0].kind != FLAG
+    flags = Counter(each.site for each in first.reads if each.kind == FLAG)
     usual = Variation(
         pinned=first.pinned,
         keeps_drawn=first.footprint is not None and first.footprint.ran_out,
         last_step=first.stopped_after,
         most_reads=4 * max(Counter(each.site for each in first.reads).values()) + 500,
+        step_flags=[site for site, count in flags.items() if count == first.stopped_after],
     )
     starts = [dataclasses.replace(usual, direction=each) for each in ("high", "low", "middle")[: 2 + has_a_middle]]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

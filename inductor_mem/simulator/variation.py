@@ -37,6 +37,7 @@ class Variation:
     rank: int = 0
     last_step: int | None = None
     most_reads: int | None = None  # at one site; other values may keep a loop from ending
+    step_flags: list[str] = field(default_factory=list)  # the sites of flags that the first run read once in each step
 
     @property
     def watches_comparisons(self) -> bool:
@@ -100,7 +101,9 @@ class Reads:
         self.log.append(Read(time.monotonic_ns(), site, kind, is_drawn))
         self._counts[site] += 1
         how = self.variation
-        if how.most_reads is not None and self._counts[site] > how.most_reads:
+        # Such a flag may skip the step, as an overflow does. The job would then never come to its last step.
+        most = how.last_step if site in how.step_flags else how.most_reads
+        if most is not None and self._counts[site] > most:
             self.on_endless()
         is_kept = site in how.held or kind in (DRAWN, FIXED) or (is_drawn and how.keeps_drawn)
         if (pin := how.pinned.get(site) or how.pinned.get(kind)) and (is_kept or how.direction is None):

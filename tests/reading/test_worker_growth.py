@@ -141,6 +141,10 @@ UNSEARCHED = {
     "no sizes": (lambda step: Workers(None), 5),
     "many workers that still warm up": (lambda step: caching(step)._replace(number=32), 5),
     "those beside an evaluation's": (lambda step: Workers(90, 1 if step % 20 else 50 + step, 32), 5),
+    "three epochs with evaluations": (
+        lambda step: Workers(90, 9000 + step, 32) if step % 34 == 33 else restarting(34)(step)._replace(number=32),
+        1,
+    ),
     "those in three epochs": (lambda step: restarting(34)(step)._replace(number=32), 1),
 }
 
@@ -178,6 +182,11 @@ def test_growth_in_too_few_samples_is_no_pass():
 def test_growth_in_a_few_samples_with_one_pause_is_no_pass():
     assert not Job(lambda step: Workers(100 + 6 * (min(step, 60) + max(step - 75, 0))), every=15).check().passed
     assert not Job(HEALTHY["copy-on-write that ends"], every=19).check().passed  # which so few cannot tell from that
+
+
+@pytest.mark.parametrize(("jumps", "passes"), [((50, 99), False), ((45, 80), False), ((70,), True), ((30, 40), True)])
+def test_workers_that_grow_in_each_evaluation_are_no_pass(jumps, passes):
+    assert Job(lambda step: Workers(100 + 160 * sum(step >= each for each in jumps)), every=1).check().passed == passes
 
 
 def keeping_batches() -> Job:

@@ -64,6 +64,11 @@ READS = {
     "through a file": ("torch.save(step(), 'a.pt')\nif torch.load('a.pt', map_location='cpu') > 9: take(2**30)", DOUBT),
     "behind an exit": ("loss = step()\nif loss > 1e3: sys.exit()\nif loss < -1: take(2**30)", DOUBT),
     "a flag in a byte": ("for _ in range(3):\n    if not model.weight.isinf().any().byte().item(): step()", (FITS,)),
+    "a flag that skips steps": (
+        "for _ in range(40):\n    loss = model(model.weight).sum(); loss.backward()\n"
+        "    if not loss.isinf(): optimizer.step()\n    optimizer.zero_grad()\nprint(loss.item())",
+        (FITS,),
+    ),
     "a size in a byte": ("take(step().byte().item() << 23)", DOUBT),
     "a mask": ("x = torch.randn(2**22, device='cuda'); x[x > 0].repeat(16)", DOUBT),
     "below the peak": ("take(2**30)\nif step() > 1: torch.empty(2**23, device=0)", (FITS, "value_below_peak")),

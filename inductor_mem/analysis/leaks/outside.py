@@ -13,9 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from inductor_mem.analysis.leaks.growth import deepest_fall, floor_of, later_half
+from inductor_mem.analysis.leaks.workers import WARM_UP_STEPS_PER_WORKER, Workers, end_of, rows_about
 from inductor_mem.analysis.steps.loops import FEWEST_STEPS, Loop, MarkedLoop, origin_of
 from inductor_mem.analysis.timeline.spans import Mask, Rows, Timeline
-from inductor_mem.recording.schema import CPU_DEVICE, UNKNOWN_BYTES, Action, HostPart
+from inductor_mem.recording.schema import CPU_DEVICE
 from inductor_mem.recording.traces.conversion import TraceLog
 
 HOST = "host"
@@ -25,7 +26,6 @@ _LEAST_GROWTH = 2 << 20
 _LEAST_IN_A_STEP = 4 << 10  # a list of losses and a log take less
 _OWN_BYTES_MARGIN = 3  # the writer's figure for its own labels is rough
 _BATCHES_AHEAD_PER_WORKER = 2  # a data loader's default
-_WARM_UP_STEPS_PER_WORKER = 4  # a new worker's heap grows during its first few batches
 
 
 @dataclass(frozen=True)
@@ -54,54 +54,6 @@ class _Samples:
     may_level_off: bool = False  # Its warm-up may take most of a loop, so growth counts only if it lasts to the end.
 
 
-@dataclass(frozen=True)
-class _Workers:
-    """The accounts of the host in which data loaders had workers. A crew is the workers that were alive together."""
-
-    moments: Rows
-    size: Rows
-    count: Rows
-    crew: Rows
-    shared: Rows  # their batches
-
-    @classmethod
-    def of(cls, timeline: Timeline) -> "_Workers":
-        events = timeline.log.events
-        rows, shared_rows = (_rows_about(timeline, int(part)) for part in (HostPart.WORKERS, HostPart.SHARED))
-        rows = rows[(events["address"][rows] > 0) & (rows < shared_rows.max(initial=0))]
-        # Older recordings have no identity in `stream`, and tell crews apart only by their number of workers.
-        count, identity = (events[field][rows].astype(np.int64) for field in ("address", "stream"))
-        size = np.where(events["size"][rows] == UNKNOWN_BYTES, -1, events["size"][rows].astype(np.int64))
-        shared = events["size"][shared_rows[np.searchsorted(shared_rows, rows)]].astype(np.int64)
-        return cls(rows, size, count, np.where(identity == 0, -count, identity), shared)
-
-    def __getitem__(self, which: Mask) -> "_Workers":
-        return _Workers(*(column[which] for column in vars(self).values()))
-
-    def steps(self, loop: MarkedLoop) -> Rows:
-        """Return the step of each sample. It is -1 before the loop's first mark."""
-        return np.searchsorted(loop.marks, self.moments) - 1
-
-    def are_alive_in(self, loop: MarkedLoop) -> bool:
-        before_end, after_start = self.crew[self.moments <= loop.marks[-1]], self.crew[self.moments > loop.marks[0]]
-        return bool(np.isin(before_end, after_start).any())
-
-    def lives_in(self, loop: MarkedLoop) -> Rows:
-        """Return the most steps for which each crew can have lived, which is up to the sample after its last."""
-        inside = self[self.moments <= loop.marks[-1]]
-        steps = np.append(inside.steps(loop), len(loop.marks) - 1)
-        firsts, from_end = (np.unique(each, return_index=True)[1] for each in (inside.crew, inside.crew[::-1]))
-        afters = len(inside.crew) - from_end
-        return np.extract(steps[afters] >= 0, steps[afters] - steps[firsts])
-
-    def settled_in(self, loop: MarkedLoop) -> "_Workers":
-        """Return the samples within the loop that have a size, and were taken after their crew's warm-up."""
-        steps = self.steps(loop)
-        _, firsts, crews = np.unique(self.crew, return_index=True, return_inverse=True)
-        is_warm = steps - steps[firsts][crews] >= _WARM_UP_STEPS_PER_WORKER * self.count
-        return self[is_warm & (self.size >= 0) & (self.moments <= _end_of(loop.marks))]
-
-
 def find_outside_growth(timeline: Timeline, loops: list[MarkedLoop], with_host: bool) -> list[Outside]:
     """Measure the growth of each memory in each loop. Return nothing for a kind of file that has no samples."""
     if not timeline.log.has_marks or isinstance(timeline.log, TraceLog):
@@ -111,7 +63,7 @@ def find_outside_growth(timeline: Timeline, loops: list[MarkedLoop], with_host: 
     # The samples of a loop with pauses would show what happened in the pauses. The loop around it has them all.
     searched = [each for each in loops if len(each.marks) >= FEWEST_STEPS and not each.has_pauses]
     first_use = timeline.spans.start.min(initial=len(timeline))
-    workers = _Workers.of(timeline)
+    workers = Workers.of(timeline)
     found = [
         _with_cause(_attributed(_measure(memory, samples, loop), samples), workers, loop)
         for memory, samples in memories.items()
@@ -123,24 +75,26 @@ def find_outside_growth(timeline: Timeline, loops: list[MarkedLoop], with_host: 
     return found + of_workers[:1] + [each for each in of_workers[1:] if each.steps]
 
 
-def _measure_workers(workers: _Workers, loop: MarkedLoop) -> Outside:
+def _measure_workers(workers: Workers, loop: MarkedLoop) -> Outside:
     lives = workers.lives_in(loop)
-    restart = len(lives) > 1 and 2 * lives.max() <= len(loop.marks)
-    measured = _measure_longest_crew(workers.settled_in(loop), loop)
+    epochs = np.count_nonzero(2 * lives >= lives.max())  # An evaluation's workers live for less than a step.
+    restart = epochs > 1 and 2 * lives.max() <= len(loop.marks)
+    measured = _measure_longest_crew(workers, loop)
     if measured.bytes_per_step == 0 and 4 * measured.steps < lives.max():  # The samples cover little of their life.
         measured = Outside(WORKERS, loop.public(), None)
-    if measured.bytes_per_step is None and restart and len(lives) >= FEWEST_STEPS:
+    if measured.bytes_per_step is None and restart and epochs >= FEWEST_STEPS:
         measured = Outside(WORKERS, loop.public(), 0)  # like a buffer that is emptied in each round
     return dataclasses.replace(measured, ends_with_workers=bool(restart))
 
 
-def _measure_longest_crew(settled: _Workers, loop: MarkedLoop) -> Outside:
+def _measure_longest_crew(workers: Workers, loop: MarkedLoop) -> Outside:
+    settled = workers.settled_in(loop)
     if not len(settled.crew):
         return Outside(WORKERS, loop.public(), None)
     steps = settled.steps(loop)
     crew = settled[settled.crew == max(np.unique(settled.crew), key=lambda each: np.ptp(steps[settled.crew == each]))]
     first, last = crew.steps(loop)[[0, -1]]
-    born = max(first - _WARM_UP_STEPS_PER_WORKER * crew.count[0], 0)
+    born = max(first - WARM_UP_STEPS_PER_WORKER * crew.count[0], 0)
     # A sample catches each worker somewhere in the making of a batch. The waiting batches show how large those are.
     noise = int(crew.count[0]) * _LEAST_GROWTH + int(np.median(crew.shared))
     samples = _Samples(
@@ -152,10 +106,15 @@ def _measure_longest_crew(settled: _Workers, loop: MarkedLoop) -> Outside:
         return Outside(WORKERS, loop.public(), None)
     end = busy_until + 1 if np.count_nonzero(crew.steps(loop) > busy_until) > 1 else last + 2
     life = dataclasses.replace(loop, marks=loop.marks[born:end])
-    return dataclasses.replace(_measure(WORKERS, samples, life), loop=loop.public())
+    measured = dataclasses.replace(_measure(WORKERS, samples, life), loop=loop.public())
+    # This includes the samples after the loop, where the last evaluation runs.
+    to_the_end = workers[(workers.crew == crew.crew[0]) & (workers.moments >= crew.moments[0]) & (workers.size >= 0)]
+    if measured.bytes_per_step == 0 and (stairs := to_the_end.stairs_in(loop, noise)):
+        return Outside(WORKERS, loop.public(), None, *stairs)
+    return measured
 
 
-def _with_cause(measured: Outside, workers: _Workers, loop: MarkedLoop) -> Outside:
+def _with_cause(measured: Outside, workers: Workers, loop: MarkedLoop) -> Outside:
     """Mark the host's growth if the batches in shared memory grew at about the same rate."""
     if measured.memory != HOST or not measured.bytes_per_step:
         return measured
@@ -190,13 +149,8 @@ def outside_rates(measured: list[Outside]) -> Counter[Loop]:
     return sum(by_memory.values(), Counter())
 
 
-def _rows_about(timeline: Timeline, device: int) -> Rows:
-    rows = timeline.rows_with(Action.SAMPLE)
-    return np.extract(timeline.log.events["pool"][rows] == device, rows)
-
-
 def _gpu_samples(timeline: Timeline) -> _Samples:
-    rows = _rows_about(timeline, int(timeline.log.name.partition(":")[2]))
+    rows = rows_about(timeline, int(timeline.log.name.partition(":")[2]))
     of_process = rows[timeline.log.events["stream"][rows] != 0]
     is_whole_device = 2 * len(of_process) < len(rows)  # the two kinds cannot be compared with each other
     rows = np.setdiff1d(rows, of_process) if is_whole_device else of_process
@@ -205,7 +159,7 @@ def _gpu_samples(timeline: Timeline) -> _Samples:
 
 
 def _host_samples(timeline: Timeline) -> _Samples:
-    rows, spans = _rows_about(timeline, CPU_DEVICE), timeline.spans
+    rows, spans = rows_about(timeline, CPU_DEVICE), timeline.spans
     events = timeline.log.events[rows]
     # Compiling a graph takes tens of MiB on the host, and so may the libraries that a model's first call loads.
     # Contexts are numbered in order, so only a higher one can be a new graph or model.
@@ -215,14 +169,9 @@ def _host_samples(timeline: Timeline) -> _Samples:
     return _Samples(rows, events["size"].astype(np.int64), events["address"].astype(np.int64), compiles)
 
 
-def _end_of(marks: Rows) -> int:
-    """Return the last moment at which a sample still belongs to the loop's last mark."""
-    return int(marks[-1] + np.diff(marks).min())
-
-
 def _one_for_each_step(samples: _Samples, marks: Rows) -> tuple[Rows, Rows]:
     """Return the steps that have a sample, and the index of the first in each, which is the nearest to the mark."""
-    inside = np.flatnonzero((samples.moments > marks[0]) & (samples.moments <= _end_of(marks)))
+    inside = np.flatnonzero((samples.moments > marks[0]) & (samples.moments <= end_of(marks)))
     steps, firsts = np.unique(np.searchsorted(marks, samples.moments[inside]) - 1, return_index=True)
     return steps, inside[firsts]
 

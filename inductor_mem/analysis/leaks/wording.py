@@ -58,7 +58,7 @@ def unsampled_line(growth: Outside) -> str:
     if growth.memory == WORKERS and not growth.grown_bytes:
         return (
             f"The data loader workers have too few samples after their warm-up, in a loop of {growth.loop.describe()}. "
-            "Record more steps, or use fewer workers."
+            "Record an epoch of at least 10 steps for each worker."
         )
     if growth.memory == WORKERS:
         return (
