@@ -73,6 +73,8 @@ class OpenRecording(contextlib.ContextDecorator):
         with self._undo:
             self.take_rank(_current_place())
             if self._recorder is not None and self._recorder.is_writing():
+                # This comes first, since going through the objects copies the pages that forked workers share.
+                tracker.loader_watch.account_at_end()
                 label_updates.label_everything()
                 if tracker.tagging is not None:
                     tracker.looker.look_now(tracker.tagging, "end")

@@ -319,6 +319,15 @@ def test_a_worker_counts_for_what_it_adds_and_not_for_what_it_inherits(recording
     assert account.process_bytes >= inherited.nbytes
 
 
+def test_ending_a_recording_adds_nothing_to_its_workers(recording, quick_collections):
+    inherited = [[] for _ in range(2**20)]  # 64 MiB, which a walk through all objects would copy
+    loader = DataLoader(range(4), num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+    with inductor_mem.record(recording):
+        kept = list(loader)
+    assert inductor_mem.analyze(recording).devices[-1].host_account.worker_bytes < 48 * MIB
+    del inherited, kept
+
+
 @pytest.mark.parametrize("is_persistent", [True, False])
 def test_samples_tell_when_the_workers_were_replaced(recording, quick_collections, is_persistent):
     loader = DataLoader(range(2), num_workers=1, persistent_workers=is_persistent, multiprocessing_context="fork")

@@ -91,8 +91,7 @@ def _measure_longest_crew(workers: Workers, loop: MarkedLoop) -> Outside:
     settled = workers.settled_in(loop)
     if not len(settled.crew):
         return Outside(WORKERS, loop.public(), None)
-    steps = settled.steps(loop)
-    crew = settled[settled.crew == max(np.unique(settled.crew), key=lambda each: np.ptp(steps[settled.crew == each]))]
+    crew = settled.longest_crew_in(loop)
     first, last = crew.steps(loop)[[0, -1]]
     born = max(first - WARM_UP_STEPS_PER_WORKER * crew.count[0], 0)
     # A sample catches each worker somewhere in the making of a batch. The waiting batches show how large those are.

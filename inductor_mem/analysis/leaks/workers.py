@@ -59,6 +59,13 @@ class Workers:
         is_warm = steps - steps[firsts][crews] >= WARM_UP_STEPS_PER_WORKER * self.count
         return self[is_warm & (self.size >= 0) & (self.moments <= end_of(loop.marks))]
 
+    def longest_crew_in(self, loop: MarkedLoop) -> "Workers":
+        """Return the samples of one crew. Of those that lived about equally long, it is the one with the most."""
+        crews = [self[self.crew == each] for each in np.unique(self.crew)]
+        lives = [np.ptp(each.steps(loop)) for each in crews]
+        longest = [each for each, life in zip(crews, lives, strict=True) if 4 * life >= 3 * max(lives)]
+        return max(longest, key=lambda each: len(each.moments))
+
     def stairs_in(self, loop: MarkedLoop, noise_bytes: int) -> tuple[int, int] | None:
         """Return the bytes and steps of one crew's growth in jumps that have not stopped, as in each evaluation."""
         steps, from_end = np.unique(self.steps(loop)[::-1], return_index=True)

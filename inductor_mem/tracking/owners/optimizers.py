@@ -23,7 +23,7 @@ _STEPS_BETWEEN_WRITES = 64
 
 @dataclass
 class _Progress:
-    has_nested_steps: bool  # its step() may call that of its base class, which runs the hook too
+    may_step_in_parts: bool  # Its step() may call its base class's, or ZeRO may call it for each group.
     steps: int = 0
     passes: int = 0  # backward passes before its latest step
     claimed_at: tuple[int, int] | None = None  # the version of the models, and their count of freed states
@@ -49,7 +49,9 @@ def _end_step(native: Native, optimizer: Optimizer) -> bool:
     """Return whether this ends a step of the job, and is not one part of a larger step."""
     known: dict[weakref.ref[Optimizer], _Progress] = tracker.models.optimizers
     if (progress := known.get(weakref.ref(optimizer))) is None:
-        progress = known[weakref.ref(optimizer, known.pop)] = _Progress(runtime.overrides_step(optimizer))
+        progress = known[weakref.ref(optimizer, known.pop)] = _Progress(
+            runtime.overrides_step(optimizer) or bool(zero.parameters_being_stepped())
+        )
     if has_changed := native.end_step():
         model_state.claim_changed(native)
     if has_changed or progress.claimed_at != (tracker.models.version, tracker.models.freed_optimizer_states):
@@ -60,7 +62,7 @@ def _end_step(native: Native, optimizer: Optimizer) -> bool:
     if progress.passes in (0, earlier_passes):
         for group in optimizer.param_groups:
             model_state.claim_gradients(native, group["params"])
-    if (progress.has_nested_steps and runtime.is_in_nested_step(optimizer)) or zero.has_groups_left():
+    if progress.may_step_in_parts and (runtime.is_in_nested_step(optimizer) or zero.has_groups_left()):
         return False
     progress.steps += 1
     native.mark_step(id(optimizer), progress.steps)

@@ -53,7 +53,7 @@ class LoaderWatch:
     def account_at_end(self) -> None:
         """Measure the host's memory a last time, and wait for it. Skip a job with no workers and no pinned memory."""
         with contained(_ACTIVITY):
-            if loaders.pinned_bytes() or self._has_account:
+            if self._labels.library is not None and (loaders.pinned_bytes() or self._has_account):
                 self._account(waits=True)
 
     def _account(self, waits: bool) -> None:
@@ -70,7 +70,9 @@ class LoaderWatch:
         batch = stock(iterator)
         if loader is not None and self._labels.recordings:
             loader.taken += 1
-            if not self._has_account or self._labels.native.is_account_due(loader.taken):
+            # Accounts are rationed, and the search for leaks has no use for those of workers that still warm up.
+            is_useful = loader.taken.bit_count() == 1 or loader.taken > 3 * len(loader.workers)
+            if not self._has_account or (is_useful and self._labels.native.is_account_due(loader.taken)):
                 with contained(_ACTIVITY):
                     # The job waits only for the first account, so that even a short one has it while its workers live.
                     self._account(waits=not self._has_account)

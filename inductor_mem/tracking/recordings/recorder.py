@@ -92,7 +92,6 @@ class Recorder:
     def finish(self, failure: str | None, children: Sequence[Child]) -> None:
         if self._native is not None:
             tracker.gpu_sampler.sample_at_end(self._native)
-            tracker.loader_watch.account_at_end()
         self._is_open = False
         self._stop_events()
         has_compiled = tracker.compiles > self._compiles_before
