@@ -22,6 +22,8 @@ import inductor_mem
 from inductor_mem.results import DeviceReport
 
 MIB = 2**20
+# The other kinds of advice would need an edit within Transformers.
+FOLLOWED = ("checkpoint", "chunk_loss", "fused_optimizer", "smaller_batch", "unused_output")
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,10 @@ def measure(spec: Model, is_compiled: bool, change: str = "", explanation: str =
     gc.collect()
     torch.cuda.empty_cache()
     model = spec.build().cuda()
+    if change == "chunk_loss":
+        with tempfile.NamedTemporaryFile("w", suffix=".toml") as plan:
+            print(f'version = 2\n[models.{type(model).__name__}]\nchunk_loss = ["lm_head"]', file=plan, flush=True)
+            inductor_mem.apply_plan(model, plan.name)
     optimizer = torch.optim.AdamW(model.parameters(), fused=change == "fused_optimizer" or None)
     for block in named_blocks(model, explanation) if change == "checkpoint" else ():
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
@@ -106,7 +112,7 @@ def main() -> None:
     for name in arguments.models:
         run = functools.partial(measure, MODELS[name], arguments.compiled)
         before = run()
-        for advice in (each for each in before.advice if each.measure == "live" and each.code != "layout_copy"):
+        for advice in (each for each in before.advice if each.code in FOLLOWED):
             real = before.peak_bytes - run(advice.code, advice.explanation).peak_bytes
             sizes = f"{advice.saves_bytes / MIB:.0f} | {real / MIB:.0f} | {advice.saves_bytes / max(real, 1) - 1:+.1%}"
             print(f"| {name} | {before.peak_bytes / MIB:.0f} | {advice.code} | {sizes} |", flush=True)
