@@ -97,6 +97,21 @@ def test_chunk_loss(follow, wrap, device, tmp_path):
     assert "inductor-mem fit" in advice.fix
 
 
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_chunk_loss_under_a_gpus_autocast(follow, device, tmp_path):
+    (plan := tmp_path / "plan.toml").write_text('version = 2\n[models.Stack]\nchunk_loss = ["head"]')
+    rows = 8192
+
+    def job(is_planned=False):
+        model = Stack(depth=1, width=16, classes=3001)
+        if is_planned:
+            inductor_mem.apply_plan(model, plan)
+        call = torch.autocast(device, torch.bfloat16)(lambda x, target: F.cross_entropy(model(x), target))
+        train(model, lambda: call(torch.randn(rows, 16), torch.randint(3001, (rows,))))
+
+    follow("chunk_loss", job, is_planned=True)
+
+
 @pytest.mark.exhaustive("cpu")
 def test_smaller_batch_where_one_graph_serves_several_sizes(follow):
     def job(parts=1):

@@ -136,7 +136,9 @@ def _head_of(blocks: Blocks) -> tuple[Head, int] | None:
     sizes = np.array([_ITEM_BYTES[each] for each in dtypes])[kinds]
     counts = blocks.spans.size[saved] // (classes * sizes)
     is_trained = blocks.where(lambda label: label.role == "gradient" and label.shape == [classes, features]).any()
-    item_bytes = min(int(sizes.min()), weight_bytes)
+    # Under autocast the logits are in half precision, although the weight and the last saved block are not.
+    is_half = blocks.spans.size == 2 * classes * counts.max()
+    item_bytes = min(int(sizes.min()), 2 if is_half.any() else weight_bytes)
     gradient_bytes = weight_bytes if is_trained else 0
     head = Head(int(counts.max()), classes, features, item_bytes, gradient_bytes, "float16" in dtypes)
     return (head, int(counts.min())) if head.rows else None
