@@ -63,7 +63,8 @@ class Workers:
         """Return the samples of one crew. Of those that lived about equally long, it is the one with the most."""
         crews = [self[self.crew == each] for each in np.unique(self.crew)]
         lives = [np.ptp(each.steps(loop)) for each in crews]
-        longest = [each for each, life in zip(crews, lives, strict=True) if 4 * life >= 3 * max(lives)]
+        longest_life = max(lives)
+        longest = [each for each, life in zip(crews, lives, strict=True) if 4 * life >= 3 * longest_life]
         return max(longest, key=lambda each: len(each.moments))
 
     def stairs_in(self, loop: MarkedLoop, noise_bytes: int) -> tuple[int, int] | None:
